@@ -1,0 +1,104 @@
+"""The one way that every benchmark is timed and reported."""
+
+import argparse
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jax
+
+
+@dataclass
+class Result:
+    compile_seconds: float
+    peak_bytes: int  # XLA's buffers: temporaries and outputs.
+    output: object
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self):
+        return statistics.median(self.samples)
+
+
+def race(contenders: dict[str, Callable], *args, seconds=4.0) -> dict[str, Result]:
+    """Times jitted functions of the same arguments side by side.
+
+    They take turns, so that a slow spell of the machine hits all alike. One that has used its
+    share of the time sits out, once it has three samples. Compile time includes tracing.
+    """
+    compiled, results = {}, {}
+    for name, fun in contenders.items():
+        jax.clear_caches()
+        start = time.perf_counter()
+        compiled[name] = jax.jit(fun).lower(*args).compile()
+        elapsed = time.perf_counter() - start
+        memory = compiled[name].memory_analysis()
+        peak = memory.temp_size_in_bytes + memory.output_size_in_bytes
+        results[name] = Result(elapsed, peak, jax.block_until_ready(compiled[name](*args)))
+
+    def wants_more(result):
+        return len(result.samples) < 3 or sum(result.samples) < seconds / len(contenders)
+
+    while running := [name for name, result in results.items() if wants_more(result)]:
+        for name in running:
+            start = time.perf_counter()
+            jax.block_until_ready(compiled[name](*args))
+            results[name].samples.append(time.perf_counter() - start)
+    return results
+
+
+class Table:
+    """Prints a Markdown table, a row as soon as it is measured."""
+
+    def __init__(self, title, *columns):
+        print(f"\n{title}\n")
+        self.row(*columns)
+        self.row(*["---"] * len(columns))
+
+    def row(self, *cells):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def figure(value):
+    """Two or three significant digits, without an exponent."""
+    digits = 0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 3
+    return f"{value:,.{digits}f}"
+
+
+def milliseconds(result):
+    return figure(1e3 * result.seconds)
+
+
+def ratio(result, other):
+    return figure(result.seconds / other.seconds) + "x"
+
+
+def compile_times(*results):
+    return " / ".join(f"{result.compile_seconds:.2f}" for result in results)
+
+
+def main(description, sections):
+    """Runs the sections that are named on the command line, or all of them."""
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(by_name)}")
+    names = parser.parse_args().sections or list(by_name)
+    if unknown := set(names) - set(by_name):
+        parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(by_name)}")
+    print(f"JAX {jax.__version__}, Python {platform.python_version()}, {_hardware()}")
+    jax.jit(lambda x: x + 1)(0)  # The first contender must not pay for starting the compiler.
+    for name in names:
+        by_name[name]()
+
+
+def _hardware():
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].device_kind
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{os.cpu_count()} cores of {names[0] if names else platform.processor()}"

@@ -1,0 +1,20 @@
+"""Branches, loops and tree search for JAX in which each lane pays only for its own work."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from branchax._lanes.switch import batched_cond, batched_switch
+
+if TYPE_CHECKING:
+    from branchax import agents, mcts
+
+__version__ = "0.1.0"
+__all__ = ["agents", "batched_cond", "batched_switch", "mcts"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a subpackage when it is first used."""
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,79 @@
+"""Argument validation. Every message names the argument, the value and what was expected."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def describe(value: Any) -> str:
+    """Returns an array's type as JAX prints it, such as `float32[8,3]`."""
+    return f"{value.dtype}[{','.join(map(str, value.shape))}]"
+
+
+def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
+    """Returns each leaf with the expression that reaches it, such as `state['board']`."""
+    return [(name + jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(tree)]
+
+
+def check_count(name: str, value: Any, minimum: int = 0) -> int:
+    """Returns `value` as a Python integer of at least `minimum`."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} sets array shapes, so it cannot be traced. Pass a Python integer; "
+            f"under jax.jit, list it in static_argnames."
+        )
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}.") from None
+    if count < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {count}.")
+    return count
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_shape(name: str, value: Any, expected: Sequence[int | str]) -> None:
+    """Checks an array's shape. A string in `expected` names an axis of any size."""
+    if not hasattr(value, "shape"):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}.")
+    fits = len(value.shape) == len(expected) and all(
+        isinstance(wanted, str) or size == wanted for size, wanted in zip(value.shape, expected)
+    )
+    if not fits:
+        raise ValueError(
+            f"{name} must have shape [{', '.join(map(str, expected))}], got {list(value.shape)}."
+        )
+
+
+def check_lanes(name: str, tree: Any, num_lanes: int) -> None:
+    """Checks that every leaf of a pytree has one row per lane."""
+    for path, leaf in named_leaves(name, tree):
+        if np.shape(leaf)[:1] != (num_lanes,):
+            raise ValueError(
+                f"{path} must have one row per lane, so a shape of [{num_lanes}, ...]; "
+                f"got {list(np.shape(leaf))}."
+            )
+
+
+def check_alike(name: str, tree: Any, other_name: str, other: Any, *, dtypes: bool = True) -> None:
+    """Checks that two pytrees of arrays agree in structure, shapes and, if asked, dtypes."""
+    structure, other_structure = jax.tree.structure(tree), jax.tree.structure(other)
+    if structure != other_structure:
+        raise TypeError(
+            f"{name} and {other_name} must have the same structure, "
+            f"got {structure} and {other_structure}."
+        )
+    pairs = zip(named_leaves(name, tree), named_leaves(other_name, other))
+    for (path, leaf), (other_path, other_leaf) in pairs:
+        if leaf.shape != other_leaf.shape or (dtypes and leaf.dtype != other_leaf.dtype):
+            raise TypeError(
+                f"{path} is {describe(leaf)} but {other_path} is {describe(other_leaf)}. "
+                f"They must have the same {'shape and dtype' if dtypes else 'shape'}."
+            )

@@ -1,0 +1,35 @@
+"""The only module that knows how the supported JAX versions differ."""
+
+from typing import Any
+
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+# JAX 0.10 wraps a Jaxpr and its constants in a ClosedJaxpr; in 0.12 the two are one class.
+_ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr
+
+AnyJaxpr = Any
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, (core.Jaxpr, core.ClosedJaxpr))
+
+
+def split_consts(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[Any]]:
+    """Returns a bare jaxpr that takes its constants as leading arguments, and those constants."""
+    bare, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", [])
+    if bare.constvars:
+        bare = bare.replace(constvars=[], invars=[*bare.constvars, *bare.invars])
+    return bare, list(consts)
+
+
+def with_eqns(jaxpr: AnyJaxpr, eqns: list[core.JaxprEqn]) -> AnyJaxpr:
+    """Returns the same kind of jaxpr with other equations."""
+    if _ONE_JAXPR_CLASS or isinstance(jaxpr, core.Jaxpr):
+        return jaxpr.replace(eqns=eqns)
+    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns))
+
+
+def in_plain_primitives(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Expands the "high" primitives with which JAX 0.12 stages some of `jax.numpy`."""
+    return partial_eval.lower_jaxpr2(jaxpr) if _ONE_JAXPR_CLASS and jaxpr.is_high else jaxpr

@@ -1,0 +1,152 @@
+"""Which axes each primitive treats as a plain batch.
+
+A rule takes an equation, an operand's position and one of its axes. It returns the output axis
+that this one becomes if slice `i` of the output is computed from slice `i` of the operand alone,
+in the same way for every `i`; and otherwise None.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+Rule = Callable[[Any, int, int], int | None]
+
+_ELEMENTWISE = """
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clamp clz complex conj
+    convert_element_type copy cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1
+    expm1 floor fma fmuladd ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log
+    log1p log2 log2p1 logistic lt lt_to max min mul name ne neg nextafter not one_minus_square or
+    polygamma polynomial population_count pow pvary random_clone random_seed random_unwrap
+    random_wrap real reduce_precision regularized_incomplete_beta rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
+    stop_gradient sub tan tanh tanpi threefry2x32 xor zeta
+"""
+
+
+def _shape(eqn: Any, operand: int) -> tuple[int, ...]:
+    return eqn.invars[operand].aval.shape
+
+
+def _kept(is_kept: Callable[[Any, int], bool]) -> Rule:
+    """The axis stays where it is, if `is_kept(eqn, axis)`."""
+    return lambda eqn, operand, axis: axis if is_kept(eqn, axis) else None
+
+
+def _listed(eqn: Any, param: str) -> tuple[int, ...]:
+    value = eqn.params[param]
+    return (value,) if isinstance(value, int) else tuple(value)
+
+
+def _acts_along(param: str) -> Rule:
+    return _kept(lambda eqn, axis: axis not in _listed(eqn, param))
+
+
+def _removes(param: str) -> Rule:
+    return lambda eqn, operand, axis: _rank_without(axis, _listed(eqn, param))
+
+
+def _rank_without(axis: int, removed: Any) -> int | None:
+    """Returns an axis's position once the `removed` axes are gone."""
+    return None if axis in removed else axis - sum(other < axis for other in removed)
+
+
+def _others(rank: int, listed: Any) -> list[int]:
+    return [axis for axis in range(rank) if axis not in listed]
+
+
+def _dot_general(eqn: Any, operand: int, axis: int) -> int | None:
+    contracted, batch = eqn.params["dimension_numbers"]
+    if axis in batch[operand]:
+        return batch[operand].index(axis)
+    free = _rank_without(axis, (*contracted[operand], *batch[operand]))
+    before = len(batch[0]) if operand == 0 else len(_shape(eqn, 0)) - len(contracted[0])
+    return None if free is None else before + free
+
+
+def _convolution(eqn: Any, operand: int, axis: int) -> int | None:
+    numbers = eqn.params["dimension_numbers"]
+    is_batch = operand == 0 and axis == numbers.lhs_spec[0]
+    return numbers.out_spec[0] if is_batch and eqn.params["batch_group_count"] == 1 else None
+
+
+def _gather(eqn: Any, operand: int, axis: int) -> int | None:
+    numbers = eqn.params["dimension_numbers"]
+    if operand == 1:
+        index_axes = _others(eqn.outvars[0].aval.ndim, numbers.offset_dims)
+        return index_axes[axis] if axis < len(index_axes) else None
+    if axis in numbers.operand_batching_dims:
+        paired = numbers.start_indices_batching_dims[numbers.operand_batching_dims.index(axis)]
+        return _gather(eqn, 1, paired)
+    window = _rank_without(axis, (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
+    is_whole = eqn.params["slice_sizes"][axis] == _shape(eqn, 0)[axis]
+    if window is None or not is_whole or axis in numbers.start_index_map:
+        return None
+    return numbers.offset_dims[window]
+
+
+def _scatter(eqn: Any, operand: int, axis: int) -> int | None:
+    numbers, target, updates = eqn.params["dimension_numbers"], _shape(eqn, 0), _shape(eqn, 2)
+    batched = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims))
+    windows = _others(len(target), (*numbers.inserted_window_dims, *numbers.operand_batching_dims))
+    whole = {
+        source: window
+        for source, window in zip(numbers.update_window_dims, windows)
+        if updates[source] == target[window] and window not in numbers.scatter_dims_to_operand_dims
+    }
+    if operand == 0:
+        return axis if axis in (*batched.values(), *whole.values()) else None
+    if operand == 1:
+        return batched.get(axis)
+    return whole.get(axis, batched.get(_rank_without(axis, numbers.update_window_dims)))
+
+
+def _is_whole_slice(eqn: Any, axis: int) -> bool:
+    return eqn.outvars[0].aval.shape[axis] == _shape(eqn, 0)[axis]
+
+
+def _is_outside_window(eqn: Any, axis: int) -> bool:
+    ones = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
+    return all(eqn.params[name][axis] == 1 for name in ones) and not any(eqn.params["padding"][axis])
+
+
+def _has_per_key_stream(eqn: Any, axis: int) -> bool:
+    """The "rbg" generators draw for a whole batch from its first key."""
+    return eqn.invars[0].aval.dtype == jax.random.key_dtype("threefry2x32")
+
+
+def _each(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+AXIS_RULES: dict[str, Rule] = {
+    **_each(_ELEMENTWISE, lambda eqn, operand, axis: axis),
+    **_each("random_bits random_fold_in random_gamma random_split", _kept(_has_per_key_stream)),
+    **_each("argmax argmin reduce_and reduce_max reduce_min reduce_or", _removes("axes")),
+    **_each("reduce_prod reduce_sum reduce_xor", _removes("axes")),
+    **_each("reduce squeeze", _removes("dimensions")),
+    **_each("cumlogsumexp cummax cummin cumprod cumsum split top_k", _acts_along("axis")),
+    **_each("concatenate sort", _acts_along("dimension")),
+    **_each("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub", _scatter),
+    **_each("slice dynamic_slice tile", _kept(_is_whole_slice)),
+    **_each(
+        "reduce_window reduce_window_max reduce_window_min reduce_window_sum",
+        _kept(_is_outside_window),
+    ),
+    **_each(
+        "cholesky eigh lu qr svd triangular_solve",
+        _kept(lambda eqn, axis: axis < len(_shape(eqn, 0)) - 2),
+    ),
+    "broadcast_in_dim": lambda eqn, operand, axis: eqn.params["broadcast_dimensions"][axis],
+    "conv_general_dilated": _convolution,
+    "dot_general": _dot_general,
+    "dynamic_update_slice": _kept(lambda eqn, axis: _shape(eqn, 0)[axis] == _shape(eqn, 1)[axis]),
+    "fft": _kept(lambda eqn, axis: axis < len(_shape(eqn, 0)) - len(eqn.params["fft_lengths"])),
+    "gather": _gather,
+    "pad": _kept(lambda eqn, axis: not any(eqn.params["padding_config"][axis])),
+    "rev": _acts_along("dimensions"),
+    "stack": lambda eqn, operand, axis: axis + (axis >= eqn.params["axis"]),
+    "transpose": lambda eqn, operand, axis: eqn.params["permutation"].index(axis),
+    "unstack": _removes("axis"),
+}

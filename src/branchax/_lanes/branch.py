@@ -1,0 +1,168 @@
+"""Branches: functions of flat arrays that can be run on a chosen number of lanes.
+
+The user's functions are traced once per chunk size, while their closures are alive. Derivatives
+and batching wrap those traces, and are only traced at the sizes that end up being compiled.
+Branches compare by value, so a repeated call outside `jit` finds its executable again.
+"""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import jax
+from jax import Array
+from jax.interpreters import ad
+
+from branchax._compat import AnyJaxpr, split_consts
+from branchax._lanes.jaxprs import used_inputs
+from branchax._lanes.varying import axes_of, relabel, varying_axes
+
+
+class Role(enum.Enum):
+    """What the leading axis of an input or output means."""
+
+    SHARED = "the same for all lanes; as an output, summed over them"
+    LANE = "one row per lane; padding repeats a real lane"
+    COTANGENT = "one row per lane; padding is zero, so that it adds nothing to a sum"
+
+
+class Branch(Protocol):
+    @property
+    def granules(self) -> tuple[int, ...]:
+        """The branch can run on any multiple of one of these numbers of lanes."""
+
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        """Runs on `size` lanes. An output that is known to be zero may be None."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A function traced at `size` lanes, which reads the arguments at `positions`."""
+
+    size: int
+    positions: tuple[int, ...]
+    jaxpr: AnyJaxpr = field(compare=False)
+    identity: tuple[int, ...]  # Of the jaxpr's parts, which JAX's tracing cache hands out again.
+
+    @classmethod
+    def of(cls, size: int, positions: Sequence[int], closed: AnyJaxpr) -> "Trace":
+        jaxpr, _ = split_consts(closed)
+        parts = [*jaxpr.invars, *jaxpr.eqns, *jaxpr.outvars]
+        return cls(size, tuple(positions), jaxpr, tuple(map(id, parts)))
+
+    def __call__(self, *args: Array) -> list[Array]:
+        inputs = [
+            relabel(args[position], axes_of(var.aval))
+            for position, var in zip(self.positions, self.jaxpr.invars)
+        ]
+        axes = varying_axes(args)
+        return [relabel(out, axes) for out in jax.core.eval_jaxpr(self.jaxpr, [], *inputs)]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A user's function. A size at which it was not traced runs as several granules."""
+
+    traces: tuple[Trace, ...]
+    roles: tuple[Role, ...]
+
+    @property
+    def granules(self) -> tuple[int, ...]:
+        return tuple(trace.size for trace in self.traces)
+
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        trace = max((t for t in self.traces if size % t.size == 0), key=lambda t: t.size)
+        if trace.size == size:
+            return trace(*args)
+        axes = [None if role is Role.SHARED else 0 for role in self.roles]
+        stacked = [
+            x if axis is None else x.reshape(size // trace.size, trace.size, *x.shape[1:])
+            for x, axis in zip(args, axes)
+        ]
+        return [y.reshape(size, *y.shape[2:]) for y in jax.vmap(trace, axes)(*stacked)]
+
+
+@dataclass(frozen=True)
+class _Derived:
+    inner: Branch
+
+    @property
+    def granules(self) -> tuple[int, ...]:
+        return self.inner.granules
+
+
+@dataclass(frozen=True)
+class Tangent(_Derived):
+    """Maps the inner branch's arguments, and tangents of those `perturbed`, to output tangents."""
+
+    perturbed: tuple[bool, ...]
+    wanted: tuple[bool, ...]
+
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        primals, tangents = args[: len(self.perturbed)], args[len(self.perturbed) :]
+        moved: list[bool] = []
+
+        def outputs(*values: Array) -> list[Any]:
+            outs = pick(self.wanted, self.inner(size, *fill(self.perturbed, values, primals)))
+            moved.extend(map(_is_perturbed, outs))
+            return outs
+
+        _, out_tangents = jax.jvp(outputs, pick(self.perturbed, primals), list(tangents))
+        return [tangent if keep else None for tangent, keep in zip(out_tangents, moved)]
+
+
+@dataclass(frozen=True)
+class Transposed(_Derived):
+    """The transpose of a branch that is linear in some arguments.
+
+    Takes the other arguments, then cotangents of the outputs marked `seeded`.
+    """
+
+    linear: tuple[bool, ...]
+    linear_types: tuple[tuple[Any, Role], ...]
+    seeded: tuple[bool, ...]
+
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        num_fixed = self.linear.count(False)
+        fixed = fill([not linear for linear in self.linear], args[:num_fixed])
+
+        def outputs(*values: Array) -> list[Any]:
+            return pick(self.seeded, self.inner(size, *fill(self.linear, values, fixed)))
+
+        avals = [resized(aval, role, size) for aval, role in self.linear_types]
+        jaxpr, shapes = jax.make_jaxpr(outputs, return_shape=True)(*avals)
+        cotangents = [ct for ct, shape in zip(args[num_fixed:], shapes) if shape is not None]
+        results = jax.linear_transpose(jax.extend.core.jaxpr_as_fun(jaxpr), *avals)(cotangents)
+        # None spares each branch from adding zeros to every other branch's weights.
+        return [ct if used else None for ct, used in zip(results, used_inputs(jaxpr))]
+
+
+@dataclass(frozen=True)
+class Stacked(_Derived):
+    """The inner branch, vmapped over an axis that all of a lane's copies share a branch along."""
+
+    in_axes: tuple[int | None, ...]
+    out_axes: tuple[int, ...]
+
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        return jax.vmap(lambda *xs: self.inner(size, *xs), self.in_axes, list(self.out_axes))(*args)
+
+
+def resized(aval: Any, role: Role, size: int) -> Any:
+    """Returns the type of an argument or output at another number of lanes."""
+    return aval if role is Role.SHARED else aval.update(shape=(size, *aval.shape[1:]))
+
+
+def pick(mask: Sequence[bool], items: Sequence[Any]) -> list[Any]:
+    return [item for item, chosen in zip(items, mask) if chosen]
+
+
+def fill(mask: Sequence[bool], picked: Sequence[Any], rest: Sequence[Any] = ()) -> list[Any]:
+    """Undoes `pick`: the other places are taken from `rest`, or are None."""
+    chosen = iter(picked)
+    return [next(chosen) if m else other for m, other in zip(mask, rest or [None] * len(mask))]
+
+
+def _is_perturbed(value: Any) -> bool:
+    return isinstance(value, ad.JVPTracer) and not isinstance(value.tangent, ad.Zero)

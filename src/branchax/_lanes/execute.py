@@ -1,0 +1,179 @@
+"""Runs a switch in plain JAX operations. This is what the primitive compiles to."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from branchax._compat import AnyJaxpr
+from branchax._lanes.branch import Branch, Role, resized
+from branchax._lanes.jaxprs import FOREIGN_CALLS, find_eqn
+from branchax._lanes.plan import Machine, chunk_sizes
+from branchax._lanes.rows import group_lanes, put_rows, take_rows, where_rows
+from branchax._lanes.varying import axes_of, keep_sums_local, vary
+
+# The outputs so far. None stands for zeros that no branch has touched.
+Outputs = list[Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Switch:
+    """All that is static about one switch."""
+
+    branches: tuple[Branch, ...]
+    in_roles: tuple[Role, ...]
+    out_roles: tuple[Role, ...]
+    out_avals: tuple[Any, ...]
+    effects: frozenset[Any]
+    strategy: str
+
+    def __repr__(self) -> str:
+        return f"<{len(self.branches)} branches, strategy {self.strategy}>"
+
+    def trace(self, branch: Branch, size: int, avals: Sequence[Any]) -> tuple[AnyJaxpr, Any]:
+        """Returns a branch's jaxpr on `size` lanes, and its outputs' shapes."""
+        sized = tuple(resized(aval, role, size) for aval, role in zip(avals, self.in_roles))
+        return jax.make_jaxpr(_at_size(branch, size), return_shape=True)(*sized)
+
+    def inner_jaxprs(self, eqn: JaxprEqn) -> list[AnyJaxpr]:
+        index, *avals = (atom.aval for atom in eqn.invars)
+        return [self.trace(branch, index.size, avals)[0] for branch in self.branches]  # type: ignore[attr-defined]
+
+    def plan(
+        self, branch: Branch, num_lanes: int, avals: Sequence[Any], machine: Machine
+    ) -> tuple[int, ...]:
+        """Returns the chunk sizes that a branch runs at, or none if it runs on all lanes."""
+        jaxpr, shapes = self.trace(branch, num_lanes, avals)
+        ports = [*zip(avals, self.in_roles), *zip(shapes, self.out_roles)]
+        lane_bytes = [
+            0 if role is Role.SHARED else x.size * x.dtype.itemsize
+            for x, role in ports
+            if x is not None
+        ]
+        wished = chunk_sizes(
+            jaxpr, lane_bytes, num_lanes, len(self.branches), self.strategy, machine
+        )
+        possible = {min(g * -(-size // g) for g in branch.granules) for size in wished}
+        return tuple(sorted(possible, reverse=True))
+
+
+@functools.lru_cache(maxsize=256)
+def _at_size(branch: Branch, size: int) -> Callable[..., Outputs]:
+    """One function object per branch and size, which is what JAX caches traces by."""
+    return lambda *args: branch(size, *args)
+
+
+def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> list[Array]:
+    run = _Run(switch, args)
+    plans = [switch.plan(branch, len(index), run.avals, machine) for branch in switch.branches]
+    outputs: Outputs = [None] * len(switch.out_avals)
+
+    # Branches on all lanes go first: their results are the buffers that chunks are written into.
+    on_all_lanes = [k for k, sizes in enumerate(plans) if not sizes]
+    for k in on_all_lanes:
+        outputs = run.on_all_lanes(switch.branches[k], index == k, outputs, k == on_all_lanes[0])
+    if compacted := [k for k, sizes in enumerate(plans) if sizes]:
+        order, bounds = group_lanes(index == jnp.array(compacted, jnp.int32)[:, None])
+        for group, k in enumerate(compacted):
+            start, stop = bounds[group], bounds[group + 1]
+            for size, smaller in zip(plans[k], [*plans[k][1:], 0]):
+                # A remainder under half of this size is left to the smaller one.
+                last = stop - (size // 2 if smaller else 0)
+                start, outputs = run.in_chunks(
+                    switch.branches[k], size, order, (start, last, stop), outputs
+                )
+    return [_or_zeros(out, aval) for out, aval in zip(outputs, switch.out_avals)]
+
+
+class _Run:
+    """One switch applied to its arguments."""
+
+    def __init__(self, switch: Switch, args: Sequence[Array]) -> None:
+        self.switch, self.args = switch, args
+        self.avals = [jax.typeof(x) for x in args]
+
+    def on_all_lanes(self, branch: Branch, own: Array, outputs: Outputs, first: bool) -> Outputs:
+        """Runs a branch on the full batch and keeps the lanes that are its `own`."""
+        jaxpr, shapes = self.switch.trace(branch, len(own), self.avals)
+        can_tell = bool(jaxpr.effects) or find_eqn(jaxpr, FOREIGN_CALLS | {"while"}) is not None
+        has_sums = Role.SHARED in self.switch.out_roles
+
+        def on_own_lanes() -> Outputs:
+            stand_in = jnp.argmax(own)
+            return self._call(branch, own, lambda x: where_rows(own, x, x[stand_in]))
+
+        if can_tell:
+            # With no lane of its own to copy, the branch must not run at all.
+            nothing = self._buffers([None] * len(shapes), shapes)
+            results = lax.cond(own.any(), on_own_lanes, lambda: nothing)
+        else:
+            # Other lanes' results are discarded, so only a sum over lanes could show them.
+            results = on_own_lanes() if has_sums else self._call(branch, own, lambda x: x)
+
+        def merge(old: Any, new: Any, role: Role, aval: Any) -> Any:
+            if role is Role.SHARED:
+                return old if new is None else _add(old, jnp.where(own.any(), new, 0))
+            if first or (old is None and new is None):
+                return new
+            return where_rows(own, _or_zeros(new, aval), _or_zeros(old, aval))
+
+        return list(map(merge, outputs, results, self.switch.out_roles, self.switch.out_avals))
+
+    def in_chunks(
+        self, branch: Branch, size: int, order: Array, span: tuple[Array, ...], outputs: Outputs
+    ) -> tuple[Array, Outputs]:
+        """Runs a branch on `order[start:stop]`, `size` lanes a turn, until `last` is reached."""
+        start, last, stop = span
+        _, shapes = self.switch.trace(branch, size, self.avals)
+
+        def turn(carry: tuple[Array, Outputs]) -> tuple[Array, Outputs]:
+            start, outputs = carry
+            slots = start + jnp.arange(size, dtype=jnp.int32)
+            lanes, real = take_rows(order, jnp.minimum(slots, stop - 1)), slots < stop
+            results = self._call(branch, real, lambda x: take_rows(x, lanes))
+
+            def merge(old: Any, new: Any, role: Role) -> Any:
+                if role is Role.SHARED or old is None:
+                    return old if new is None else old + new
+                # Padding repeats the last lane, but with other cotangents: it must not land.
+                rows = jnp.where(real, lanes, len(order))
+                return put_rows(old, rows, jnp.zeros((), old.dtype) if new is None else new)
+
+            return start + size, list(map(merge, outputs, results, self.switch.out_roles))
+
+        initial = start, self._buffers(outputs, shapes)
+        return lax.while_loop(lambda carry: carry[0] < last, turn, initial)
+
+    def _call(self, branch: Branch, real: Array, gather: Callable[[Array], Array]) -> Outputs:
+        """Calls a branch on gathered lanes, of which those not `real` are padding."""
+
+        def prepare(x: Array, role: Role) -> Array:
+            if role is Role.COTANGENT:
+                return where_rows(real, gather(x), jnp.zeros((), x.dtype))
+            return gather(x) if role is Role.LANE else x
+
+        jaxpr, shapes = self.switch.trace(branch, len(real), self.avals)
+        results = jaxpr_as_fun(keep_sums_local(jaxpr))(
+            *map(prepare, self.args, self.switch.in_roles)
+        )
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    def _buffers(self, outputs: Outputs, shapes: Outputs) -> Outputs:
+        """Allocates the outputs that a branch with these result shapes writes to."""
+        return [
+            out if shape is None else _or_zeros(out, aval)
+            for out, shape, aval in zip(outputs, shapes, self.switch.out_avals)
+        ]
+
+
+def _or_zeros(value: Any, aval: Any) -> Array:
+    return vary(jnp.zeros(aval.shape, aval.dtype), axes_of(aval)) if value is None else value
+
+
+def _add(total: Any, value: Array) -> Array:
+    return value if total is None else total + value

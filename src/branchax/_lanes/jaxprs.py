@@ -1,0 +1,79 @@
+"""Tracing, walking and rewriting jaxprs without knowing their primitives."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
+
+from branchax._compat import AnyJaxpr, in_plain_primitives, is_jaxpr, split_consts, with_eqns
+
+COLLECTIVES = frozenset(
+    {"all_gather", "all_gather_invariant", "all_to_all", "axis_index", "pbroadcast", "pmax", "pmin"}
+    | {"ppermute", "psum", "psum_invariant", "ragged_all_to_all", "reduce_scatter"}
+)
+FOREIGN_CALLS = frozenset({"ffi_call", "pallas_call", "pure_callback"})
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> list[AnyJaxpr]:
+    """Returns the jaxprs among an equation's parameters."""
+    found = []
+    for value in eqn.params.values():
+        if hasattr(value, "inner_jaxprs"):  # The parameters of our own primitives.
+            value = value.inner_jaxprs(eqn)
+        found += filter(is_jaxpr, value if isinstance(value, (tuple, list)) else [value])
+    return found
+
+
+def all_eqns(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
+    """Yields the equations at every depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from all_eqns(inner)
+
+
+def find_eqn(jaxpr: AnyJaxpr, names: frozenset[str] | set[str]) -> JaxprEqn | None:
+    """Returns the first equation, at any depth, whose primitive has one of these names."""
+    return next((eqn for eqn in all_eqns(jaxpr) if eqn.primitive.name in names), None)
+
+
+def rewrite(jaxpr: AnyJaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> AnyJaxpr:
+    """Applies `change` to the equations at every depth. What it leaves alone keeps its identity."""
+
+    def rewrite_param(value: Any) -> Any:
+        if type(value) is tuple:
+            items = tuple(map(rewrite_param, value))
+            return value if _same_objects(items, value) else items
+        return rewrite(value, change) if is_jaxpr(value) else value
+
+    def rewrite_eqn(eqn: JaxprEqn) -> JaxprEqn:
+        params = {name: rewrite_param(value) for name, value in eqn.params.items()}
+        unchanged = _same_objects(params.values(), eqn.params.values())
+        return change(eqn if unchanged else eqn.replace(params=params))
+
+    eqns = list(map(rewrite_eqn, jaxpr.eqns))
+    return jaxpr if _same_objects(eqns, jaxpr.eqns) else with_eqns(jaxpr, eqns)
+
+
+def without_dead_code(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[Any]]:
+    """Like `split_consts`, and drops the equations that no output needs."""
+    bare, consts = split_consts(jaxpr)
+    bare, more_consts = split_consts(in_plain_primitives(bare))
+    consts = more_consts + consts
+    return partial_eval.dce_jaxpr(bare, [True] * len(bare.outvars), instantiate=True)[0], consts
+
+
+def used_inputs(jaxpr: AnyJaxpr) -> list[bool]:
+    bare, consts = split_consts(jaxpr)
+    return partial_eval.dce_jaxpr(bare, [True] * len(bare.outvars))[1][len(consts) :]
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """Returns the line of the user's code that made this equation."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def _same_objects(items: Any, others: Any) -> bool:
+    return all(item is other for item, other in zip(items, others))

@@ -1,0 +1,79 @@
+"""Chooses, for one branch, between running on all lanes and running on chunks of its own."""
+
+import math
+from typing import NamedTuple
+
+from branchax._compat import AnyJaxpr
+from branchax._lanes.cost import estimate_cost
+from branchax._lanes.jaxprs import find_eqn, used_inputs, without_dead_code
+
+STRATEGIES = ("auto", "compact", "select")
+
+_MOST_TURNS = 32
+
+
+class Machine(NamedTuple):
+    """What compaction costs on a platform, in the units of `estimate_cost`."""
+
+    turn: float  # One turn of a loop, with its gather and scatter kernels.
+    byte: float  # Moving one byte into or out of a chunk.
+    small_chunks: bool
+
+
+CPU = Machine(turn=4e3, byte=0.12, small_chunks=True)
+# Not measured. A trip to the host is put at 20 microseconds, in which an accelerator is taken to
+# do 100 times a CPU core's work.
+ACCELERATOR = Machine(turn=2e6, byte=0.12, small_chunks=False)
+
+
+def machine_for(platform: str) -> Machine:
+    return CPU if platform == "cpu" else ACCELERATOR
+
+
+def chunk_sizes(
+    jaxpr: AnyJaxpr,
+    lane_bytes: list[int],
+    num_lanes: int,
+    num_branches: int,
+    strategy: str,
+    machine: Machine,
+) -> tuple[int, ...]:
+    """Returns the chunk sizes for a branch, largest first, or none to run it on all lanes.
+
+    Args:
+        jaxpr: The branch, traced on all lanes.
+        lane_bytes: The bytes that compaction would move for each input, then each output.
+    """
+    if strategy == "select":
+        return ()
+    cost = estimate_cost(without_dead_code(jaxpr)[0])
+    used = used_inputs(jaxpr) + [True] * len(jaxpr.outvars)
+    moving = machine.byte * sum(size for size, needed in zip(lane_bytes, used) if needed)
+    # Nothing is known about the index when compiling, so assume that it is uniform.
+    compacted = (1.15 * cost.total + moving) / num_branches + 2 * machine.turn
+    if cost.total == 0 or (strategy == "auto" and cost.total <= compacted):
+        return ()
+
+    large = _fair_share(num_lanes, num_branches)
+    if not machine.small_chunks:
+        return (large,)
+    # Matrix products are efficient only on many rows, so they get a large chunk, and a small one
+    # for the remainder. Not when branches nest: two copies at each level would multiply.
+    if cost.matmul > cost.total / 2 and not find_eqn(jaxpr, {"batched_switch"}):
+        small = _aligned(large / 8)
+        return (large, small) if 2 * small <= large else (large,)
+    worth_a_turn = 4 * machine.turn * num_lanes / max(cost.total, 1)
+    return (min(large, _aligned(max(num_lanes / _MOST_TURNS, worth_a_turn))),)
+
+
+def _fair_share(num_lanes: int, num_branches: int) -> int:
+    """Returns a size that holds a branch's lanes 49 times in 50, if the index is uniform."""
+    mean = num_lanes / num_branches
+    deviation = math.sqrt(mean * (1 - 1 / num_branches))
+    return min(num_lanes, _aligned(mean + 2 * deviation))
+
+
+def _aligned(size: float) -> int:
+    """Rounds up to whole SIMD vectors. Never 1: JAX traces an axis of one differently."""
+    step = 8 if size > 4 else 2
+    return step * math.ceil(size / step)

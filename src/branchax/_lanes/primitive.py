@@ -1,0 +1,161 @@
+"""The `batched_switch` primitive and its rules.
+
+Every rule binds the primitive again with transformed branches, so derivatives and outer vmaps
+stay compacted. Derivatives recompute the branch, as under `jax.checkpoint`: saved residuals would
+have to be scattered to all lanes, for every branch.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from branchax._lanes.branch import Role, Stacked, Tangent, Transposed, fill, pick, resized
+from branchax._lanes.execute import Switch, execute
+from branchax._lanes.plan import ACCELERATOR, CPU
+
+switch_p = Primitive("batched_switch")
+switch_p.multiple_results = True
+
+
+@switch_p.def_effectful_abstract_eval
+def _abstract_eval(*avals: Any, switch: Switch) -> tuple[Any, Any]:
+    return list(switch.out_avals), switch.effects
+
+
+@functools.partial(jax.jit, static_argnames="switch")
+def _compiled(*args: Array, switch: Switch) -> list[Array]:
+    return switch_p.bind(*args, switch=switch)
+
+
+@switch_p.def_impl
+def _run_eagerly(*args: Array, switch: Switch) -> list[Array]:
+    with jax.disable_jit(False):
+        return _compiled(*args, switch=switch)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, switch: Switch) -> tuple[Any, Any]:
+    outputs = switch_p.bind(*primals, switch=switch)
+    (index, *args), (_, *tangents) = primals, tangents
+    perturbed = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
+    operands = [*args, *pick(perturbed, tangents)]
+
+    def differentiated(wanted: tuple[bool, ...]) -> Switch:
+        return replace(
+            switch,
+            branches=tuple(Tangent(branch, perturbed, wanted) for branch in switch.branches),
+            in_roles=(*switch.in_roles, *pick(perturbed, switch.in_roles)),
+            out_roles=tuple(pick(wanted, switch.out_roles)),
+            out_avals=tuple(aval.to_tangent_aval() for aval in pick(wanted, switch.out_avals)),
+        )
+
+    # An output that no branch perturbs keeps a symbolic zero, as it would under `lax.switch`.
+    moved = _nonzero_outputs(differentiated((True,) * len(outputs)), index, operands)
+    moving = switch_p.bind(index, *operands, switch=differentiated(moved)) if any(moved) else []
+    return outputs, fill(moved, moving, [ad.Zero(a.to_tangent_aval()) for a in switch.out_avals])
+
+
+def _nonzero_outputs(switch: Switch, index: Array, args: Sequence[Any]) -> tuple[bool, ...]:
+    avals = [jax.typeof(x) for x in args]
+    shapes = [switch.trace(branch, len(index), avals)[1] for branch in switch.branches]
+    return tuple(any(shape is not None for shape in column) for column in zip(*shapes))
+
+
+def _transpose(cotangents: Sequence[Any], index: Array, *args: Any, switch: Switch) -> list[Any]:
+    linear = tuple(map(ad.is_undefined_primal, args))
+    fixed = [not is_linear for is_linear in linear]
+    seeded = tuple(not isinstance(cotangent, ad.Zero) for cotangent in cotangents)
+    if not any(seeded):
+        return [None] * (1 + len(args))
+    avals = tuple(arg.aval for arg in pick(linear, args))
+    roles = tuple(pick(linear, switch.in_roles))
+    seed_roles = [r if r is Role.SHARED else Role.COTANGENT for r in pick(seeded, switch.out_roles)]
+    transposed = replace(
+        switch,
+        branches=tuple(
+            Transposed(branch, linear, tuple(zip(avals, roles)), seeded)
+            for branch in switch.branches
+        ),
+        in_roles=(*pick(fixed, switch.in_roles), *seed_roles),
+        out_roles=roles,
+        out_avals=avals,
+    )
+    results = switch_p.bind(index, *pick(fixed, args), *pick(seeded, cotangents), switch=transposed)
+    return [None, *fill(linear, results)]
+
+
+def _batch(args: Sequence[Array], dims: Sequence[Any], *, switch: Switch) -> tuple[Any, Any]:
+    size = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
+    if dims[0] is None:
+        return _batch_within_lanes(args, dims, size, switch)
+    has_own_weights = any(
+        role is Role.SHARED and dim is not None for role, dim in zip(switch.in_roles, dims[1:])
+    )
+    if size == 0:
+        outputs = [jnp.zeros((0, *aval.shape), aval.dtype) for aval in switch.out_avals]
+    elif has_own_weights or Role.SHARED in switch.out_roles:
+        outputs = _batch_in_turn(args, dims, switch)
+    else:
+        outputs = _batch_as_more_lanes(args, dims, size, switch)
+    return outputs, [0] * len(outputs)
+
+
+def _batch_within_lanes(
+    args: Sequence[Array], dims: Sequence[Any], size: int, switch: Switch
+) -> tuple[Any, Any]:
+    """All members share one index, so the new axis goes inside each lane."""
+
+    def axis_for(role: Role) -> int:
+        return 0 if role is Role.SHARED else 1
+
+    in_axes = tuple(None if d is None else axis_for(r) for d, r in zip(dims[1:], switch.in_roles))
+    out_axes = tuple(map(axis_for, switch.out_roles))
+    stacked = replace(
+        switch,
+        branches=tuple(Stacked(branch, in_axes, out_axes) for branch in switch.branches),
+        out_avals=tuple(map(functools.partial(_with_axis, size), switch.out_avals, out_axes)),
+    )
+    operands = [
+        x if axis is None else jnp.moveaxis(x, dim, axis)
+        for x, dim, axis in zip(args[1:], dims[1:], in_axes)
+    ]
+    return switch_p.bind(args[0], *operands, switch=stacked), out_axes
+
+
+def _with_axis(size: int, aval: Any, axis: int) -> Any:
+    return jax.extend.core.unmapped_aval(size, axis, aval)
+
+
+def _batch_as_more_lanes(
+    args: Sequence[Array], dims: Sequence[Any], size: int, switch: Switch
+) -> list[Array]:
+    """Members share their weights, so their lanes merge into one batch."""
+
+    def merged(x: Array, dim: int | None, role: Role) -> Array:
+        return x if role is Role.SHARED else lax.collapse(batching.bdim_at_front(x, dim, size), 0, 2)
+
+    index, *operands = map(merged, args, dims, (Role.LANE, *switch.in_roles))
+    out_avals = tuple(resized(aval, Role.LANE, len(index)) for aval in switch.out_avals)
+    outputs = switch_p.bind(index, *operands, switch=replace(switch, out_avals=out_avals))
+    return [out.reshape(size, *aval.shape) for out, aval in zip(outputs, switch.out_avals)]
+
+
+def _batch_in_turn(args: Sequence[Array], dims: Sequence[Any], switch: Switch) -> list[Array]:
+    """Members have weights or sums of their own, which merging would copy for every lane."""
+    mapped = [dim is not None for dim in dims]
+    stacks = [jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims) if dim is not None]
+    return lax.map(lambda xs: switch_p.bind(*fill(mapped, xs, args), switch=switch), stacks)
+
+
+ad.primitive_jvps[switch_p] = _jvp
+ad.primitive_transposes[switch_p] = _transpose
+batching.primitive_batchers[switch_p] = _batch
+for _platform, _machine in (("cpu", CPU), (None, ACCELERATOR)):
+    _lowering = mlir.lower_fun(functools.partial(execute, machine=_machine))
+    mlir.register_lowering(switch_p, _lowering, platform=_platform)

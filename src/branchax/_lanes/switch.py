@@ -1,0 +1,196 @@
+"""`batched_switch` and `batched_cond`: each branch runs on its own lanes only."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from branchax import _checks
+from branchax._compat import AnyJaxpr
+from branchax._lanes.branch import Role, Trace, Traced, resized
+from branchax._lanes.execute import Switch
+from branchax._lanes.jaxprs import COLLECTIVES, find_eqn, source_line
+from branchax._lanes.plan import CPU, STRATEGIES, Machine, chunk_sizes
+from branchax._lanes.primitive import switch_p
+from branchax._lanes.varying import axes_of, vary, varying_axes, with_axes
+
+
+def batched_switch(
+    index: ArrayLike,
+    branches: Sequence[Callable[..., Any]],
+    *operands: Any,
+    strategy: str = "auto",
+) -> Any:
+    """Applies `branches[index[i]]` to lane `i` of the operands.
+
+    This is `jax.vmap(lax.switch)` without its waste: lanes are grouped by branch, and what a
+    branch closes over is shared, never copied per lane.
+
+    >>> import jax.numpy as jnp
+    >>> batched_switch(jnp.array([1, 0, 7]), [jnp.negative, jnp.square], jnp.array([2, 3, 4]))
+    Array([ 4, -3, 16], dtype=int32)
+
+    Args:
+        index: `[B]` integers, clamped to the range of `branches`.
+        branches: Functions from operands of `[n, ...]` to outputs of `[n, ...]`, for any `n`.
+            A row of the output must depend on the same row of the operands alone.
+        *operands: Pytrees of arrays of `[B, ...]`.
+        strategy: "compact" runs each branch in chunks of its own lanes. "select" runs it once
+            on the full batch, and adds no data-dependent control flow. "auto" chooses for
+            each branch, from its estimated cost and the platform.
+
+    Returns:
+        The branches' common pytree, with leaves of `[B, ...]`.
+    """
+    index = _lane_array("index", index)
+    if not jnp.issubdtype(index.dtype, jnp.integer):
+        raise TypeError(
+            f"index must hold integers, got {index.dtype}. For booleans, use batched_cond."
+        )
+    if callable(branches) or not len(branches := tuple(branches)):
+        raise ValueError("branches must be a sequence of at least one function.")
+    named = {f"branches[{k}]": branch for k, branch in enumerate(branches)}
+    return _switch(jnp.clip(index.astype(jnp.int32), 0, len(named) - 1), named, operands, strategy)
+
+
+def batched_cond(
+    pred: ArrayLike,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    *operands: Any,
+    strategy: str = "auto",
+) -> Any:
+    """Applies `true_fun` to the lanes where `pred` is nonzero and `false_fun` to the others.
+
+    `pred` has shape `[B]`; the rest is as in `batched_switch`.
+
+    >>> import jax.numpy as jnp
+    >>> x = jnp.array([4.0, -3.0])
+    >>> batched_cond(x > 0, jnp.sqrt, jnp.square, x)
+    Array([2., 9.], dtype=float32)
+    """
+    index = (_lane_array("pred", pred) != 0).astype(jnp.int32)
+    return _switch(index, {"false_fun": false_fun, "true_fun": true_fun}, operands, strategy)
+
+
+class BatchFunction:
+    """A function of `[n, ...]` operands, with its traces at the sizes that it will run at."""
+
+    def __init__(self, name: str, fun: Callable[..., Any], operands: Any, num_lanes: int) -> None:
+        if not callable(fun):
+            raise TypeError(f"{name} must be a function, got {type(fun).__name__}.")
+        self.name, self.num_lanes, self._fun, self._operands = name, num_lanes, fun, operands
+        self.traces: dict[int, AnyJaxpr] = {}
+        self.outputs = self._trace(num_lanes)
+
+    @property
+    def jaxpr(self) -> AnyJaxpr:
+        return self.traces[self.num_lanes]
+
+    def __call__(self, *operands: Any) -> Any:
+        """Runs on the full batch, without tracing again."""
+        outputs = jax.extend.core.jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(operands))
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
+
+    def chunk_sizes(
+        self, num_branches: int, strategy: str, machine: Machine = CPU
+    ) -> tuple[int, ...]:
+        """Returns the sizes to trace at. A CPU's serve every platform: it compacts most readily."""
+        ports = jax.tree.leaves((self._operands, self.outputs))
+        lane_bytes = [x.size * x.dtype.itemsize for x in ports]
+        return chunk_sizes(self.jaxpr, lane_bytes, self.num_lanes, num_branches, strategy, machine)
+
+    def trace_at(self, size: int) -> None:
+        """Traces at another number of lanes, and checks that nothing else about it changes."""
+        try:
+            outputs = self._trace(size)
+        except Exception as error:
+            error.add_note(
+                f"{self.name} was called on {size} of its {self.num_lanes} lanes. It must accept "
+                f"any number; pass per-lane arrays as operands, not through a closure."
+            )
+            raise
+        name = f"{self.name}(...)"
+        expected = jax.tree.map(lambda y: y.update(shape=(size, *y.shape[1:])), self.outputs)
+        _checks.check_alike(f"on {size} lanes, {name}", outputs, f"the expected {name}", expected)
+
+    def _trace(self, size: int) -> Any:
+        avals = jax.tree.map(lambda x: resized(jax.typeof(x), Role.LANE, size), self._operands)
+        self.traces[size], outputs = jax.make_jaxpr(self._fun, return_shape=True)(*avals)
+        return outputs
+
+
+def _lane_array(name: str, value: ArrayLike) -> Array:
+    array = jnp.asarray(value)
+    _checks.check_shape(name, array, ["lanes"])
+    return array
+
+
+def _switch(
+    index: Array, branches: dict[str, Callable[..., Any]], operands: Any, strategy: str
+) -> Any:
+    _checks.check_choice("strategy", strategy, STRATEGIES)
+    if not jax.tree.leaves(operands):
+        raise ValueError("Pass at least one operand: its rows tell a branch how many lanes it has.")
+    _checks.check_lanes("operands", operands, len(index))
+    # An empty batch is traced as one lane, to learn the outputs' shapes.
+    size = max(len(index), 1)
+    functions = [BatchFunction(name, fun, operands, size) for name, fun in branches.items()]
+    for function in functions:
+        _check_branch(function, functions[0])
+    if not len(index):
+        return jax.tree.map(lambda y: jnp.zeros((0, *y.shape[1:]), y.dtype), functions[0].outputs)
+    for function in functions:
+        for size in function.chunk_sizes(len(functions), strategy):
+            function.trace_at(size)
+    return bind_switch(index, functions, operands, strategy)
+
+
+def _check_branch(function: BatchFunction, first: BatchFunction) -> None:
+    name = f"{function.name}(...)"
+    _checks.check_lanes(name, function.outputs, function.num_lanes)
+    _checks.check_alike(name, function.outputs, f"{first.name}(...)", first.outputs)
+    if eqn := find_eqn(function.jaxpr, COLLECTIVES):
+        raise ValueError(
+            f"{function.name} calls {eqn.primitive.name} at {source_line(eqn)}, but a branch runs "
+            f"a different number of times on each device. Call it outside the branch."
+        )
+    if not all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in function.jaxpr.consts):
+        raise TypeError(f"{function.name} closes over a Ref. Read and write it outside the branch.")
+
+
+def bind_switch(
+    index: Array, functions: Sequence[BatchFunction], operands: Any, strategy: str
+) -> Any:
+    """Applies the primitive to traced functions, with all that they close over as arguments."""
+    lanes = jax.tree.leaves(operands)
+    jaxprs = [jaxpr for function in functions for jaxpr in function.traces.values()]
+    shared = {id(const): const for jaxpr in jaxprs for const in jaxpr.consts}
+    position = {key: len(lanes) + i for i, key in enumerate(shared)}
+    roles = (Role.LANE,) * len(lanes) + (Role.SHARED,) * len(shared)
+
+    def trace(size: int, jaxpr: AnyJaxpr) -> Trace:
+        return Trace.of(size, [*(position[id(c)] for c in jaxpr.consts), *range(len(lanes))], jaxpr)
+
+    args = [index, *lanes, *shared.values()]
+    axes = varying_axes(args).union(*(axes_of(a) for j in jaxprs for a in j.out_avals))
+    out_avals = tuple(
+        with_axes(avals[0], axes).update(weak_type=all(aval.weak_type for aval in avals))
+        for avals in zip(*(function.jaxpr.out_avals for function in functions))
+    )
+    switch = Switch(
+        branches=tuple(
+            Traced(tuple(trace(*item) for item in function.traces.items()), roles)
+            for function in functions
+        ),
+        in_roles=roles,
+        out_roles=(Role.LANE,) * len(out_avals),
+        out_avals=out_avals,
+        effects=frozenset().union(*(jaxpr.effects for jaxpr in jaxprs)),
+        strategy=strategy,
+    )
+    outputs = switch_p.bind(*(vary(x, axes) for x in args), switch=switch)
+    return jax.tree.unflatten(jax.tree.structure(functions[0].outputs), outputs)

@@ -1,0 +1,52 @@
+"""Batched Monte Carlo tree search with mctx's interface: `from branchax import mcts as mctx`."""
+
+from branchax.mcts.engine import search
+from branchax.mcts.policies import gumbel_muzero_policy, muzero_policy, stochastic_muzero_policy
+from branchax.mcts.qtransforms import (
+    qtransform_by_min_max,
+    qtransform_by_parent_and_siblings,
+    qtransform_completed_by_mix_value,
+)
+from branchax.mcts.records import (
+    ChanceRecurrentFnOutput,
+    DecisionRecurrentFnOutput,
+    GumbelMuZeroExtraData,
+    LoopFn,
+    RecurrentFn,
+    RecurrentFnOutput,
+    RecurrentState,
+    RootFnOutput,
+)
+from branchax.mcts.selection import (
+    gumbel_muzero_interior_action_selection,
+    gumbel_muzero_root_action_selection,
+    muzero_action_selection,
+)
+from branchax.mcts.stochastic import LaneDependenceWarning
+from branchax.mcts.tree import InteriorActionSelectionFn, PolicyOutput, RootActionSelectionFn, Tree
+
+__all__ = [
+    "ChanceRecurrentFnOutput",
+    "DecisionRecurrentFnOutput",
+    "GumbelMuZeroExtraData",
+    "InteriorActionSelectionFn",
+    "LaneDependenceWarning",
+    "LoopFn",
+    "PolicyOutput",
+    "RecurrentFn",
+    "RecurrentFnOutput",
+    "RecurrentState",
+    "RootActionSelectionFn",
+    "RootFnOutput",
+    "Tree",
+    "gumbel_muzero_interior_action_selection",
+    "gumbel_muzero_policy",
+    "gumbel_muzero_root_action_selection",
+    "muzero_action_selection",
+    "muzero_policy",
+    "qtransform_by_min_max",
+    "qtransform_by_parent_and_siblings",
+    "qtransform_completed_by_mix_value",
+    "search",
+    "stochastic_muzero_policy",
+]

@@ -1,0 +1,85 @@
+"""What the search needs from a model, and the deterministic one."""
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from branchax import _checks
+from branchax._lanes.rows import take_rows
+from branchax.mcts.forest import Expansion, Forest, Leaf
+from branchax.mcts.records import RecurrentFn, RootFnOutput
+
+
+class Model(Protocol):
+    root: RootFnOutput  # With its embedding in the form that is stored.
+    widths: tuple[int, ...]  # The number of edges out of each kind of node.
+
+    def expand(self, key: Array, forest: Forest, leaf: Leaf) -> Expansion:
+        """Evaluates each lane's leaf."""
+
+    def show(self, stored: Any) -> Any:
+        """Returns stored embeddings in the form that `Tree.embeddings` has."""
+
+
+class DeterministicModel:
+    def __init__(self, params: Any, root: RootFnOutput, recurrent_fn: RecurrentFn) -> None:
+        self.root, self.widths = root, root.prior_logits.shape[1:]
+        self._params, self._recurrent_fn = params, recurrent_fn
+
+    def expand(self, key: Array, forest: Forest, leaf: Leaf) -> Expansion:
+        embedding = jax.tree.map(lambda table: take_rows(table, leaf.parent), forest.embedding)
+        result = self._recurrent_fn(self._params, key, leaf.action, embedding)
+        lanes = forest.num_lanes
+        shapes = {"reward": [], "discount": [], "value": [], "prior_logits": self.widths}
+        output, embedding = checked_step("recurrent_fn", result, lanes, shapes, embedding)
+        return Expansion(
+            output["reward"], output["discount"], output["value"], (output["prior_logits"],), embedding
+        )
+
+    def show(self, stored: Any) -> Any:
+        return stored
+
+
+def checked_root(root: Any, invalid_actions: Any) -> RootFnOutput:
+    """Returns our record for any with the same fields, once their shapes are checked."""
+    if missing := [name for name in ("prior_logits", "value", "embedding") if not hasattr(root, name)]:
+        raise TypeError(f"root must be a RootFnOutput; a {type(root).__name__} has no {missing[0]}.")
+    _checks.check_shape("root.prior_logits", root.prior_logits, ["lanes", "actions"])
+    num_lanes, num_actions = root.prior_logits.shape
+    _checks.check_count("The number of lanes in root.prior_logits", num_lanes, minimum=1)
+    _checks.check_count("The number of actions in root.prior_logits", num_actions, minimum=1)
+    _checks.check_shape("root.value", root.value, [num_lanes])
+    if not jnp.issubdtype(root.value.dtype, jnp.floating):
+        raise TypeError(
+            f"root.value sets the dtype of the tree's statistics, so it must be a float; "
+            f"got {root.value.dtype}."
+        )
+    _checks.check_lanes("root.embedding", root.embedding, num_lanes)
+    if invalid_actions is not None:
+        _checks.check_shape("invalid_actions", invalid_actions, [num_lanes, num_actions])
+    fields = {"prior_logits": root.prior_logits, "value": root.value, "embedding": root.embedding}
+    return jax.tree.map(jnp.asarray, RootFnOutput(**fields))
+
+
+def checked_step(
+    name: str, result: Any, num_lanes: int, shapes: dict[str, Any], like: Any = ...
+) -> tuple[dict[str, Array], Any]:
+    """Checks a model's `(output, embedding)`, and returns the output's fields by name.
+
+    Args:
+        shapes: Each field's shape after the lane axis.
+        like: The embedding whose structure and shapes the new one must have, if there is one.
+    """
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(f"{name} must return (output, embedding), got {type(result).__name__}.")
+    output, embedding = result
+    for field, shape in shapes.items():
+        if not hasattr(output, field):
+            raise TypeError(f"{name} must return an output with {field}; got {type(output).__name__}.")
+        _checks.check_shape(f"{name}'s {field}", getattr(output, field), [num_lanes, *shape])
+    _checks.check_lanes(f"{name}'s embedding", embedding, num_lanes)
+    if like is not ...:
+        _checks.check_alike(f"{name}'s embedding", embedding, "root.embedding", like, dtypes=False)
+    return {field: getattr(output, field) for field in shapes}, embedding

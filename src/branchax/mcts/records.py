@@ -1,0 +1,100 @@
+"""What a model returns and what a policy returns. `B` is the number of lanes, `A` of actions."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, dataclass_transform
+
+import jax
+from jax import Array
+from jaxtyping import Bool, Float
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Record(Mapping[str, Any]):
+    """A frozen dataclass that is a pytree and a mapping, and flattens as mctx's records do."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        jax.tree_util.register_dataclass(cls, sorted(cls._names()), [])
+
+    @classmethod
+    def _names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**{**self, **changes})
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
+    @classmethod
+    def from_tuple(cls, values: tuple[Any, ...]) -> Self:
+        return cls(**dict(zip(cls._names(), values, strict=True)))
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+RecurrentState = Any
+
+
+class RootFnOutput(Record):
+    """Where a search starts. Every leaf of `embedding` has shape `[B, ...]`."""
+
+    prior_logits: Float[Array, "B A"]
+    value: Float[Array, "B"]
+    embedding: RecurrentState
+
+
+class RecurrentFnOutput(Record):
+    """One step of a deterministic model: the transition, then the state that it reaches."""
+
+    reward: Float[Array, "B"]
+    discount: Float[Array, "B"]
+    prior_logits: Float[Array, "B A"]
+    value: Float[Array, "B"]
+
+
+class DecisionRecurrentFnOutput(Record):
+    """An afterstate: the agent has acted, and one of `C` outcomes is still to be drawn."""
+
+    chance_logits: Float[Array, "B C"]
+    afterstate_value: Float[Array, "B"]
+
+
+class ChanceRecurrentFnOutput(Record):
+    """The state that an outcome leads to, with the reward and discount of the whole move."""
+
+    action_logits: Float[Array, "B A"]
+    value: Float[Array, "B"]
+    reward: Float[Array, "B"]
+    discount: Float[Array, "B"]
+
+
+class StochasticRecurrentState(Record):
+    """The embeddings of a stochastic tree. Only the one that matches a node's kind is meant."""
+
+    state_embedding: RecurrentState
+    afterstate_embedding: RecurrentState
+    is_decision_node: Bool[Array, "B N"]
+
+
+class GumbelMuZeroExtraData(Record):
+    """The Gumbel noise that Sequential Halving adds to the root's logits."""
+
+    root_gumbel: Float[Array, "B A"]
+
+
+# (params, key, action or outcome [B], embedding) -> (output, next embedding)
+RecurrentFn = Callable[[Any, Array, Array, Any], tuple[RecurrentFnOutput, Any]]
+DecisionRecurrentFn = Callable[[Any, Array, Array, Any], tuple[DecisionRecurrentFnOutput, Any]]
+ChanceRecurrentFn = Callable[[Any, Array, Array, Any], tuple[ChanceRecurrentFnOutput, Any]]
+# The signature of `jax.lax.fori_loop`.
+LoopFn = Callable[[int, int, Callable[[Any, Any], Any], Any], Any]

@@ -1,0 +1,151 @@
+"""The built-in rules that choose which child of a node a simulation visits."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from branchax import _checks
+from branchax.mcts.halving import halving_scores, schedules
+from branchax.mcts.node import Node, match_built_in
+from branchax.mcts.qtransforms import (
+    node_qtransform,
+    qtransform_by_parent_and_siblings,
+    qtransform_completed_by_mix_value,
+)
+from branchax.mcts.tree import QTransform, Tree
+
+
+class Context(NamedTuple):
+    """What a rule knows besides the node. The lane's fields are None below the root."""
+
+    noise: Array | None  # [A], uniform on [0, 1).
+    invalid_actions: Array | None = None
+    extra_data: Any = None
+
+
+NodeRule = Callable[[Node, Context], Array]
+
+
+def muzero_action_selection(
+    rng_key: Array,
+    tree: Tree,
+    node_index: Array,
+    depth: ArrayLike,
+    *,
+    pb_c_init: ArrayLike = 1.25,
+    pb_c_base: ArrayLike = 19652.0,
+    qtransform: QTransform = qtransform_by_parent_and_siblings,
+) -> Array:
+    """Chooses by PUCT (Schrittwieser et al., 2020, appendix B), breaking ties at random.
+
+    `tree` is one lane's. Its invalid actions are masked where `depth` is 0.
+    """
+    context = Context(jax.random.uniform(rng_key, (tree.num_actions,)), tree.root_invalid_actions)
+    node, scaled = _read(tree, node_index, qtransform)
+    return _puct(node, scaled, context, pb_c_init, pb_c_base, depth)
+
+
+def gumbel_muzero_root_action_selection(
+    rng_key: Array,
+    tree: Tree,
+    node_index: Array,
+    *,
+    num_simulations: int,
+    max_num_considered_actions: int,
+    qtransform: QTransform = qtransform_completed_by_mix_value,
+) -> Array:
+    """Chooses by Sequential Halving among the actions with the best `gumbel + logits`.
+
+    `tree` is one lane's, and its `extra_data` holds `root_gumbel`.
+    """
+    context = Context(None, tree.root_invalid_actions, tree.extra_data)
+    node, scaled = _read(tree, node_index, qtransform)
+    return _halving(node, scaled, context, num_simulations, max_num_considered_actions)
+
+
+def gumbel_muzero_interior_action_selection(
+    rng_key: Array,
+    tree: Tree,
+    node_index: Array,
+    depth: ArrayLike,
+    *,
+    qtransform: QTransform = qtransform_completed_by_mix_value,
+) -> Array:
+    """Chooses the action whose share of visits lags furthest behind the improved policy."""
+    return _improved_policy(*_read(tree, node_index, qtransform), Context(None))
+
+
+def chance_selection(node: Node, context: Context) -> Array:
+    """Chooses outcomes so that their visit counts follow their probabilities."""
+    return best_action(node.priors / (node.child_visits + 1))
+
+
+def best_action(scores: Array, invalid: Array | None = None) -> Array:
+    """Returns the first valid action with the highest score, or 0 if none is valid."""
+    if invalid is not None:
+        scores = jnp.where(invalid, -jnp.inf, scores)
+    return jax.lax.argmax(scores, 0, jnp.int32)
+
+
+def _read(tree: Tree, node_index: Array, qtransform: QTransform) -> tuple[Node, Array]:
+    return Node.at(tree, node_index), qtransform(tree, node_index)
+
+
+def _puct(
+    node: Node, scaled: Array, context: Context, pb_c_init: Any, pb_c_base: Any, depth: Any = 1
+) -> Array:
+    weight = pb_c_init + jnp.log((node.visits + pb_c_base + 1.0) / pb_c_base)
+    exploration = jnp.sqrt(node.visits) * weight * node.priors / (node.child_visits + 1)
+    invalid = None if context.invalid_actions is None else context.invalid_actions * (depth == 0)
+    assert context.noise is not None
+    return best_action(scaled + exploration + 1e-7 * context.noise, invalid)
+
+
+def _halving(
+    node: Node,
+    scaled: Array,
+    context: Context,
+    num_simulations: int,
+    max_num_considered_actions: int,
+) -> Array:
+    if not hasattr(context.extra_data, "root_gumbel"):
+        raise TypeError("Gumbel root selection needs extra_data=GumbelMuZeroExtraData(...).")
+    assert context.invalid_actions is not None
+    most = min(
+        _checks.check_count("max_num_considered_actions", max_num_considered_actions), len(scaled)
+    )
+    table = jnp.asarray(schedules(most, _checks.check_count("num_simulations", num_simulations)))
+    considered = jnp.minimum(jnp.sum(context.invalid_actions == 0), most)
+    count = table[considered, node.child_visits.sum()]
+    scores = halving_scores(node, scaled, context.extra_data.root_gumbel, count)
+    return best_action(scores, context.invalid_actions)
+
+
+def _improved_policy(node: Node, scaled: Array, context: Context, depth: Any = None) -> Array:
+    shares = node.child_visits / (1 + node.child_visits.sum())
+    return best_action(jax.nn.softmax(node.logits + scaled) - shares)
+
+
+_TWINS: dict[Any, Callable[..., Array]] = {
+    muzero_action_selection: _puct,
+    gumbel_muzero_root_action_selection: _halving,
+    gumbel_muzero_interior_action_selection: _improved_policy,
+}
+
+
+def node_rule(selection_fn: Any, *, at_root: bool) -> NodeRule | None:
+    """Returns a selection function as a function of the node alone, if it is wholly built in."""
+    match = match_built_in(selection_fn, _TWINS, num_args=3 if at_root else 4)
+    if match is None:
+        return None
+    twin, settings = match
+    qtransform = node_qtransform(settings.pop("qtransform"))
+    if qtransform is None:
+        return None
+    choose = functools.partial(twin, **settings)
+    return lambda node, context: choose(node, qtransform(node), context)

@@ -1,0 +1,95 @@
+"""The search tree as users see it, in mctx's layout."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int, Shaped
+
+from branchax import _checks
+from branchax.mcts.records import Record
+
+T = TypeVar("T")
+
+
+class SearchSummary(Record):
+    """The statistics of each lane's root."""
+
+    visit_counts: Float[Array, "B A"]
+    visit_probs: Float[Array, "B A"]
+    value: Float[Array, "B"]
+    qvalues: Float[Array, "B A"]
+
+
+class Tree(Record, Generic[T]):
+    """`B` trees of `N` nodes. Node 0 is the root, and simulation `i` creates node `i + 1`.
+
+    Selection functions and qtransforms get one lane's tree, without the `B` axis.
+    """
+
+    node_visits: Int[Array, "B N"]
+    raw_values: Float[Array, "B N"]  # As the model gave them.
+    node_values: Float[Array, "B N"]  # The mean return of the simulations through the node.
+    parents: Int[Array, "B N"]
+    action_from_parent: Int[Array, "B N"]
+    children_index: Int[Array, "B N A"]
+    children_prior_logits: Float[Array, "B N A"]
+    children_visits: Int[Array, "B N A"]
+    children_rewards: Float[Array, "B N A"]
+    children_discounts: Float[Array, "B N A"]
+    children_values: Float[Array, "B N A"]
+    embeddings: Any  # Leaves of [B, N, ...].
+    root_invalid_actions: Shaped[Array, "B A"]  # Nonzero where an action is invalid.
+    extra_data: T  # Leaves of [B, ...].
+
+    ROOT_INDEX: ClassVar[int] = 0
+    NO_PARENT: ClassVar[int] = -1
+    UNVISITED: ClassVar[int] = -1
+
+    @property
+    def num_actions(self) -> int:
+        return self.children_index.shape[-1]
+
+    @property
+    def num_simulations(self) -> int:
+        return self.node_visits.shape[-1] - 1
+
+    def qvalues(self, indices: ArrayLike) -> Array:
+        """Returns the Q-values at one node of a single tree, or at one node in each lane."""
+        nodes = jnp.asarray(indices)
+        _checks.check_shape("indices", nodes, self.node_visits.shape[:-1])
+        edges = self.children_rewards, self.children_discounts, self.children_values
+        return (jax.vmap(_qvalues) if nodes.ndim else _qvalues)(nodes, *edges)
+
+    def summary(self) -> SearchSummary:
+        _checks.check_shape("node_values", self.node_values, ["lanes", "nodes"])
+        value = self.node_values[:, self.ROOT_INDEX]
+        counts = self.children_visits[:, self.ROOT_INDEX].astype(value.dtype)
+        total = counts.sum(axis=-1, keepdims=True)
+        return SearchSummary(
+            visit_counts=counts,
+            visit_probs=jnp.where(total > 0, counts / jnp.maximum(total, 1), 1 / self.num_actions),
+            value=value,
+            qvalues=self.qvalues(jnp.full(len(value), self.ROOT_INDEX)),
+        )
+
+
+def _qvalues(node: Array, rewards: Array, discounts: Array, values: Array) -> Array:
+    return rewards[node] + discounts[node] * values[node]
+
+
+class PolicyOutput(Record, Generic[T]):
+    """The action to play, the weights to train a policy network on, and the tree behind them."""
+
+    action: Int[Array, "B"]
+    action_weights: Float[Array, "B A"]
+    search_tree: Tree[T]
+
+
+# These get one lane: (tree, node) -> scores [A]; (key, tree, node[, depth]) -> action.
+QTransform = Callable[[Tree, Array], Array]
+RootActionSelectionFn = Callable[[Array, Tree, Array], Array]
+InteriorActionSelectionFn = Callable[[Array, Tree, Array, Array], Array]

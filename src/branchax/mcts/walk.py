@@ -1,0 +1,55 @@
+"""Walks down the trees with a user's selection functions, called as mctx calls them."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from branchax import _checks
+from branchax._lanes.rows import take_rows
+from branchax.mcts.forest import Forest, Leaf
+from branchax.mcts.tree import InteriorActionSelectionFn, RootActionSelectionFn, Tree
+
+_Walk = tuple[Array, Leaf]
+
+
+def ask_at_every_level(
+    forest: Forest,
+    trees: Tree,
+    key: Array,
+    root_fn: RootActionSelectionFn,
+    interior_fn: InteriorActionSelectionFn,
+    max_depth: Array | None,
+) -> Leaf:
+    """Each lane splits its own key once per level, at chance nodes too."""
+
+    def walk(key: Array, tree: Tree, lane: Array) -> Leaf:
+        def child(leaf: Leaf) -> Array:
+            return forest.child_at_depth(leaf.parent, leaf.action, leaf.depth - 1)
+
+        def can_go_on(state: _Walk) -> Array:
+            _, leaf = state
+            return (child(leaf) >= 0) & (max_depth is None or leaf.depth < max_depth)
+
+        def descend(state: _Walk) -> _Walk:
+            (key, choice_key), leaf = jax.random.split(state[0]), state[1]
+            node, row = child(leaf), forest.row(child(leaf), lane)
+            depth = leaf.depth.astype(tree.children_prior_logits.dtype)
+            action = _action("interior", interior_fn(choice_key, tree, node, depth))
+            is_chance = leaf.depth % len(forest.fans) > 0
+            action = jnp.where(is_chance, take_rows(forest.choice, row), action)
+            return key, Leaf(row, action, leaf.depth + 1)
+
+        key, choice_key = jax.random.split(key)
+        action = _action("root", root_fn(choice_key, tree, jnp.int32(Tree.ROOT_INDEX)))
+        return lax.while_loop(can_go_on, descend, (key, Leaf(lane, action, jnp.ones_like(lane))))[1]
+
+    return jax.vmap(walk)(jax.random.split(key, forest.num_lanes), trees, forest.roots)
+
+
+def _action(level: str, action: Array) -> Array:
+    action = jnp.asarray(action)
+    name = f"The action from {level}_action_selection_fn"
+    _checks.check_shape(name, action, [])
+    if not jnp.issubdtype(action.dtype, jnp.integer):
+        raise TypeError(f"{name} must be an integer, got {action.dtype}.")
+    return action.astype(jnp.int32)

@@ -1,0 +1,58 @@
+"""Helpers shared by the tests."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Same leaves, dtypes and shapes; equal integers, and floats equal up to rounding."""
+    actual_leaves, expected_leaves = jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)
+    assert len(actual_leaves) == len(expected_leaves)
+    for (path, x), y in zip(actual_leaves, expected_leaves):
+        name = jax.tree_util.keystr(path)
+        assert (x.dtype, x.shape) == (y.dtype, y.shape), name
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            x, y = jax.random.key_data(x), jax.random.key_data(y)
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            x, y = np.asarray(x, complex), np.asarray(y, complex)
+            np.testing.assert_allclose(x, y, tolerance, tolerance, equal_nan=False, err_msg=name)
+        else:
+            np.testing.assert_array_equal(x, y, err_msg=name)
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape))
+
+
+def integers(seed, stop, *shape):
+    return jnp.asarray(np.random.default_rng(seed).integers(stop, size=shape), jnp.int32)
+
+
+def stablehlo(fun, *args, platform="cpu"):
+    return jax.jit(fun).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def count_control_flow(fun, *args, platform="cpu"):
+    text = stablehlo(fun, *args, platform=platform)
+    return sum(text.count(f"stablehlo.{op}") for op in ("while", "case", "if"))
+
+
+class Spy:
+    """An identity function that records, at run time, each batch that passes through it."""
+
+    def __init__(self):
+        self._batches = []
+
+    def __call__(self, x):
+        jax.debug.callback(lambda rows: self._batches.append(np.array(rows)), x)
+        return x
+
+    @property
+    def batches(self):
+        jax.effects_barrier()
+        return self._batches
+
+    @property
+    def rows(self):
+        return np.concatenate(self.batches)
