@@ -28,7 +28,9 @@ def one_branch(experts, index, x):
 
 
 def select(experts, index, x):
-    return lax.select_n(jnp.broadcast_to(index[:, None], x.shape), *(f(x) for f in branches(experts)))
+    return lax.select_n(
+        jnp.broadcast_to(index[:, None], x.shape), *(f(x) for f in branches(experts))
+    )
 
 
 def lane_by_lane(experts, index, x):
@@ -42,12 +44,24 @@ def vmapped(experts, index, x):
 def inputs(count, width, shares=None):
     index_key, x_key, *keys = jax.random.split(jax.random.key(0), count + 2)
     index = jax.random.choice(index_key, count, (LANES,), p=shares)
-    return [init_mlp(key, [width] * 4) for key in keys], index, jax.random.normal(x_key, (LANES, width))
+    return (
+        [init_mlp(key, [width] * 4) for key in keys],
+        index,
+        jax.random.normal(x_key, (LANES, width)),
+    )
 
 
 def compare(title, cases, others, transform=lambda fun: fun):
     names = [fun.__name__.replace("_", " ") for fun in others]
-    table = Table(title, "MLPs", "ours", *names, "ours / one branch", "ours / select", "compile s, ours / select")
+    table = Table(
+        title,
+        "MLPs",
+        "ours",
+        *names,
+        "ours / one branch",
+        "ours / select",
+        "compile s, ours / select",
+    )
     for label, args in cases:
         results = race({fun: transform(fun) for fun in (ours, *others)}, *args, seconds=8)
         for actual, expected in zip(*(jax.tree.leaves(results[f].output) for f in (ours, select))):

@@ -64,7 +64,8 @@ def check_lanes(name: str, tree: Any, num_lanes: int) -> None:
 
 def check_alike(name: str, tree: Any, other_name: str, other: Any, *, dtypes: bool = True) -> None:
     """Checks that two pytrees of arrays agree in structure, shapes and, if asked, dtypes."""
-    structure, other_structure = jax.tree.structure(tree), jax.tree.structure(other)
+    structure: Any = jax.tree.structure(tree)
+    other_structure = jax.tree.structure(other)
     if structure != other_structure:
         raise TypeError(
             f"{name} and {other_name} must have the same structure, "

@@ -17,7 +17,8 @@ def is_jaxpr(value: Any) -> bool:
 
 def split_consts(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[Any]]:
     """Returns a bare jaxpr that takes its constants as leading arguments, and those constants."""
-    bare, consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", [])
+    bare: AnyJaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    consts = getattr(jaxpr, "consts", [])
     if bare.constvars:
         bare = bare.replace(constvars=[], invars=[*bare.constvars, *bare.invars])
     return bare, list(consts)

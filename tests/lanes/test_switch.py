@@ -176,7 +176,9 @@ def test_custom_derivatives_in_a_branch(strategy):
     def loss(switch, w, index, x):
         return switch(index, [lambda x: reversed_gradient(x * w), lambda x: x * w**2], x).sum()
 
-    check(lambda f: jax.grad(f, (0, 2)), strategy, 2.0, jnp.array([0, 1, 0]), normal(0, 3), fun=loss)
+    check(
+        lambda f: jax.grad(f, (0, 2)), strategy, 2.0, jnp.array([0, 1, 0]), normal(0, 3), fun=loss
+    )
 
 
 def test_an_unperturbed_output_stays_constant():
@@ -188,7 +190,9 @@ def test_an_unperturbed_output_stays_constant():
 
 
 @pytest.mark.parametrize("strategy", ["compact", "select"])
-@pytest.mark.parametrize("axes", [(None, 0, 0), (None, 1, None), (None, None, 1), (0, 0, 0), (0, None, None)])
+@pytest.mark.parametrize(
+    "axes", [(None, 0, 0), (None, 1, None), (None, None, 1), (0, 0, 0), (0, None, None)]
+)
 def test_under_vmap(strategy, axes):
     def with_axis(axis, make, *shape):
         return make(*shape) if axis is None else jnp.moveaxis(make(3, *shape), 0, axis)

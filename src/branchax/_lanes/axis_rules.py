@@ -108,7 +108,9 @@ def _is_whole_slice(eqn: Any, axis: int) -> bool:
 
 def _is_outside_window(eqn: Any, axis: int) -> bool:
     ones = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
-    return all(eqn.params[name][axis] == 1 for name in ones) and not any(eqn.params["padding"][axis])
+    return all(eqn.params[name][axis] == 1 for name in ones) and not any(
+        eqn.params["padding"][axis]
+    )
 
 
 def _has_per_key_stream(eqn: Any, axis: int) -> bool:

@@ -28,6 +28,8 @@ class Role(enum.Enum):
 
 
 class Branch(Protocol):
+    def __hash__(self) -> int: ...
+
     @property
     def granules(self) -> tuple[int, ...]:
         """The branch can run on any multiple of one of these numbers of lanes."""

@@ -82,8 +82,8 @@ def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> lis
         for group, k in enumerate(compacted):
             start, stop = bounds[group], bounds[group + 1]
             for size, smaller in zip(plans[k], [*plans[k][1:], 0]):
-                # A remainder under half of this size is left to the smaller one.
-                last = stop - (size // 2 if smaller else 0)
+                # The next size takes a remainder that fits it, or is under half of this one.
+                last = stop - (max(smaller, size // 2) if smaller else 0)
                 start, outputs = run.in_chunks(
                     switch.branches[k], size, order, (start, last, stop), outputs
                 )

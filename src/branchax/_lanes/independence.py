@@ -49,8 +49,7 @@ def find_dependence(function: BatchFunction, sizes: Sequence[int]) -> str | None
         except Exception as error:  # The user's code may raise anything at a size it cannot take.
             return f"it fails on {size} lanes ({str(error).strip().partition(chr(10))[0]})"
         try:
-            inputs = [1] * len(function.jaxpr.in_avals)
-            _Comparison(full, size).jaxprs(function.jaxpr, function.traces[size], inputs, None)
+            _Comparison(full, size).jaxprs(function.jaxpr, function.traces[size], None, None)
         except _Unproved as reason:
             return str(reason)
     return None
@@ -79,11 +78,15 @@ class _Comparison:
             raise _Unproved(caller, "runs other code for another number of lanes")
         return self._read(jaxpr.outvars, twin.outvars, caller)
 
-    def _define(self, variables: Sequence[Any], twins: Sequence[Any], strides: list[Stride]) -> None:
+    def _define(
+        self, variables: Sequence[Any], twins: Sequence[Any], strides: list[Stride]
+    ) -> None:
         self._twins.update(zip(variables, twins))
         self._strides.update(zip(variables, strides))
 
-    def _read(self, atoms: Sequence[Any], twins: Sequence[Any], eqn: JaxprEqn | None) -> list[Stride]:
+    def _read(
+        self, atoms: Sequence[Any], twins: Sequence[Any], eqn: JaxprEqn | None
+    ) -> list[Stride]:
         if len(atoms) != len(twins) or not all(map(self._correspond, atoms, twins)):
             raise _Unproved(eqn, "uses a value that changes with the number of lanes")
         return [None if isinstance(atom, Literal) else self._strides.get(atom) for atom in atoms]

@@ -18,7 +18,7 @@ FOREIGN_CALLS = frozenset({"ffi_call", "pallas_call", "pure_callback"})
 
 def inner_jaxprs(eqn: JaxprEqn) -> list[AnyJaxpr]:
     """Returns the jaxprs among an equation's parameters."""
-    found = []
+    found: list[AnyJaxpr] = []
     for value in eqn.params.values():
         if hasattr(value, "inner_jaxprs"):  # The parameters of our own primitives.
             value = value.inner_jaxprs(eqn)

@@ -10,6 +10,7 @@ from branchax._lanes.jaxprs import find_eqn, used_inputs, without_dead_code
 STRATEGIES = ("auto", "compact", "select")
 
 _MOST_TURNS = 32
+_WORTH_MORE_CODE = 1e6
 
 
 class Machine(NamedTuple):
@@ -57,13 +58,23 @@ def chunk_sizes(
     large = _fair_share(num_lanes, num_branches)
     if not machine.small_chunks:
         return (large,)
-    # Matrix products are efficient only on many rows, so they get a large chunk, and a small one
-    # for the remainder. Not when branches nest: two copies at each level would multiply.
+    # Where branches nest, several sizes at each level would multiply the code.
     if cost.matmul > cost.total / 2 and not find_eqn(jaxpr, {"batched_switch"}):
-        small = _aligned(large / 8)
-        return (large, small) if 2 * small <= large else (large,)
+        return _sizes_for_matmuls(large, num_lanes, num_branches, cost.total)
     worth_a_turn = 4 * machine.turn * num_lanes / max(cost.total, 1)
     return (min(large, _aligned(max(num_lanes / _MOST_TURNS, worth_a_turn))),)
+
+
+def _sizes_for_matmuls(
+    large: int, num_lanes: int, num_branches: int, cost: float
+) -> tuple[int, ...]:
+    """Matrix products are efficient only on many rows, so they get as few calls as can be."""
+    if num_branches == 2 and 32 <= num_lanes <= 256 and cost > _WORTH_MORE_CODE:
+        # On so few rows, a second call would mostly be a second reading of the weights.
+        quarter = _aligned(num_lanes / 4)
+        return (num_lanes, *reversed(range(quarter, num_lanes, quarter)))
+    small = _aligned(large / 8)
+    return (large, small) if 2 * small <= large else (large,)
 
 
 def _fair_share(num_lanes: int, num_branches: int) -> int:

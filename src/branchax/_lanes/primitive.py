@@ -138,7 +138,9 @@ def _batch_as_more_lanes(
     """Members share their weights, so their lanes merge into one batch."""
 
     def merged(x: Array, dim: int | None, role: Role) -> Array:
-        return x if role is Role.SHARED else lax.collapse(batching.bdim_at_front(x, dim, size), 0, 2)
+        return (
+            x if role is Role.SHARED else lax.collapse(batching.bdim_at_front(x, dim, size), 0, 2)
+        )
 
     index, *operands = map(merged, args, dims, (Role.LANE, *switch.in_roles))
     out_avals = tuple(resized(aval, Role.LANE, len(index)) for aval in switch.out_avals)

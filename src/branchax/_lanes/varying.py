@@ -21,7 +21,7 @@ from branchax._lanes.jaxprs import rewrite
 Axes = frozenset[Any]
 
 
-def axes_of(aval: ShapedArray) -> Axes:
+def axes_of(aval: Any) -> Axes:
     return aval.manual_axis_type.varying
 
 

@@ -1,46 +1,34 @@
 """Keeps each node's next choice, so that walking down a tree is only following pointers."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from branchax._lanes.loops import largest
-from branchax._lanes.rows import put_rows, take_rows
+from branchax._lanes.rows import group_lanes, put_rows, take_rows
 from branchax.mcts.forest import Forest, Leaf
 from branchax.mcts.node import Node
 from branchax.mcts.selection import Context, NodeRule
 
 # Levels walked per loop turn. A turn costs more than a step, most of all on an accelerator.
 STRIDE = 4
+# Most nodes have a child or two. Until all of its likeliest few actions have been tried, a rule
+# that follows the prior chooses one of them, so the others need no score.
+SHORTLIST = 4
 
 
-def rechoose(
-    forest: Forest,
-    rule: NodeRule,
-    kind: int,
-    rows: Array,
-    lanes: Array,
-    real: Array,
-    seed: Array,
-) -> Forest:
-    """Applies a rule to the nodes at the `real` ones among `rows`, and keeps its choices."""
-    nodes = forest.nodes(kind, rows, lanes)
-    choice = jax.vmap(rule)(nodes, Context(_tie_noise(seed, rows, nodes)))
-    child = forest.child(kind, rows, choice)
-    successor = jnp.where(child < 0, rows, forest.row(child, lanes))
-    rows = jnp.where(real, rows, len(forest.visits))
-    return forest.replace(
-        choice=put_rows(forest.choice, rows, choice),
-        successor=put_rows(forest.successor, rows, successor),
-    )
-
-
-def follow_choices(forest: Forest, root_rule: NodeRule, seed: Array, max_depth: Array | None) -> Leaf:
-    """Chooses at each root, then follows the kept choices to an edge that is not expanded."""
+def choose_at_roots(forest: Forest, rule: NodeRule, seed: Array) -> Leaf:
     roots = forest.roots
-    nodes = forest.nodes(0, roots, roots)
-    context = Context(_tie_noise(seed, roots, nodes), forest.invalid_actions, forest.extra_data)
-    root_choice = jax.vmap(root_rule)(nodes, context)
+    nodes = forest.nodes(0, roots)
+    noise = _tie_noise(seed, roots, nodes.visits, nodes.priors.shape[1])
+    choice = jax.vmap(rule.choose)(nodes, Context(noise, forest.invalid_actions, forest.extra_data))
+    return Leaf(roots, choice, jnp.ones_like(roots))
+
+
+def follow_choices(forest: Forest, top: Leaf, max_depth: Array | None) -> Leaf:
+    """Goes on from an edge out of each root, to one that is not expanded or is at the limit."""
 
     def step(row: Array, successor: Array, depth: Array) -> tuple[Array, Array]:
         if max_depth is not None:
@@ -53,23 +41,83 @@ def follow_choices(forest: Forest, root_rule: NodeRule, seed: Array, max_depth: 
             row, depth = step(row, take_rows(forest.successor, row), depth)
         return row, depth, steps + STRIDE
 
-    first = forest.row(forest.child(0, roots, root_choice), roots)
-    start = *step(roots, first, jnp.ones_like(roots)), jnp.int32(1)
-    # A lane that moved at every step so far is one level deeper than the number of steps.
+    first = forest.row(forest.child(0, top.parent, top.action), forest.roots)
+    start = *step(top.parent, first, top.depth), jnp.int32(1)
+    # A lane that has moved at every step is one level deeper than the number of steps.
     row, depth, _ = lax.while_loop(lambda walk: largest(walk[1]) > walk[2], turn, start)
-    return Leaf(row, jnp.where(depth == 1, root_choice, take_rows(forest.choice, row)), depth)
+    return Leaf(row, jnp.where(depth == 1, top.action, take_rows(forest.choice, row)), depth)
 
 
-def _tie_noise(seed: Array, rows: Array, nodes: Node) -> Array:
-    """Returns noise on [0, 1) that is fresh for every node, visit and action.
+def likeliest_actions(logits: Array, seed: Array, node: Array) -> Array:
+    """Returns the shortlist of each lane's new node. Equal priors are ranked at random."""
+    num_lanes, width = logits.shape
+    noise = _tie_noise(~seed, jnp.arange(num_lanes), node, width)
+    return lax.top_k(jax.nn.softmax(logits) + 1e-7 * noise, SHORTLIST)[1]
 
-    It only breaks ties, so a multiply-and-shift hash does, at a fraction of Threefry's cost.
+
+def renew_choices(
+    forest: Forest, rule: NodeRule, kind: int, queue: Array, span: Array, seed: Array
+) -> Forest:
+    """Applies a rule to the nodes at `queue[span[0] : span[1]]`, and keeps its choices."""
+
+    def choose(rows: Array, nodes: Node) -> Array:
+        noise = _tie_noise(seed, rows, nodes.visits, nodes.priors.shape[1])
+        return jax.vmap(rule.choose)(nodes, Context(noise))
+
+    def among_all(forest: Forest, rows: Array, real: Array) -> Forest:
+        return _keep(forest, kind, rows, real, choose(rows, forest.nodes(kind, rows)))
+
+    def among_shortlist(forest: Forest, rows: Array, real: Array) -> Forest:
+        assert forest.shortlist is not None
+        actions = take_rows(forest.shortlist, rows)
+        nodes = forest.nodes(kind, rows, actions)
+        forest = _keep(forest, kind, rows, real, jax.vmap(take_rows)(actions, choose(rows, nodes)))
+        order, exhausted = group_lanes((real & (nodes.child_visits > 0).all(axis=1))[None])
+        return _in_chunks(among_all, forest, take_rows(rows, order), exhausted, len(rows) // 4)
+
+    renew = among_shortlist if kind == 0 and forest.shortlist is not None else among_all
+    size = 2 * forest.num_lanes // len(forest.fans) ** 2
+    return _in_chunks(renew, forest, queue, span, max(size, 8))
+
+
+def _in_chunks(
+    renew: Callable[[Forest, Array, Array], Forest],
+    forest: Forest,
+    queue: Array,
+    span: Array,
+    size: int,
+) -> Forest:
+    start, stop = span
+
+    def turn(state: tuple[Array, Forest]) -> tuple[Array, Forest]:
+        done, forest = state
+        slots = start + done + jnp.arange(size, dtype=jnp.int32)
+        rows = take_rows(queue, jnp.minimum(slots, len(queue) - 1))
+        return done + size, renew(forest, rows, slots < stop)
+
+    longest = largest(stop - start)
+    return lax.while_loop(lambda state: state[0] < longest, turn, (jnp.int32(0), forest))[1]
+
+
+def _keep(forest: Forest, kind: int, rows: Array, real: Array, choice: Array) -> Forest:
+    child = forest.child(kind, rows, choice)
+    successor = jnp.where(child < 0, rows, forest.row(child, forest.lane(rows)))
+    rows = jnp.where(real, rows, len(forest.visits))
+    return forest.replace(
+        choice=put_rows(forest.choice, rows, choice),
+        successor=put_rows(forest.successor, rows, successor),
+    )
+
+
+def _tie_noise(seed: Array, rows: Array, visits: Array, width: int) -> Array:
+    """Returns `[rows, width]` numbers on [0, 1) that are fresh for every node and visit.
+
+    They only break ties, so a multiply-and-shift hash does, at a fraction of Threefry's cost.
     """
 
     def mix(bits: Array, counter: Array) -> Array:
         bits = (bits + counter.astype(jnp.uint32)) * jnp.uint32(0x9E3779B1)
         return (bits ^ (bits >> 15)) * jnp.uint32(0x85EBCA6B)
 
-    per_node = mix(mix(seed, rows), nodes.visits)
-    bits = mix(per_node[:, None], jnp.arange(nodes.priors.shape[1]))
+    bits = mix(mix(mix(seed, rows), visits)[:, None], jnp.arange(width)[None])
     return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

@@ -3,45 +3,53 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
-
-from branchax._lanes.rows import where_rows
 
 
 class SharedStorage:
-    """Assigns the leaves of both pytrees to slots. Equal shapes and dtypes share a slot."""
+    """Assigns the leaves of two pytrees to a list of slots, one for each shape and dtype needed."""
 
     def __init__(self, state: Any, afterstate: Any) -> None:
-        state_leaves, self._state_structure = jax.tree.flatten(state)
-        afterstate_leaves, self._afterstate_structure = jax.tree.flatten(afterstate)
-        self.types = [(leaf.shape, leaf.dtype) for leaf in state_leaves]
-        self._num_state_slots = len(self.types)
-        self._afterstate_slots: list[int] = []
-        for leaf in afterstate_leaves:
-            self._afterstate_slots.append(self._free_slot((leaf.shape, leaf.dtype)))
+        self._types: list[tuple[tuple[int, ...], Any]] = []
+        self._state, self._afterstate = self._assign(state), self._assign(afterstate)
 
-    def _free_slot(self, leaf_type: Any) -> int:
-        for slot, slot_type in enumerate(self.types):
-            if slot_type == leaf_type and slot not in self._afterstate_slots:
-                return slot
-        self.types.append(leaf_type)
-        return len(self.types) - 1
+    def _assign(self, tree: Any) -> Any:
+        """Returns the tree's layout: its structure, and the slot of each leaf."""
+        free = dict(enumerate(self._types))
+
+        def slot_for(leaf: Array) -> int:
+            wanted = leaf.shape[1:], leaf.dtype
+            for slot, slot_type in free.items():
+                if slot_type == wanted:
+                    del free[slot]
+                    return slot
+            self._types.append(wanted)
+            return len(self._types) - 1
+
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, list(map(slot_for, leaves))
 
     def state(self, slots: list[Array]) -> Any:
-        return jax.tree.unflatten(self._state_structure, slots[: self._num_state_slots])
+        return _unpack(self._state, slots)
 
     def afterstate(self, slots: list[Array]) -> Any:
-        leaves = [slots[slot] for slot in self._afterstate_slots]
-        return jax.tree.unflatten(self._afterstate_structure, leaves)
+        return _unpack(self._afterstate, slots)
 
-    def from_state(self, state: Any) -> list[Array]:
-        unused = self.types[self._num_state_slots :]
-        return [*jax.tree.leaves(state), *(jax.numpy.zeros(*slot_type) for slot_type in unused)]
+    def from_state(self, state: Any, num_lanes: int) -> list[Array]:
+        return self._pack(self._state, state, num_lanes)
 
-    def merged(self, is_state: Array, state: Any, afterstate: Any) -> list[Array]:
-        """Returns the slots that hold a state in some lanes and an afterstate in the others."""
-        slots = self.from_state(state)
-        for slot, leaf in zip(self._afterstate_slots, jax.tree.leaves(afterstate)):
-            is_shared = slot < self._num_state_slots
-            slots[slot] = where_rows(is_state, slots[slot], leaf) if is_shared else leaf
-        return slots
+    def from_afterstate(self, afterstate: Any, num_lanes: int) -> list[Array]:
+        return self._pack(self._afterstate, afterstate, num_lanes)
+
+    def _pack(self, layout: Any, tree: Any, num_lanes: int) -> list[Array]:
+        leaves = dict(zip(layout[1], jax.tree.leaves(tree)))
+        return [
+            leaves[slot].astype(dtype) if slot in leaves else jnp.zeros((num_lanes, *shape), dtype)
+            for slot, (shape, dtype) in enumerate(self._types)
+        ]
+
+
+def _unpack(layout: Any, slots: list[Array]) -> Any:
+    structure, numbers = layout
+    return jax.tree.unflatten(structure, [slots[number] for number in numbers])

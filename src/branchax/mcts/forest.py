@@ -52,6 +52,7 @@ class Expansion(NamedTuple):
     value: Float[Array, "B"]
     logits: tuple[Array, ...]  # [B, width] for each fan.
     embedding: Any
+    shortlist: Int[Array, "B few"] | None = None
 
 
 class Forest(Record):
@@ -72,6 +73,8 @@ class Forest(Record):
     extra_data: Any
     # Kept current only for a user's rule, which may read any of them at every level.
     edges: Edges | None
+    # The likeliest few actions of each node, where a rule can make do with them.
+    shortlist: Int[Array, "rows few"] | None
 
     @classmethod
     def plant(
@@ -111,6 +114,7 @@ class Forest(Record):
             invalid_actions=invalid_actions,
             extra_data=extra_data,
             edges=None,
+            shortlist=None,
         )
 
     @property
@@ -125,19 +129,26 @@ class Forest(Record):
         """Returns the rows of nodes. A missing node maps to the root, so that it can be read."""
         return jnp.maximum(nodes, 0) * self.num_lanes + lanes
 
+    def lane(self, rows: Array) -> Array:
+        return lax.rem(rows, jnp.int32(self.num_lanes))
+
     def child(self, kind: int, rows: Array, actions: Array) -> Array:
-        children = self.fans[kind].children
-        return children.at[rows, actions].get(mode="clip", wrap_negative_indices=False)
+        return _take_cells(self.fans[kind].children, rows, actions)
 
-    def child_at_depth(self, rows: Array, actions: Array, depth: Array) -> Array:
-        """Like `child`, for parents whose kind follows from their `depth`."""
-        kinds = range(len(self.fans))
-        return lax.select_n(depth % len(kinds), *(self.child(k, rows, actions) for k in kinds))
+    def child_along(self, edge: Leaf) -> Array:
+        """Like `child`, for parents whose kind follows from their depth."""
+        children = [self.child(kind, edge.parent, edge.action) for kind in range(len(self.fans))]
+        return lax.select_n((edge.depth - 1) % len(self.fans), *children)
 
-    def nodes(self, kind: int, rows: Array, lanes: Array) -> Node:
-        """Reads a batch of nodes."""
-        children, logits, priors = (take_rows(table, rows) for table in self.fans[kind])
-        edges = self._edges_to(children, lanes[:, None])
+    def nodes(self, kind: int, rows: Array, actions: Array | None = None) -> Node:
+        """Reads a batch of nodes: all of their edges, or for each node some `actions`."""
+        children, logits, priors = (
+            take_rows(table, rows)
+            if actions is None
+            else _take_cells(table, rows[:, None], actions)
+            for table in self.fans[kind]
+        )
+        edges = self._edges_to(children, self.lane(rows)[:, None])
         return Node(
             visits=take_rows(self.visits, rows),
             value=take_rows(self.value, rows),
@@ -153,28 +164,31 @@ class Forest(Record):
         tables = self.visits, self.value, self.reward, self.discount
         return Edges(*(jnp.where(children < 0, 0, take_rows(table, rows)) for table in tables))
 
-    def all_edges(self) -> Edges:
+    def edges_below(self, num_rows: int) -> Edges:
+        """Returns the statistics of the edges out of the first rows."""
         if self.edges is not None:
-            return self.edges
-        lanes = jnp.arange(len(self.visits), dtype=jnp.int32) % self.num_lanes
-        return self._edges_to(self.fans[0].children, lanes[:, None])
+            return Edges(*(table[:num_rows] for table in self.edges))
+        lanes = self.lane(jnp.arange(num_rows, dtype=jnp.int32))
+        return self._edges_to(self.fans[0].children[:num_rows], lanes[:, None])
+
+    def embedding_at(self, rows: Array) -> Any:
+        return jax.tree.map(lambda table: take_rows(table, rows), self.embedding)
 
     def expanded(
-        self, leaf: Leaf, expansion: Expansion, node: Array, may_exist: bool
+        self, leaf: Leaf, expansion: Expansion, node: Array, existing: Array | None
     ) -> tuple["Forest", Array]:
         """Stores each lane's leaf as `node`, and returns its row. The backup then counts it.
 
-        At the depth limit the leaf `may_exist`, and is overwritten where it is.
+        Under a depth limit, a leaf that is an `existing` node is overwritten where it is.
         """
         nodes = jnp.full(self.num_lanes, node, jnp.int32)
-        if may_exist:
-            existing = self.child_at_depth(leaf.parent, leaf.action, leaf.depth - 1)
+        if existing is not None:
             nodes = jnp.where(existing < 0, nodes, existing)
         rows = self.row(nodes, self.roots)
 
         def write(table: Array, values: Array) -> Array:
             values = values.astype(table.dtype)
-            if may_exist:
+            if existing is not None:
                 return put_rows(table, rows, values)
             return lax.dynamic_update_slice_in_dim(
                 table, values, node * self.num_lanes, 0, allow_negative_indices=False
@@ -202,17 +216,20 @@ class Forest(Record):
             discount=write(self.discount, expansion.discount),
             fans=tuple(map(grown, range(len(self.fans)), self.fans, expansion.logits)),
             embedding=jax.tree.map(write, self.embedding, expansion.embedding),
+            shortlist=jax.tree.map(write, self.shortlist, expansion.shortlist),
         )
         return forest, rows
 
-    def tree(self, show_embedding: Callable[[Any], Any]) -> Tree:
+    def tree(self, show_embedding: Callable[[Any], Any], roots_only: bool = False) -> Tree:
         """Returns the trees in mctx's layout."""
+        num_nodes = 1 if roots_only else len(self.visits) // self.num_lanes
+        num_rows = num_nodes * self.num_lanes
 
         def by_lane(table: Array) -> Array:
-            nodes = len(table) // self.num_lanes
-            return table.reshape(nodes, self.num_lanes, *table.shape[1:]).swapaxes(0, 1)
+            nodes = table[:num_rows].reshape(num_nodes, self.num_lanes, *table.shape[1:])
+            return nodes.swapaxes(0, 1)
 
-        edges = self.all_edges()
+        edges = self.edges_below(num_rows)
         return Tree(
             node_visits=by_lane(self.visits),
             raw_values=by_lane(self.raw_value),
@@ -229,3 +246,7 @@ class Forest(Record):
             root_invalid_actions=self.invalid_actions,
             extra_data=self.extra_data,
         )
+
+
+def _take_cells(table: Array, rows: Array, columns: Array) -> Array:
+    return table.at[rows, columns].get(mode="clip", wrap_negative_indices=False)

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from branchax import _checks
-from branchax._lanes.rows import take_rows
-from branchax.mcts.forest import Expansion, Forest, Leaf
+from branchax.mcts.forest import Expansion, Leaf
 from branchax.mcts.records import RecurrentFn, RootFnOutput
 
 
@@ -16,8 +15,8 @@ class Model(Protocol):
     root: RootFnOutput  # With its embedding in the form that is stored.
     widths: tuple[int, ...]  # The number of edges out of each kind of node.
 
-    def expand(self, key: Array, forest: Forest, leaf: Leaf) -> Expansion:
-        """Evaluates each lane's leaf."""
+    def expand(self, key: Array, leaf: Leaf, embedding: Any) -> Expansion:
+        """Evaluates each lane's leaf, given its parent's stored embedding."""
 
     def show(self, stored: Any) -> Any:
         """Returns stored embeddings in the form that `Tree.embeddings` has."""
@@ -28,14 +27,17 @@ class DeterministicModel:
         self.root, self.widths = root, root.prior_logits.shape[1:]
         self._params, self._recurrent_fn = params, recurrent_fn
 
-    def expand(self, key: Array, forest: Forest, leaf: Leaf) -> Expansion:
-        embedding = jax.tree.map(lambda table: take_rows(table, leaf.parent), forest.embedding)
+    def expand(self, key: Array, leaf: Leaf, embedding: Any) -> Expansion:
         result = self._recurrent_fn(self._params, key, leaf.action, embedding)
-        lanes = forest.num_lanes
+        lanes = len(leaf.action)
         shapes = {"reward": [], "discount": [], "value": [], "prior_logits": self.widths}
         output, embedding = checked_step("recurrent_fn", result, lanes, shapes, embedding)
         return Expansion(
-            output["reward"], output["discount"], output["value"], (output["prior_logits"],), embedding
+            output["reward"],
+            output["discount"],
+            output["value"],
+            (output["prior_logits"],),
+            embedding,
         )
 
     def show(self, stored: Any) -> Any:
@@ -44,8 +46,12 @@ class DeterministicModel:
 
 def checked_root(root: Any, invalid_actions: Any) -> RootFnOutput:
     """Returns our record for any with the same fields, once their shapes are checked."""
-    if missing := [name for name in ("prior_logits", "value", "embedding") if not hasattr(root, name)]:
-        raise TypeError(f"root must be a RootFnOutput; a {type(root).__name__} has no {missing[0]}.")
+    if missing := [
+        name for name in ("prior_logits", "value", "embedding") if not hasattr(root, name)
+    ]:
+        raise TypeError(
+            f"root must be a RootFnOutput; a {type(root).__name__} has no {missing[0]}."
+        )
     _checks.check_shape("root.prior_logits", root.prior_logits, ["lanes", "actions"])
     num_lanes, num_actions = root.prior_logits.shape
     _checks.check_count("The number of lanes in root.prior_logits", num_lanes, minimum=1)
@@ -77,7 +83,9 @@ def checked_step(
     output, embedding = result
     for field, shape in shapes.items():
         if not hasattr(output, field):
-            raise TypeError(f"{name} must return an output with {field}; got {type(output).__name__}.")
+            raise TypeError(
+                f"{name} must return an output with {field}; got {type(output).__name__}."
+            )
         _checks.check_shape(f"{name}'s {field}", getattr(output, field), [num_lanes, *shape])
     _checks.check_lanes(f"{name}'s embedding", embedding, num_lanes)
     if like is not ...:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from branchax import _checks
-from branchax.mcts.engine import run_search
+from branchax.mcts.engine import SearchState, run_search
 from branchax.mcts.halving import halving_scores
 from branchax.mcts.model import DeterministicModel, checked_root
 from branchax.mcts.node import Node
@@ -74,7 +74,9 @@ def muzero_policy(
     root = _noisy_root(noise_key, root, invalid_actions, dirichlet_fraction, dirichlet_alpha)
     model = DeterministicModel(params, root, recurrent_fn)
     rules = _puct_rules(qtransform, pb_c_init, pb_c_base)
-    state = run_search(model, search_key, rules, num_simulations, max_depth, invalid_actions, loop_fn)
+    state = run_search(
+        model, search_key, rules, num_simulations, max_depth, invalid_actions, loop_fn
+    )
     return _act_by_visits(action_key, state, temperature)
 
 
@@ -118,7 +120,9 @@ def stochastic_muzero_policy(
     networks = decision_recurrent_fn, chance_recurrent_fn
     model = StochasticModel(params, action_key, root, *networks, independent_lanes, strategy)
     rules = _puct_rules(qtransform, pb_c_init, pb_c_base)
-    state = run_search(model, search_key, rules, num_simulations, max_depth, invalid_actions, loop_fn)
+    state = run_search(
+        model, search_key, rules, num_simulations, max_depth, invalid_actions, loop_fn
+    )
     return _act_by_visits(action_key, state, temperature)
 
 
@@ -148,7 +152,7 @@ def gumbel_muzero_policy(
     root = checked_root(root, invalid_actions)
     logits = _masked(root.prior_logits, invalid_actions)
     search_key, gumbel_key = jax.random.split(rng_key)
-    gumbel = gumbel_scale * jax.random.gumbel(gumbel_key, logits.shape, logits.dtype)
+    gumbel = jax.random.gumbel(gumbel_key, logits.shape, logits.dtype) * gumbel_scale
     rules = (
         functools.partial(
             gumbel_muzero_root_action_selection,
@@ -163,16 +167,18 @@ def gumbel_muzero_policy(
     state = run_search(
         model, search_key, rules, num_simulations, max_depth, invalid_actions, loop_fn, extra_data
     )
-    tree = state.tree
 
     def conclude(tree: Tree) -> tuple[Array, Array]:
-        node, completed = Node.at(tree, tree.ROOT_INDEX), qtransform(tree, tree.ROOT_INDEX)
-        scores = halving_scores(node, completed, tree.extra_data.root_gumbel, node.child_visits.max())
+        index = jnp.int32(tree.ROOT_INDEX)
+        node, completed = Node.at(tree, index), qtransform(tree, index)
+        scores = halving_scores(
+            node, completed, tree.extra_data.root_gumbel, node.child_visits.max()
+        )
         return best_action(scores, tree.root_invalid_actions), completed
 
-    action, completed = jax.vmap(conclude)(tree)
+    action, completed = jax.vmap(conclude)(state.tree_for_root_queries)
     weights = jax.nn.softmax(_masked(logits + completed, invalid_actions))
-    return PolicyOutput(action=action, action_weights=weights, search_tree=tree)
+    return PolicyOutput(action=action, action_weights=weights, search_tree=state.tree)
 
 
 def _puct_rules(qtransform: QTransform, pb_c_init: Any, pb_c_base: Any) -> tuple[Any, Any]:
@@ -193,14 +199,13 @@ def _noisy_root(key: Array, root: Any, invalid_actions: Any, fraction: Any, alph
     return root.replace(prior_logits=_masked(_finite_log(priors), invalid_actions))
 
 
-def _act_by_visits(key: Array, state: Any, temperature: Any) -> PolicyOutput[None]:
-    tree = state.tree
-    weights = tree.summary().visit_probs
+def _act_by_visits(key: Array, state: SearchState, temperature: Any) -> PolicyOutput[None]:
+    weights = state.tree_for_root_queries.summary().visit_probs
     logits = _finite_log(weights)
     # With the best at 0, a temperature of 0 sends the others to minus infinity and none to NaN.
     logits = _best_at_zero(logits) / jnp.maximum(temperature, jnp.finfo(logits.dtype).tiny)
     action = jax.random.categorical(key, logits)
-    return PolicyOutput(action=action, action_weights=weights, search_tree=tree)
+    return PolicyOutput(action=action, action_weights=weights, search_tree=state.tree)
 
 
 def _masked(logits: Array, invalid_actions: Array | None) -> Array:

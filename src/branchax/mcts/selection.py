@@ -28,7 +28,11 @@ class Context(NamedTuple):
     extra_data: Any = None
 
 
-NodeRule = Callable[[Node, Context], Array]
+class NodeRule(NamedTuple):
+    """A selection rule that reads nothing but the node."""
+
+    choose: Callable[[Node, Context], Array]
+    follows_prior: bool = False  # It tries a node's actions in the order of their priors.
 
 
 def muzero_action_selection(
@@ -80,16 +84,15 @@ def gumbel_muzero_interior_action_selection(
     return _improved_policy(*_read(tree, node_index, qtransform), Context(None))
 
 
-def chance_selection(node: Node, context: Context) -> Array:
-    """Chooses outcomes so that their visit counts follow their probabilities."""
-    return best_action(node.priors / (node.child_visits + 1))
-
-
 def best_action(scores: Array, invalid: Array | None = None) -> Array:
     """Returns the first valid action with the highest score, or 0 if none is valid."""
     if invalid is not None:
         scores = jnp.where(invalid, -jnp.inf, scores)
-    return jax.lax.argmax(scores, 0, jnp.int32)
+    if len(scores) <= 8:
+        return jax.lax.argmax(scores, 0, jnp.int32)
+    # Two plain reductions, because XLA's argmax is not vectorised on a CPU.
+    is_best = (scores == scores.max()) | jnp.isnan(scores)
+    return jnp.where(is_best, jnp.arange(len(scores), dtype=jnp.int32), len(scores)).min()
 
 
 def _read(tree: Tree, node_index: Array, qtransform: QTransform) -> tuple[Node, Array]:
@@ -119,7 +122,8 @@ def _halving(
     most = min(
         _checks.check_count("max_num_considered_actions", max_num_considered_actions), len(scaled)
     )
-    table = jnp.asarray(schedules(most, _checks.check_count("num_simulations", num_simulations)))
+    length = max(_checks.check_count("num_simulations", num_simulations), 1)
+    table = jnp.asarray(schedules(most, length))
     considered = jnp.minimum(jnp.sum(context.invalid_actions == 0), most)
     count = table[considered, node.child_visits.sum()]
     scores = halving_scores(node, scaled, context.extra_data.root_gumbel, count)
@@ -130,6 +134,16 @@ def _improved_policy(node: Node, scaled: Array, context: Context, depth: Any = N
     shares = node.child_visits / (1 + node.child_visits.sum())
     return best_action(jax.nn.softmax(node.logits + scaled) - shares)
 
+
+def _by_probability(node: Node, context: Context) -> Array:
+    """Chooses outcomes so that their visit counts follow their probabilities."""
+    scores = node.priors / (node.child_visits + 1)
+    # Non-negative floats order as their bits do. XLA hands a float reduction to a library on a
+    # CPU, which would keep it from compiling the enclosing loop into one function.
+    return best_action(scores.view(f"int{8 * scores.dtype.itemsize}"))
+
+
+CHANCE_RULE = NodeRule(_by_probability)
 
 _TWINS: dict[Any, Callable[..., Array]] = {
     muzero_action_selection: _puct,
@@ -148,4 +162,8 @@ def node_rule(selection_fn: Any, *, at_root: bool) -> NodeRule | None:
     if qtransform is None:
         return None
     choose = functools.partial(twin, **settings)
-    return lambda node, context: choose(node, qtransform(node), context)
+    follows_prior = twin is _puct and all(
+        not isinstance(constant, jax.core.Tracer) and float(constant) >= 0
+        for constant in (settings["pb_c_init"], settings["pb_c_base"])
+    )
+    return NodeRule(lambda node, context: choose(node, qtransform(node), context), follows_prior)

@@ -1,7 +1,7 @@
 """Stochastic MuZero's model: a lane needs its decision network or its chance network, not both."""
 
+import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,10 +11,10 @@ from jax import Array
 from branchax import _checks
 from branchax._lanes.independence import find_dependence
 from branchax._lanes.plan import STRATEGIES, machine_for
-from branchax._lanes.rows import take_rows, where_rows
+from branchax._lanes.rows import where_rows
 from branchax._lanes.switch import BatchFunction, bind_switch
 from branchax.mcts.embeddings import SharedStorage
-from branchax.mcts.forest import Expansion, Forest, Leaf
+from branchax.mcts.forest import Expansion, Leaf
 from branchax.mcts.model import checked_step
 from branchax.mcts.records import (
     ChanceRecurrentFn,
@@ -29,6 +29,8 @@ class LaneDependenceWarning(UserWarning):
 
 
 class StochasticModel:
+    widths: tuple[int, ...]
+
     def __init__(
         self,
         params: Any,
@@ -42,15 +44,17 @@ class StochasticModel:
         _checks.check_choice("strategy", strategy, STRATEGIES)
         self._params, self._decision_fn, self._chance_fn = params, decision_fn, chance_fn
         self._independent_lanes, self._strategy = independent_lanes, strategy
-        self._state, self._num_actions = root.embedding, root.prior_logits.shape[1]
         self._has_warned = False
 
         actions = jnp.zeros(len(root.value), jnp.int32)
-        output, afterstate = jax.eval_shape(self._decide, key, actions, root.embedding)
+        output, afterstate = jax.eval_shape(self._call_decision_fn, key, actions, root.embedding)
         self._storage = SharedStorage(root.embedding, afterstate)
-        self.widths = self._num_actions, output["chance_logits"].shape[1]
+        self.widths = root.prior_logits.shape[1], output["chance_logits"].shape[1]
         _checks.check_count("The number of outcomes in chance_logits", self.widths[1], minimum=1)
-        stored = jnp.ones(len(root.value), bool), self._storage.from_state(root.embedding)
+        stored = (
+            jnp.ones(len(root.value), bool),
+            self._storage.from_state(root.embedding, len(root.value)),
+        )
         self.root = root.replace(embedding=stored)
 
     def show(self, stored: Any) -> StochasticRecurrentState:
@@ -61,77 +65,92 @@ class StochasticModel:
             is_decision_node=is_state,
         )
 
-    def expand(self, key: Array, forest: Forest, leaf: Leaf) -> Expansion:
-        _, slots = forest.embedding
+    def expand(self, key: Array, leaf: Leaf, embedding: Any) -> Expansion:
+        _, slots = embedding
         drawing = leaf.depth % 2 == 0
+        operands = leaf.action, slots
+        networks = [
+            BatchFunction(name, functools.partial(step, key), operands, len(drawing))
+            for name, step in (
+                ("decision_recurrent_fn", self._decide),
+                ("chance_recurrent_fn", self._draw),
+            )
+        ]
+        if self._prepare_compaction(networks):
+            expansion = bind_switch(drawing.astype(jnp.int32), networks, operands, self._strategy)
+        else:
+            expansion = self._on_all_lanes(networks, drawing, *operands)
+        return expansion._replace(embedding=(drawing, expansion.embedding))
 
-        def read(tables: Any, rows: Array) -> Any:
-            return jax.tree.map(lambda table: take_rows(table, rows), tables)
+    def _on_all_lanes(
+        self, networks: list[BatchFunction], drawing: Array, ids: Array, slots: list[Array]
+    ) -> Expansion:
+        """Runs both networks on the full batch, with valid inputs in their idle lanes.
 
-        # In case a network gets the full batch, its idle lanes hold inputs that are valid: their
-        # root for the decision network, and for the other the afterstate that they just reached.
-        state = read(self._storage.state(slots), jnp.where(drawing, forest.roots, leaf.parent))
-        decision, afterstate = self._run_where(
-            ~drawing, "decision_recurrent_fn", self._decide, key, leaf.action, state
+        Those get id 0 and their root, for the decision network; and for the chance network, the
+        afterstate that they have just reached.
+        """
+        decide, draw = networks
+        decided = decide(
+            *_where_lanes(drawing, (jnp.zeros_like(ids), self.root.embedding[1]), (ids, slots))
         )
-        stored = read(self._storage.afterstate(slots), leaf.parent)
-        source = jax.tree.map(lambda old, new: where_rows(drawing, old, new), stored, afterstate)
-        chance, state = self._run_where(
-            drawing, "chance_recurrent_fn", self._draw, key, leaf.action, source
-        )
-        return Expansion(
-            reward=jnp.where(drawing, chance["reward"], 0),
-            discount=jnp.where(drawing, chance["discount"], 1),
-            value=jnp.where(drawing, chance["value"], decision["afterstate_value"]),
-            logits=(
-                where_rows(drawing, chance["action_logits"], -jnp.inf),
-                decision["chance_logits"],
-            ),
-            embedding=(drawing, self._storage.merged(drawing, state, afterstate)),
-        )
+        drawn = draw(*_where_lanes(drawing, (ids, slots), (jnp.zeros_like(ids), decided.embedding)))
+        return _where_lanes(drawing, drawn, decided)
 
-    def _decide(self, key: Array, action: Array, state: Any) -> tuple[dict[str, Array], Any]:
+    def _call_decision_fn(
+        self, key: Array, action: Array, state: Any
+    ) -> tuple[dict[str, Array], Any]:
         result = self._decision_fn(self._params, key, action, state)
         shapes = {"chance_logits": ["outcomes"], "afterstate_value": []}
         return checked_step("decision_recurrent_fn", result, len(action), shapes)
 
-    def _draw(self, key: Array, outcome: Array, afterstate: Any) -> tuple[dict[str, Array], Any]:
-        result = self._chance_fn(self._params, key, outcome, afterstate)
-        shapes = {"action_logits": [self._num_actions], "value": [], "reward": [], "discount": []}
-        lanes = len(outcome)
-        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((lanes, *x.shape[1:]), x.dtype), self._state)
-        output, state = checked_step("chance_recurrent_fn", result, lanes, shapes, like)
-        return output, jax.tree.map(lambda new, old: new.astype(old.dtype), state, like)
+    def _decide(self, key: Array, action: Array, slots: list[Array]) -> Expansion:
+        output, afterstate = self._call_decision_fn(key, action, self._storage.state(slots))
+        logits = jnp.full((len(action), self.widths[0]), -jnp.inf), output["chance_logits"]
+        value = output["afterstate_value"]
+        stored = self._storage.from_afterstate(afterstate, len(action))
+        return self._expansion(jnp.zeros_like(value), jnp.ones_like(value), value, logits, stored)
 
-    def _run_where(
-        self, active: Array, name: str, step: Callable[..., Any], key: Array, ids: Array, inputs: Any
-    ) -> Any:
-        """Runs one network. Its results mean nothing in the lanes that are not `active`."""
-        operands = jnp.where(active, ids, 0), inputs
-        network = BatchFunction(name, lambda *xs: step(key, *xs), operands, len(active))
-        if not self._prepare_compaction(network):
-            return network(*operands)
+    def _draw(self, key: Array, outcome: Array, slots: list[Array]) -> Expansion:
+        result = self._chance_fn(self._params, key, outcome, self._storage.afterstate(slots))
+        shapes = {"action_logits": self.widths[:1], "value": [], "reward": [], "discount": []}
+        like = self._storage.state(slots)
+        output, state = checked_step("chance_recurrent_fn", result, len(outcome), shapes, like)
+        logits = output["action_logits"], jnp.zeros((len(outcome), self.widths[1]))
+        stored = self._storage.from_state(state, len(outcome))
+        return self._expansion(
+            output["reward"], output["discount"], output["value"], logits, stored
+        )
 
-        def idle(ids: Array, _: Any) -> Any:
-            return jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), network.outputs)
+    def _expansion(
+        self, reward: Array, discount: Array, value: Array, logits: Any, stored: list[Array]
+    ) -> Expansion:
+        """Casts either network's results to the types that the tree stores."""
+        reward, discount, value = (
+            jnp.asarray(x, self.root.value.dtype) for x in (reward, discount, value)
+        )
+        logits = tuple(jnp.asarray(x, self.root.prior_logits.dtype) for x in logits)
+        return Expansion(reward, discount, value, logits, stored)
 
-        functions = [BatchFunction("idle", idle, operands, len(active)), network]
-        return bind_switch(active.astype(jnp.int32), functions, operands, self._strategy)
-
-    def _prepare_compaction(self, network: BatchFunction) -> bool:
-        """Traces a network at its chunk sizes, if that pays and gives the same results."""
-        sizes = network.chunk_sizes(2, self._strategy, machine_for(jax.default_backend()))
-        if not sizes:
+    def _prepare_compaction(self, networks: list[BatchFunction]) -> bool:
+        """Traces the networks at their chunk sizes, if that pays and gives the same results."""
+        machine = machine_for(jax.default_backend())
+        plans = [network.chunk_sizes(2, self._strategy, machine) for network in networks]
+        if not any(plans):
             return False
-        if self._independent_lanes:
-            for size in sizes:
-                network.trace_at(size)
-            return True
-        reason = find_dependence(network, sizes)
-        if reason and not self._has_warned:
-            self._has_warned = True
+        for network, sizes in zip(networks, plans):
+            if self._independent_lanes:
+                for size in sizes:
+                    network.trace_at(size)
+            elif reason := find_dependence(network, sizes):
+                self._warn(network.name, reason)
+                return False
+        return True
+
+    def _warn(self, name: str, reason: str) -> None:
+        if not self._has_warned:
             warnings.warn(
-                f"{network.name} runs on every lane, where half would do, because {reason}. "
+                f"Both networks run on every lane, at twice the cost, because in {name}, {reason}. "
                 f"If a lane's result depends on neither its position nor the other lanes, pass "
                 f"independent_lanes=True. That is an unchecked promise, and it is false for "
                 f"per-lane randomness and batch statistics. To keep the full batch without this "
@@ -139,4 +158,8 @@ class StochasticModel:
                 LaneDependenceWarning,
                 stacklevel=2,
             )
-        return not reason
+        self._has_warned = True
+
+
+def _where_lanes(mask: Array, on_true: Any, on_false: Any) -> Any:
+    return jax.tree.map(functools.partial(where_rows, mask), on_true, on_false)

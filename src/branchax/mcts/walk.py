@@ -23,16 +23,14 @@ def ask_at_every_level(
     """Each lane splits its own key once per level, at chance nodes too."""
 
     def walk(key: Array, tree: Tree, lane: Array) -> Leaf:
-        def child(leaf: Leaf) -> Array:
-            return forest.child_at_depth(leaf.parent, leaf.action, leaf.depth - 1)
-
         def can_go_on(state: _Walk) -> Array:
             _, leaf = state
-            return (child(leaf) >= 0) & (max_depth is None or leaf.depth < max_depth)
+            return (forest.child_along(leaf) >= 0) & (max_depth is None or leaf.depth < max_depth)
 
         def descend(state: _Walk) -> _Walk:
             (key, choice_key), leaf = jax.random.split(state[0]), state[1]
-            node, row = child(leaf), forest.row(child(leaf), lane)
+            node = forest.child_along(leaf)
+            row = forest.row(node, lane)
             depth = leaf.depth.astype(tree.children_prior_logits.dtype)
             action = _action("interior", interior_fn(choice_key, tree, node, depth))
             is_chance = leaf.depth % len(forest.fans) > 0
