@@ -96,7 +96,10 @@ class Workload:
 
     def mean_depth(self):
         """Every simulation visits as many nodes below the root as its leaf is deep."""
-        visits = jax.jit(lambda *args: self.search(mcts, *args).search_tree.node_visits)
+        visits = jax.jit(
+            lambda *args: self.search(mcts, *args).search_tree.node_visits,
+            compiler_options={"xla_backend_optimization_level": 0},  # It runs once, untimed.
+        )
         return float(visits(*self.inputs())[:, 1:].sum(axis=1).mean()) / self.simulations
 
     def race(self, libraries=(mcts, mctx)):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 Rule = Callable[[Any, int, int], int | None]
 
@@ -35,8 +36,7 @@ def _kept(is_kept: Callable[[Any, int], bool]) -> Rule:
 
 
 def _listed(eqn: Any, param: str) -> tuple[int, ...]:
-    value = eqn.params[param]
-    return (value,) if isinstance(value, int) else tuple(value)
+    return tuple(np.ravel(eqn.params[param]).tolist())
 
 
 def _acts_along(param: str) -> Rule:

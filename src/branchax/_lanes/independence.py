@@ -33,8 +33,12 @@ Stride = int | None
 
 class _Unproved(Exception):
     def __init__(self, eqn: JaxprEqn | None, problem: str) -> None:
-        subject = "it" if eqn is None else f"`{eqn.primitive.name}` at {source_line(eqn)}"
-        super().__init__(f"{subject} {problem}")
+        self.eqn, self.problem = eqn, problem
+        self.line = "" if eqn is None else source_line(eqn)
+
+    def __str__(self) -> str:
+        subject = "it" if self.eqn is None else f"`{self.eqn.primitive.name}` at {self.line}"
+        return f"{subject} {self.problem}"
 
 
 def find_dependence(function: BatchFunction, sizes: Sequence[int]) -> str | None:
@@ -73,7 +77,12 @@ class _Comparison:
         inputs = jaxpr.invars[len(consts) :]
         self._define(inputs, twin.invars[len(twin_consts) :], strides or [1] * len(inputs))
         for eqn, twin_eqn in zip(jaxpr.eqns, twin.eqns):
-            self._define(eqn.outvars, twin_eqn.outvars, self._equation(eqn, twin_eqn))
+            try:
+                self._define(eqn.outvars, twin_eqn.outvars, self._equation(eqn, twin_eqn))
+            except _Unproved as reason:
+                # Inside `jax.numpy`'s own jitted functions, no line is the user's.
+                reason.line = reason.line or source_line(eqn)
+                raise
         if len(jaxpr.eqns) != len(twin.eqns):
             raise _Unproved(caller, "runs other code for another number of lanes")
         return self._read(jaxpr.outvars, twin.outvars, caller)

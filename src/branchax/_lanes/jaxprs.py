@@ -1,6 +1,7 @@
 """Tracing, walking and rewriting jaxprs without knowing their primitives."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from jax.extend import source_info_util
@@ -14,6 +15,9 @@ COLLECTIVES = frozenset(
     | {"ppermute", "psum", "psum_invariant", "ragged_all_to_all", "reduce_scatter"}
 )
 FOREIGN_CALLS = frozenset({"ffi_call", "pallas_call", "pure_callback"})
+
+# Source lines are to be those of our callers.
+source_info_util.register_exclusion(str(Path(__file__).parent.parent))
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> list[AnyJaxpr]:

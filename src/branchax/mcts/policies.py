@@ -123,6 +123,7 @@ def stochastic_muzero_policy(
     state = run_search(
         model, search_key, rules, num_simulations, max_depth, invalid_actions, loop_fn
     )
+    model.warn_if_wasteful()
     return _act_by_visits(action_key, state, temperature)
 
 

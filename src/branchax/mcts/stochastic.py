@@ -44,7 +44,7 @@ class StochasticModel:
         _checks.check_choice("strategy", strategy, STRATEGIES)
         self._params, self._decision_fn, self._chance_fn = params, decision_fn, chance_fn
         self._independent_lanes, self._strategy = independent_lanes, strategy
-        self._has_warned = False
+        self._dependence = ""
 
         actions = jnp.zeros(len(root.value), jnp.int32)
         output, afterstate = jax.eval_shape(self._call_decision_fn, key, actions, root.embedding)
@@ -143,22 +143,22 @@ class StochasticModel:
                 for size in sizes:
                     network.trace_at(size)
             elif reason := find_dependence(network, sizes):
-                self._warn(network.name, reason)
+                self._dependence = f"in {network.name}, {reason}"
                 return False
         return True
 
-    def _warn(self, name: str, reason: str) -> None:
-        if not self._has_warned:
+    def warn_if_wasteful(self) -> None:
+        """To be called by the policy itself, so that the warning points at its caller."""
+        if self._dependence:
             warnings.warn(
-                f"Both networks run on every lane, at twice the cost, because in {name}, {reason}. "
+                f"Both networks run on every lane, at twice the cost, because {self._dependence}. "
                 f"If a lane's result depends on neither its position nor the other lanes, pass "
                 f"independent_lanes=True. That is an unchecked promise, and it is false for "
                 f"per-lane randomness and batch statistics. To keep the full batch without this "
                 f"warning, pass strategy='select'.",
                 LaneDependenceWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
-        self._has_warned = True
 
 
 def _where_lanes(mask: Array, on_true: Any, on_false: Any) -> Any:

@@ -1,0 +1,101 @@
+"""`branchax play`: a live board while the games run, then their results."""
+
+import json
+import time
+
+import numpy as np
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from branchax.agents import Games, play_2048
+
+_INTERRUPTED = 130
+# Backgrounds by exponent, from the 256 terminal colours. Larger tiles keep the last one.
+_COLOURS = [250, 231, 230, 223, 216, 209, 203, 229, 228, 227, 226, 220, 121, 117]
+
+
+class _Match:
+    """The latest state of the games, and the pace since the first move, which is compiled."""
+
+    def __init__(self, num_simulations: int) -> None:
+        self.games: Games | None = None
+        self._num_simulations = num_simulations
+        self._start = self._latest = 0.0
+
+    def record(self, games: Games) -> None:
+        self._latest = time.perf_counter()
+        self._start = self._start or self._latest
+        self.games = games
+
+    @property
+    def scores(self) -> list[int]:
+        return [] if self.games is None else self.games.scores[self.games.finished].tolist()
+
+    def pace(self, games: Games) -> str:
+        simulations = (int(games.moves.sum()) - len(games.moves)) * self._num_simulations
+        seconds = max(self._latest - self._start, 1e-9)
+        return f"{simulations / seconds:,.0f} simulations a second, for {seconds:.0f} s"
+
+    def view(self) -> RenderableType:
+        if (games := self.games) is None:
+            return "Compiling the search..."
+        shown, done = int(np.argmin(games.finished)), int(games.finished.sum())
+        return Group(
+            f"Game {shown + 1}: score {games.scores[shown]:,} after {games.moves[shown]:,} moves",
+            _draw_board(games.boards[shown]),
+            ProgressBar(len(games.scores), done, width=28),
+            f"\n{done} of {len(games.scores)} games finished; {self.pace(games)}",
+        )
+
+    def report(self) -> RenderableType:
+        games, scores = self.games, self.scores
+        if games is None or not scores:
+            return "Stopped before any game had finished."
+        count = f"{len(scores)} of " * (len(scores) < len(games.scores)) + f"{len(games.scores)}"
+        return Group(
+            f"Finished {count} {'game' if count == '1' else 'games'}.",
+            f"Score: mean {np.mean(scores):,.0f}, median {np.median(scores):,.0f}, "
+            f"lowest {min(scores):,}, highest {max(scores):,}",
+            _tile_rates(games.boards[games.finished].max(axis=1)),
+            self.pace(games),
+        )
+
+
+def play(num_games: int, num_simulations: int, seed: int, *, as_json: bool) -> int:
+    """Plays, prints the games that have finished, and returns the exit status."""
+    match, status = _Match(num_simulations), 0
+    console = Console(highlight=False, quiet=as_json)
+    try:
+        with Live(console=console, get_renderable=match.view, transient=True, refresh_per_second=8):
+            for games in play_2048(num_games, num_simulations, seed):
+                match.record(games)
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    if as_json:
+        print(json.dumps({"scores": match.scores}))
+    console.print(match.report())
+    return status
+
+
+def _draw_board(board: np.ndarray) -> Text:
+    text = Text()
+    for row in board.reshape(4, 4).tolist():
+        for has_number in (False, True, False):
+            for exponent in row:
+                label = str(2**exponent) if exponent and has_number else ""
+                colour = _COLOURS[min(exponent, len(_COLOURS) - 1)]
+                text.append(label.center(7), style=f"bold black on color({colour})")
+            text.append("\n")
+    return text
+
+
+def _tile_rates(largest: np.ndarray) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Tile", justify="right")
+    table.add_column("Reached in", justify="right")
+    for exponent in range(int(largest.min()), int(largest.max()) + 1):
+        table.add_row(str(2**exponent), f"{np.mean(largest >= exponent):.0%}")
+    return table

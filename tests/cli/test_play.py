@@ -1,0 +1,70 @@
+import json
+import signal
+
+import numpy as np
+import pytest
+
+from branchax.agents import Games
+from branchax.cli import main
+from branchax.cli import play as play_module
+
+QUICK = ["play", "2048", "--games", "4", "--simulations", "8"]
+
+
+def test_json_is_all_that_is_printed_and_follows_the_seed(capsys):
+    def scores(seed):
+        assert main([*QUICK, "--json", "--seed", seed]) == 0
+        out, err = capsys.readouterr()
+        assert err == ""
+        return json.loads(out)["scores"]
+
+    assert len(scores("1")) == 4
+    assert scores("1") == scores("1") != scores("2")
+
+
+def test_a_terminal_gets_a_live_board_and_a_report(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(QUICK) == 0
+    out = capsys.readouterr().out
+    for words in ("moves", "Finished 4 games", "Score: mean", "100%", "simulations a second"):
+        assert words in out
+
+
+@pytest.mark.parametrize(
+    ("finished", "flags", "expected"),
+    [
+        ([True, False], ["--json"], '{"scores": [1200]}'),
+        ([True, False], [], "Finished 1 of 2 games.\nScore: mean 1,200"),
+        ([False, False], [], "Stopped before any game had finished."),
+    ],
+)
+def test_ctrl_c_prints_what_has_finished(capsys, monkeypatch, finished, flags, expected):
+    def interrupted(*args):
+        yield Games(np.ones((2, 16), int), np.array([1200, 8]), np.ones(2), np.array(finished))
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(play_module, "play_2048", interrupted)
+    assert main([*QUICK, *flags]) == 130
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        ([], "COMMAND"),
+        (["play", "chess"], "'chess'"),
+        ([*QUICK, "--games", "0"], "--games: expected a whole number of at least 1, got '0'"),
+        ([*QUICK, "--simulations", "1e3"], "--simulations"),
+        ([*QUICK, "--seed", "-1"], "from 0 to 4294967295"),
+        ([*QUICK, "--fast"], "--fast"),
+        ([*QUICK, "--games", "9" * 400], "is free"),
+        ([*QUICK, "--simulations", "9" * 12], "Lower --games or --simulations"),
+    ],
+)
+def test_a_bad_request_gets_one_line(capsys, argv, cause):
+    with pytest.raises(SystemExit, match="2"):
+        main(argv)
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err

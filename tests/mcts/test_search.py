@@ -1,0 +1,140 @@
+"""Where the search goes beyond mctx: edge cases, errors and the work that it does."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import mctx
+import numpy as np
+import pytest
+
+from branchax import mcts
+from tests.mcts.toys import POLICIES, Toy, assert_same_output
+from tests.support import assert_close
+
+each_policy = pytest.mark.parametrize("policy", POLICIES)
+
+
+@pytest.mark.parametrize("policy", ["muzero", "stochastic"])
+def test_zero_simulations(policy):
+    Toy().check(policy, num_simulations=0)
+
+
+def test_gumbel_with_zero_simulations_follows_the_prior():
+    logits, invalid = Toy().root(mcts).prior_logits, jnp.zeros((6, 3), bool).at[:, 1].set(True)
+    output = Toy().run(mcts, "gumbel", num_simulations=0, invalid_actions=invalid, gumbel_scale=0)
+    prior = jax.nn.softmax(logits, where=~invalid)
+    assert_close((output.action_weights, output.action), (prior, prior.argmax(axis=1)))
+
+
+@pytest.mark.parametrize("policy", ["muzero", "stochastic"])
+def test_an_integer_zero_turns_root_noise_off(policy):
+    Toy().check(policy, {"dirichlet_fraction": 0}, dirichlet_fraction=0.0)
+
+
+def flat_model(params, key, action, state):
+    zeros = jnp.zeros(len(action))
+    logits = jnp.zeros((len(action), params))
+    return mcts.RecurrentFnOutput(
+        reward=zeros, discount=zeros, value=zeros, prior_logits=logits
+    ), ()
+
+
+@pytest.mark.parametrize("actions", [4, 20])
+def test_puct_breaks_ties_evenly_at_every_level(actions):
+    lanes = 4000
+    logits = jnp.zeros((lanes, actions))
+    root = mcts.RootFnOutput(prior_logits=logits, value=logits[:, 0], embedding=())
+    tree = mcts.muzero_policy(
+        actions, jax.random.key(0), root, flat_model, actions + 1, dirichlet_fraction=0
+    ).search_tree
+    assert (tree.parents[:, -1] > 0).all()
+    # Noise of 1e-7 is a few units in the last place of a score, so some ties survive it.
+    for node in (1, -1):
+        shares = np.bincount(tree.action_from_parent[:, node], minlength=actions) / lanes
+        assert shares.min() > 0
+        assert shares.max() < 0.5
+
+
+def loop_bodies(compiled):
+    """Returns the text of every computation but the entry."""
+    return compiled.as_text().partition("\nENTRY ")[0]
+
+
+class Passthrough(Toy):
+    def network(self, weights, ids, x):
+        _, logits, reward, _, value = super().network(weights, ids, x)
+        return x, logits, reward, jnp.full_like(value, 0.9), value
+
+
+@each_policy
+@pytest.mark.parametrize("toy", [Toy(lanes=7), Passthrough(lanes=7, actions=20)], ids=["", "wide"])
+def test_no_simulation_copies_a_table(policy, toy):
+    search = jax.jit(lambda *args: toy.call(mcts, policy, *args, 100).action_weights)
+    text = loop_bodies(search.lower(*toy.inputs()).compile())
+    assert re.search(r"\[707[],]", text), "the tables have another shape"
+    assert not re.findall(r"\w+\[707[],]\S* copy\(", text)
+
+
+def test_unread_fields_cost_nothing():
+    toy = Toy(lanes=7)
+
+    def compiled(read):
+        search = jax.jit(lambda *args: read(toy.call(mcts, "muzero", *args, 100)))
+        return search.lower(*toy.inputs()).compile().as_text()
+
+    assert "[7,101,3]" in compiled(lambda output: output.search_tree.children_values)
+    assert "[7,101" not in compiled(lambda output: output.action)
+
+
+@each_policy
+def test_a_nan_stays_in_its_lane(policy):
+    toy = Toy()
+    params, key, root = toy.inputs()
+    spoiled = root.replace(embedding=root.embedding.at[0].set(jnp.nan))
+    search = jax.jit(lambda root: toy.call(mcts, policy, params, key, root))
+    actual, expected = search(spoiled), search(root)
+    assert np.isnan(actual.search_tree.node_values[0, 0])
+    assert_same_output(*jax.tree.map(lambda x: x[1:], (actual, expected)))
+
+
+def test_records_behave_like_mctxs():
+    ours, theirs = (Toy().root(library) for library in (mcts, mctx))
+    assert list(ours) == list(theirs)
+    assert [x.shape for x in jax.tree.leaves(ours)] == [x.shape for x in jax.tree.leaves(theirs)]
+    assert mcts.RootFnOutput.from_tuple(ours.to_tuple())["value"] is ours.value
+    assert ours.replace(embedding=()).embedding == ()
+
+
+def with_output(**changes):
+    class Changed(Toy):
+        def recurrent_fn(self, *args):
+            output, x = super().recurrent_fn(*args)
+            output = {**output, "embedding": x} | changes
+            x = output.pop("embedding")
+            return mcts.RecurrentFnOutput(**output), x
+
+    return Changed()
+
+
+@pytest.mark.parametrize(
+    ("toy", "root", "options", "message"),
+    [
+        (Toy(), {}, {"num_simulations": -1}, "num_simulations must be at least 0, got -1"),
+        (Toy(), {}, {"num_simulations": 2.5}, "num_simulations must be an integer"),
+        (Toy(), {}, {"max_depth": -2}, "max_depth must be at least 0"),
+        (Toy(), {}, {"invalid_actions": jnp.ones(3)}, r"invalid_actions must have shape \[6, 3\]"),
+        (Toy(), {"value": jnp.zeros((6, 1))}, {}, r"root.value must have shape \[6\]"),
+        (Toy(), {"value": jnp.zeros(6, int)}, {}, "root.value .* must be a float"),
+        (Toy(), {"prior_logits": jnp.zeros(3)}, {}, r"\[lanes, actions\], got \[3\]"),
+        (Toy(), {"embedding": {"a": jnp.zeros(5)}}, {}, r"root.embedding\['a'\] must have one row"),
+        (with_output(reward=jnp.zeros((6, 1))), {}, {}, r"recurrent_fn's reward must have shape"),
+        (with_output(discount=0.9), {}, {}, "recurrent_fn's discount must be an array"),
+        (with_output(prior_logits=jnp.zeros((6, 4))), {}, {}, r"\[6, 3\], got \[6, 4\]"),
+        (with_output(embedding=jnp.zeros((6, 2))), {}, {}, r"float32\[6,2\] but root.embedding"),
+    ],
+)
+def test_bad_input(toy, root, options, message):
+    params, key, good_root = toy.inputs()
+    with pytest.raises((TypeError, ValueError), match=message):
+        toy.call(mcts, "muzero", params, key, good_root.replace(**root), **options)
