@@ -4,13 +4,15 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from branchax._lanes.explain import explain
 from branchax._lanes.switch import batched_cond, batched_switch
+from branchax._lanes.vmap import vmap
 
 if TYPE_CHECKING:
     from branchax import agents, mcts
 
 __version__ = "0.1.0"
-__all__ = ["agents", "batched_cond", "batched_switch", "mcts"]
+__all__ = ["agents", "batched_cond", "batched_switch", "explain", "mcts", "vmap"]
 
 
 def __getattr__(name: str) -> ModuleType:

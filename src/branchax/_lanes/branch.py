@@ -2,21 +2,20 @@
 
 The user's functions are traced once per chunk size, while their closures are alive. Derivatives
 and batching wrap those traces, and are only traced at the sizes that end up being compiled.
-Branches compare by value, so a repeated call outside `jit` finds its executable again.
 """
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
 from jax import Array
 from jax.interpreters import ad
 
-from branchax._compat import AnyJaxpr, split_consts
+from branchax._compat import AnyJaxpr
 from branchax._lanes.jaxprs import used_inputs
-from branchax._lanes.varying import axes_of, relabel, varying_axes
+from branchax._lanes.varying import Axes, call_in_shard, varying_axes
 
 
 class Role(enum.Enum):
@@ -44,22 +43,10 @@ class Trace:
 
     size: int
     positions: tuple[int, ...]
-    jaxpr: AnyJaxpr = field(compare=False)
-    identity: tuple[int, ...]  # Of the jaxpr's parts, which JAX's tracing cache hands out again.
-
-    @classmethod
-    def of(cls, size: int, positions: Sequence[int], closed: AnyJaxpr) -> "Trace":
-        jaxpr, _ = split_consts(closed)
-        parts = [*jaxpr.invars, *jaxpr.eqns, *jaxpr.outvars]
-        return cls(size, tuple(positions), jaxpr, tuple(map(id, parts)))
+    jaxpr: AnyJaxpr
 
     def __call__(self, *args: Array) -> list[Array]:
-        inputs = [
-            relabel(args[position], axes_of(var.aval))
-            for position, var in zip(self.positions, self.jaxpr.invars)
-        ]
-        axes = varying_axes(args)
-        return [relabel(out, axes) for out in jax.core.eval_jaxpr(self.jaxpr, [], *inputs)]
+        return call_in_shard(self.jaxpr, [args[i] for i in self.positions], varying_axes(args))
 
 
 @dataclass(frozen=True)
@@ -77,12 +64,28 @@ class Traced:
         trace = max((t for t in self.traces if size % t.size == 0), key=lambda t: t.size)
         if trace.size == size:
             return trace(*args)
-        axes = [None if role is Role.SHARED else 0 for role in self.roles]
+        axes = _lane_axes(self.roles)
         stacked = [
             x if axis is None else x.reshape(size // trace.size, trace.size, *x.shape[1:])
             for x, axis in zip(args, axes)
         ]
         return [y.reshape(size, *y.shape[2:]) for y in jax.vmap(trace, axes)(*stacked)]
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """A function of one lane."""
+
+    jaxpr: AnyJaxpr
+    roles: tuple[Role, ...]
+    shard_axes: Axes
+    granules = (1,)
+
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        def one_lane(*inputs: Array) -> list[Array]:
+            return call_in_shard(self.jaxpr, inputs, self.shard_axes)
+
+        return jax.vmap(one_lane, _lane_axes(self.roles), axis_size=size)(*args)
 
 
 @dataclass(frozen=True)
@@ -164,6 +167,10 @@ def fill(mask: Sequence[bool], picked: Sequence[Any], rest: Sequence[Any] = ()) 
     """Undoes `pick`: the other places are taken from `rest`, or are None."""
     chosen = iter(picked)
     return [next(chosen) if m else other for m, other in zip(mask, rest or [None] * len(mask))]
+
+
+def _lane_axes(roles: Sequence[Role]) -> list[int | None]:
+    return [None if role is Role.SHARED else 0 for role in roles]
 
 
 def _is_perturbed(value: Any) -> bool:

@@ -42,6 +42,11 @@ def estimate_cost(jaxpr: AnyJaxpr) -> Cost:
     return _sum(list(map(_eqn_cost, jaxpr.eqns)))
 
 
+def duration(nanoseconds: float) -> str:
+    """Prints an estimate with the two digits that it deserves."""
+    return f"{float(f'{nanoseconds / 1e3:.2g}'):,.12g} us"
+
+
 def _sum(costs: list[Cost]) -> Cost:
     return Cost(sum(cost.total for cost in costs), sum(cost.matmul for cost in costs))
 

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from branchax._compat import AnyJaxpr
 from branchax._lanes.branch import Branch, Role, resized
 from branchax._lanes.jaxprs import FOREIGN_CALLS, find_eqn
-from branchax._lanes.plan import Machine, chunk_sizes
+from branchax._lanes.plan import Machine, Plan, plan_branch
 from branchax._lanes.rows import group_lanes, put_rows, take_rows, where_rows
 from branchax._lanes.varying import axes_of, keep_sums_local, vary
 
@@ -25,6 +25,7 @@ Outputs = list[Any]
 class Switch:
     """All that is static about one switch."""
 
+    name: str
     branches: tuple[Branch, ...]
     in_roles: tuple[Role, ...]
     out_roles: tuple[Role, ...]
@@ -44,10 +45,7 @@ class Switch:
         index, *avals = (atom.aval for atom in eqn.invars)
         return [self.trace(branch, index.size, avals)[0] for branch in self.branches]  # type: ignore[attr-defined]
 
-    def plan(
-        self, branch: Branch, num_lanes: int, avals: Sequence[Any], machine: Machine
-    ) -> tuple[int, ...]:
-        """Returns the chunk sizes that a branch runs at, or none if it runs on all lanes."""
+    def plan(self, branch: Branch, num_lanes: int, avals: Sequence[Any], machine: Machine) -> Plan:
         jaxpr, shapes = self.trace(branch, num_lanes, avals)
         ports = [*zip(avals, self.in_roles), *zip(shapes, self.out_roles)]
         lane_bytes = [
@@ -55,11 +53,11 @@ class Switch:
             for x, role in ports
             if x is not None
         ]
-        wished = chunk_sizes(
+        wished = plan_branch(
             jaxpr, lane_bytes, num_lanes, len(self.branches), self.strategy, machine
         )
-        possible = {min(g * -(-size // g) for g in branch.granules) for size in wished}
-        return tuple(sorted(possible, reverse=True))
+        possible = {min(g * -(-size // g) for g in branch.granules) for size in wished.sizes}
+        return wished._replace(sizes=tuple(sorted(possible, reverse=True)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,7 +68,9 @@ def _at_size(branch: Branch, size: int) -> Callable[..., Outputs]:
 
 def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> list[Array]:
     run = _Run(switch, args)
-    plans = [switch.plan(branch, len(index), run.avals, machine) for branch in switch.branches]
+    plans = [
+        switch.plan(branch, len(index), run.avals, machine).sizes for branch in switch.branches
+    ]
     outputs: Outputs = [None] * len(switch.out_avals)
 
     # Branches on all lanes go first: their results are the buffers that chunks are written into.
@@ -90,6 +90,15 @@ def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> lis
     return [_or_zeros(out, aval) for out, aval in zip(outputs, switch.out_avals)]
 
 
+def execute_in_line(index: Array, *args: Array, switch: Switch) -> list[Array]:
+    """Runs every branch on all lanes, in straight code that JAX can go on to differentiate."""
+    run = _InlineRun(switch, args)
+    outputs: Outputs = [None] * len(switch.out_avals)
+    for k, branch in enumerate(switch.branches):
+        outputs = run.on_all_lanes(branch, index == k, outputs, first=k == 0)
+    return list(map(_or_zeros, outputs, switch.out_avals))
+
+
 class _Run:
     """One switch applied to its arguments."""
 
@@ -99,21 +108,7 @@ class _Run:
 
     def on_all_lanes(self, branch: Branch, own: Array, outputs: Outputs, first: bool) -> Outputs:
         """Runs a branch on the full batch and keeps the lanes that are its `own`."""
-        jaxpr, shapes = self.switch.trace(branch, len(own), self.avals)
-        can_tell = bool(jaxpr.effects) or find_eqn(jaxpr, FOREIGN_CALLS | {"while"}) is not None
-        has_sums = Role.SHARED in self.switch.out_roles
-
-        def on_own_lanes() -> Outputs:
-            stand_in = jnp.argmax(own)
-            return self._call(branch, own, lambda x: where_rows(own, x, x[stand_in]))
-
-        if can_tell:
-            # With no lane of its own to copy, the branch must not run at all.
-            nothing = self._buffers([None] * len(shapes), shapes)
-            results = lax.cond(own.any(), on_own_lanes, lambda: nothing)
-        else:
-            # Other lanes' results are discarded, so only a sum over lanes could show them.
-            results = on_own_lanes() if has_sums else self._call(branch, own, lambda x: x)
+        results = self._dense_results(branch, own)
 
         def merge(old: Any, new: Any, role: Role, aval: Any) -> Any:
             if role is Role.SHARED:
@@ -123,6 +118,21 @@ class _Run:
             return where_rows(own, _or_zeros(new, aval), _or_zeros(old, aval))
 
         return list(map(merge, outputs, results, self.switch.out_roles, self.switch.out_avals))
+
+    def _dense_results(self, branch: Branch, own: Array) -> Outputs:
+        jaxpr, shapes = self.switch.trace(branch, len(own), self.avals)
+        if jaxpr.effects or find_eqn(jaxpr, FOREIGN_CALLS | {"while"}):
+            # With no lane of its own to copy, the branch must not run at all.
+            nothing = self._buffers([None] * len(shapes), shapes)
+            return lax.cond(own.any(), lambda: self._with_stand_ins(branch, own), lambda: nothing)
+        # Other lanes' results are discarded, so only a sum over lanes could show them.
+        if Role.SHARED in self.switch.out_roles:
+            return self._with_stand_ins(branch, own)
+        return self._call(branch, own, lambda x: x)
+
+    def _with_stand_ins(self, branch: Branch, own: Array) -> Outputs:
+        stand_in = jnp.argmax(own)
+        return self._call(branch, own, lambda x: where_rows(own, x, x[stand_in]))
 
     def in_chunks(
         self, branch: Branch, size: int, order: Array, span: tuple[Array, ...], outputs: Outputs
@@ -169,6 +179,13 @@ class _Run:
             out if shape is None else _or_zeros(out, aval)
             for out, shape, aval in zip(outputs, shapes, self.switch.out_avals)
         ]
+
+
+class _InlineRun(_Run):
+    def _dense_results(self, branch: Branch, own: Array) -> Outputs:
+        """Selects away the inputs of a branch with no lane, and so its NaNs when transposed."""
+        args = [lax.select(own.any(), x, jnp.zeros_like(x)) for x in self.args]
+        return _Run(self.switch, args)._with_stand_ins(branch, own)
 
 
 def _or_zeros(value: Any, aval: Any) -> Array:

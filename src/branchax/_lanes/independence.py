@@ -128,6 +128,8 @@ class _Comparison:
         if name in _CALLS:
             (body,), (twin_body,) = inner_jaxprs(eqn), inner_jaxprs(twin)
             return _Comparison(*self._sizes).jaxprs(body, twin_body, strides, eqn)
+        if name == "note":
+            return []
         if eqn.effects:
             raise _Unproved(eqn, "has a side effect")
 

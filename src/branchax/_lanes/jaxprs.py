@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
@@ -43,21 +44,27 @@ def find_eqn(jaxpr: AnyJaxpr, names: frozenset[str] | set[str]) -> JaxprEqn | No
     return next((eqn for eqn in all_eqns(jaxpr) if eqn.primitive.name in names), None)
 
 
-def rewrite(jaxpr: AnyJaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> AnyJaxpr:
-    """Applies `change` to the equations at every depth. What it leaves alone keeps its identity."""
+def holds_tracers(jaxpr: AnyJaxpr) -> bool:
+    """A custom derivative rule can close over a traced value, which its jaxpr then holds."""
+    return any(isinstance(const, jax.core.Tracer) for const in getattr(jaxpr, "consts", ()))
 
-    def rewrite_param(value: Any) -> Any:
-        if type(value) is tuple:
-            items = tuple(map(rewrite_param, value))
-            return value if _same_objects(items, value) else items
-        return rewrite(value, change) if is_jaxpr(value) else value
 
-    def rewrite_eqn(eqn: JaxprEqn) -> JaxprEqn:
-        params = {name: rewrite_param(value) for name, value in eqn.params.items()}
-        unchanged = _same_objects(params.values(), eqn.params.values())
-        return change(eqn if unchanged else eqn.replace(params=params))
+def map_jaxprs(fun: Callable[[AnyJaxpr], AnyJaxpr], params: dict[str, Any]) -> dict[str, Any]:
+    """Applies `fun` to the jaxprs among `params`. If none changes, returns `params` itself."""
 
-    eqns = list(map(rewrite_eqn, jaxpr.eqns))
+    def mapped(value: Any) -> Any:
+        if not isinstance(value, tuple):
+            return fun(value) if is_jaxpr(value) else value
+        items = list(map(mapped, value))
+        return value if _same_objects(items, value) else getattr(value, "_make", tuple)(items)
+
+    changed = {name: mapped(value) for name, value in params.items()}
+    return params if _same_objects(changed.values(), params.values()) else changed
+
+
+def map_eqns(change: Callable[[JaxprEqn], JaxprEqn], jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Applies `change` to a jaxpr's own equations. If none changes, returns the jaxpr itself."""
+    eqns = list(map(change, jaxpr.eqns))
     return jaxpr if _same_objects(eqns, jaxpr.eqns) else with_eqns(jaxpr, eqns)
 
 

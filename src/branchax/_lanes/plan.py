@@ -1,15 +1,17 @@
-"""Chooses, for one branch, between running on all lanes and running on chunks of its own."""
+"""Chooses the batch sizes that a branch or a loop runs at."""
 
 import math
 from typing import NamedTuple
 
 from branchax._compat import AnyJaxpr
-from branchax._lanes.cost import estimate_cost
+from branchax._lanes.cost import Cost, duration, estimate_cost
 from branchax._lanes.jaxprs import find_eqn, used_inputs, without_dead_code
 
 STRATEGIES = ("auto", "compact", "select")
 
 _MOST_TURNS = 32
+_SHRINK = 4
+_MOST_STAGES = 5
 _WORTH_MORE_CODE = 1e6
 
 
@@ -31,30 +33,52 @@ def machine_for(platform: str) -> Machine:
     return CPU if platform == "cpu" else ACCELERATOR
 
 
-def chunk_sizes(
+class Plan(NamedTuple):
+    sizes: tuple[int, ...]  # Of a branch's chunks, largest first. With none, it runs on all lanes.
+    reason: str
+
+
+def stage_sizes(num_lanes: int, cost: float, strategy: str, machine: Machine) -> list[int]:
+    """Returns the sizes that a loop shrinks through, if a turn of all its lanes takes `cost`."""
+    sizes = [num_lanes]
+    while sizes[-1] >= _SHRINK and len(sizes) < _MOST_STAGES:
+        if strategy == "auto" and cost * sizes[-1] / num_lanes < machine.turn / 2:
+            break
+        sizes.append(sizes[-1] // _SHRINK)
+    return sizes
+
+
+def plan_branch(
     jaxpr: AnyJaxpr,
     lane_bytes: list[int],
     num_lanes: int,
     num_branches: int,
     strategy: str,
     machine: Machine,
-) -> tuple[int, ...]:
-    """Returns the chunk sizes for a branch, largest first, or none to run it on all lanes.
+) -> Plan:
+    """Chooses between running a branch on all lanes and running it on chunks of its own.
 
     Args:
         jaxpr: The branch, traced on all lanes.
         lane_bytes: The bytes that compaction would move for each input, then each output.
     """
     if strategy == "select":
-        return ()
+        return Plan((), "strategy='select', or the batch is sharded")
     cost = estimate_cost(without_dead_code(jaxpr)[0])
     used = used_inputs(jaxpr) + [True] * len(jaxpr.outvars)
     moving = machine.byte * sum(size for size, needed in zip(lane_bytes, used) if needed)
     # Nothing is known about the index when compiling, so assume that it is uniform.
     compacted = (1.15 * cost.total + moving) / num_branches + 2 * machine.turn
+    estimate = f"it costs about {duration(cost.total)}, or {duration(compacted)} compacted"
     if cost.total == 0 or (strategy == "auto" and cost.total <= compacted):
-        return ()
+        return Plan((), estimate)
+    sizes = _chunk_sizes(jaxpr, cost, num_lanes, num_branches, machine)
+    return Plan(sizes, estimate if strategy == "auto" else "strategy='compact'")
 
+
+def _chunk_sizes(
+    jaxpr: AnyJaxpr, cost: Cost, num_lanes: int, num_branches: int, machine: Machine
+) -> tuple[int, ...]:
     large = _fair_share(num_lanes, num_branches)
     if not machine.small_chunks:
         return (large,)

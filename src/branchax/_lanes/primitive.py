@@ -17,7 +17,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from branchax._lanes.branch import Role, Stacked, Tangent, Transposed, fill, pick, resized
-from branchax._lanes.execute import Switch, execute
+from branchax._lanes.eager import call_compiled
+from branchax._lanes.execute import Switch, execute, execute_in_line
+from branchax._lanes.jaxprs import holds_tracers
 from branchax._lanes.plan import ACCELERATOR, CPU
 
 switch_p = Primitive("batched_switch")
@@ -29,15 +31,9 @@ def _abstract_eval(*avals: Any, switch: Switch) -> tuple[Any, Any]:
     return list(switch.out_avals), switch.effects
 
 
-@functools.partial(jax.jit, static_argnames="switch")
-def _compiled(*args: Array, switch: Switch) -> list[Array]:
-    return switch_p.bind(*args, switch=switch)
-
-
 @switch_p.def_impl
 def _run_eagerly(*args: Array, switch: Switch) -> list[Array]:
-    with jax.disable_jit(False):
-        return _compiled(*args, switch=switch)
+    return call_compiled(functools.partial(switch_p.bind, switch=switch), *args)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, switch: Switch) -> tuple[Any, Any]:
@@ -49,6 +45,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, switch: Switch) -> 
     def differentiated(wanted: tuple[bool, ...]) -> Switch:
         return replace(
             switch,
+            name=switch.name.removesuffix("'s derivative") + "'s derivative",
             branches=tuple(Tangent(branch, perturbed, wanted) for branch in switch.branches),
             in_roles=(*switch.in_roles, *pick(perturbed, switch.in_roles)),
             out_roles=tuple(pick(wanted, switch.out_roles)),
@@ -57,8 +54,16 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, switch: Switch) -> 
 
     # An output that no branch perturbs keeps a symbolic zero, as it would under `lax.switch`.
     moved = _nonzero_outputs(differentiated((True,) * len(outputs)), index, operands)
-    moving = switch_p.bind(index, *operands, switch=differentiated(moved)) if any(moved) else []
+    moving = _bind_derivative(differentiated(moved), index, *operands) if any(moved) else []
     return outputs, fill(moved, moving, [ad.Zero(a.to_tangent_aval()) for a in switch.out_avals])
+
+
+def _bind_derivative(switch: Switch, index: Array, *args: Array) -> list[Array]:
+    """A custom rule that closes over a tracer must run now: it would be gone when compiling."""
+    avals = [jax.typeof(x) for x in args]
+    if any(holds_tracers(switch.trace(branch, len(index), avals)[0]) for branch in switch.branches):
+        return execute_in_line(index, *args, switch=switch)
+    return switch_p.bind(index, *args, switch=switch)
 
 
 def _nonzero_outputs(switch: Switch, index: Array, args: Sequence[Any]) -> tuple[bool, ...]:
@@ -86,7 +91,7 @@ def _transpose(cotangents: Sequence[Any], index: Array, *args: Any, switch: Swit
         out_roles=roles,
         out_avals=avals,
     )
-    results = switch_p.bind(index, *pick(fixed, args), *pick(seeded, cotangents), switch=transposed)
+    results = _bind_derivative(transposed, index, *pick(fixed, args), *pick(seeded, cotangents))
     return [None, *fill(linear, results)]
 
 

@@ -9,13 +9,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from branchax import _checks
-from branchax._compat import AnyJaxpr
+from branchax._compat import AnyJaxpr, split_consts
 from branchax._lanes.branch import Role, Trace, Traced, resized
 from branchax._lanes.execute import Switch
 from branchax._lanes.jaxprs import COLLECTIVES, find_eqn, source_line
-from branchax._lanes.plan import CPU, STRATEGIES, Machine, chunk_sizes
+from branchax._lanes.plan import CPU, STRATEGIES, Machine, plan_branch
 from branchax._lanes.primitive import switch_p
-from branchax._lanes.varying import axes_of, vary, varying_axes, with_axes
+from branchax._lanes.varying import axes_of, spans_devices, vary, varying_axes, with_axes
 
 
 def batched_switch(
@@ -101,7 +101,9 @@ class BatchFunction:
         """Returns the sizes to trace at. A CPU's serve every platform: it compacts most readily."""
         ports = jax.tree.leaves((self._operands, self.outputs))
         lane_bytes = [x.size * x.dtype.itemsize for x in ports]
-        return chunk_sizes(self.jaxpr, lane_bytes, self.num_lanes, num_branches, strategy, machine)
+        return plan_branch(
+            self.jaxpr, lane_bytes, self.num_lanes, num_branches, strategy, machine
+        ).sizes
 
     def trace_at(self, size: int) -> None:
         """Traces at another number of lanes, and checks that nothing else about it changes."""
@@ -136,6 +138,8 @@ def _switch(
     if not jax.tree.leaves(operands):
         raise ValueError("Pass at least one operand: its rows tell a branch how many lanes it has.")
     _checks.check_lanes("operands", operands, len(index))
+    if strategy == "auto" and spans_devices([index, *jax.tree.leaves(operands)]):
+        strategy = "select"  # Grouping lanes would move them between devices.
     # An empty batch is traced as one lane, to learn the outputs' shapes.
     size = max(len(index), 1)
     functions = [BatchFunction(name, fun, operands, size) for name, fun in branches.items()]
@@ -146,7 +150,7 @@ def _switch(
     for function in functions:
         for size in function.chunk_sizes(len(functions), strategy):
             function.trace_at(size)
-    return bind_switch(index, functions, operands, strategy)
+    return bind_switch("batched_switch", index, functions, operands, strategy)
 
 
 def _check_branch(function: BatchFunction, first: BatchFunction) -> None:
@@ -163,7 +167,7 @@ def _check_branch(function: BatchFunction, first: BatchFunction) -> None:
 
 
 def bind_switch(
-    index: Array, functions: Sequence[BatchFunction], operands: Any, strategy: str
+    name: str, index: Array, functions: Sequence[BatchFunction], operands: Any, strategy: str
 ) -> Any:
     """Applies the primitive to traced functions, with all that they close over as arguments."""
     lanes = jax.tree.leaves(operands)
@@ -173,7 +177,8 @@ def bind_switch(
     roles = (Role.LANE,) * len(lanes) + (Role.SHARED,) * len(shared)
 
     def trace(size: int, jaxpr: AnyJaxpr) -> Trace:
-        return Trace.of(size, [*(position[id(c)] for c in jaxpr.consts), *range(len(lanes))], jaxpr)
+        bare, consts = split_consts(jaxpr)
+        return Trace(size, (*(position[id(c)] for c in consts), *range(len(lanes))), bare)
 
     args = [index, *lanes, *shared.values()]
     axes = varying_axes(args).union(*(axes_of(a) for j in jaxprs for a in j.out_avals))
@@ -182,6 +187,7 @@ def bind_switch(
         for avals in zip(*(function.jaxpr.out_avals for function in functions))
     )
     switch = Switch(
+        name=name,
         branches=tuple(
             Traced(tuple(trace(*item) for item in function.traces.items()), roles)
             for function in functions

@@ -6,7 +6,7 @@ cast to varying before the switch, so JAX sums their cotangents once, after it; 
 inside a branch become relabelings that move no data.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,8 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.jaxprs import rewrite
+from branchax._compat import AnyJaxpr, split_consts
+from branchax._lanes.jaxprs import map_eqns, map_jaxprs
 
 Axes = frozenset[Any]
 
@@ -30,13 +30,24 @@ def varying_axes(values: Iterable[Any]) -> Axes:
     return frozenset().union(*(axes_of(jax.typeof(value)) for value in values))
 
 
+def spans_devices(values: Iterable[Any]) -> bool:
+    """Whether the compiler may split any of the values, outside of `shard_map`'s control."""
+    avals = [aval for aval in map(jax.typeof, values) if isinstance(aval, ShapedArray)]
+    meshes = {jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)}
+    return any(
+        size > 1 and name not in mesh.manual_axes
+        for mesh in meshes
+        for name, size in mesh.shape.items()
+    )
+
+
 def vary(value: Array, axes: Axes) -> Array:
     """Marks a value as differing between the shards along `axes`."""
     missing = axes - axes_of(jax.typeof(value))
     return lax.pcast(value, tuple(sorted(missing)), to="varying") if missing else value
 
 
-def with_axes(aval: ShapedArray, axes: Axes) -> ShapedArray:
+def with_axes(aval: Any, axes: Axes) -> ShapedArray:
     if axes == axes_of(aval):
         return aval
     sharding = aval.sharding.update(mesh=jax.sharding.get_abstract_mesh())
@@ -53,11 +64,19 @@ def keep_sums_local(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """Replaces each sum over shards by a relabeling."""
 
     def change(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive.name != "psum_invariant":
-            return eqn
-        return eqn.replace(primitive=_relabel_p, params={"axes": axes_of(eqn.outvars[0].aval)})
+        if eqn.primitive.name == "psum_invariant":
+            return eqn.replace(primitive=_relabel_p, params={"axes": axes_of(eqn.outvars[0].aval)})
+        params = map_jaxprs(keep_sums_local, eqn.params)
+        return eqn if params is eqn.params else eqn.replace(params=params)
 
-    return rewrite(jaxpr, change)
+    return map_eqns(change, jaxpr)
+
+
+def call_in_shard(jaxpr: AnyJaxpr, inputs: Sequence[Array], axes: Axes) -> list[Array]:
+    """Runs a jaxpr on the types that it was traced with, and marks its results as varying."""
+    jaxpr, consts = split_consts(jaxpr)
+    typed = [relabel(x, axes_of(var.aval)) for x, var in zip(inputs, jaxpr.invars[len(consts) :])]
+    return [relabel(out, axes) for out in jax.core.eval_jaxpr(jaxpr, [], *consts, *typed)]
 
 
 _relabel_p = Primitive("relabel_varying")

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from branchax import _checks
+from branchax._lanes.notes import Step, note
 from branchax.mcts.backup import back_up, empty_queue
 from branchax.mcts.choices import (
     SHORTLIST,
@@ -24,6 +25,11 @@ from branchax.mcts.records import LoopFn, RecurrentFn, RootFnOutput
 from branchax.mcts.selection import CHANCE_RULE, node_rule
 from branchax.mcts.tree import InteriorActionSelectionFn, RootActionSelectionFn, Tree
 from branchax.mcts.walk import ask_at_every_level
+
+_SELECTION_NOTES = {
+    True: ("each node keeps its choice", "the rules are built in"),
+    False: ("runs at every level", "a selection function or qtransform is not one of branchax's"),
+}
 
 
 def search(
@@ -148,6 +154,8 @@ class _Engine:
 
     def start(self, key: Array, forest: Forest) -> SearchState:
         num_rows = len(forest.visits)
+        is_kept = self._interior_rule is not None
+        note(Step("search's selection", forest.num_lanes, is_kept, *_SELECTION_NOTES[is_kept]))
         if self._interior_rule is None:
             forest = forest.replace(edges=forest.edges_below(num_rows))
         elif self._interior_rule.follows_prior and self._model.widths[0] > 4 * SHORTLIST:

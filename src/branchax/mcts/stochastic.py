@@ -10,6 +10,7 @@ from jax import Array
 
 from branchax import _checks
 from branchax._lanes.independence import find_dependence
+from branchax._lanes.notes import Step, note
 from branchax._lanes.plan import STRATEGIES, machine_for
 from branchax._lanes.rows import where_rows
 from branchax._lanes.switch import BatchFunction, bind_switch
@@ -22,6 +23,8 @@ from branchax.mcts.records import (
     RootFnOutput,
     StochasticRecurrentState,
 )
+
+_NETWORKS = "search's decision and chance networks"
 
 
 class LaneDependenceWarning(UserWarning):
@@ -76,10 +79,12 @@ class StochasticModel:
                 ("chance_recurrent_fn", self._draw),
             )
         ]
-        if self._prepare_compaction(networks):
-            expansion = bind_switch(drawing.astype(jnp.int32), networks, operands, self._strategy)
-        else:
+        if reason := self._prepare_compaction(networks):
+            note(Step(_NETWORKS, len(drawing), False, "both on all lanes", reason))
             expansion = self._on_all_lanes(networks, drawing, *operands)
+        else:
+            index = drawing.astype(jnp.int32)
+            expansion = bind_switch(_NETWORKS, index, networks, operands, self._strategy)
         return expansion._replace(embedding=(drawing, expansion.embedding))
 
     def _on_all_lanes(
@@ -132,20 +137,22 @@ class StochasticModel:
         logits = tuple(jnp.asarray(x, self.root.prior_logits.dtype) for x in logits)
         return Expansion(reward, discount, value, logits, stored)
 
-    def _prepare_compaction(self, networks: list[BatchFunction]) -> bool:
-        """Traces the networks at their chunk sizes, if that pays and gives the same results."""
+    def _prepare_compaction(self, networks: list[BatchFunction]) -> str | None:
+        """Traces the networks at their chunk sizes, or returns why they are not to be compacted."""
+        if self._strategy == "select":
+            return "strategy='select'"
         machine = machine_for(jax.default_backend())
         plans = [network.chunk_sizes(2, self._strategy, machine) for network in networks]
         if not any(plans):
-            return False
+            return "they cost less than grouping the lanes"
         for network, sizes in zip(networks, plans):
             if self._independent_lanes:
                 for size in sizes:
                     network.trace_at(size)
             elif reason := find_dependence(network, sizes):
                 self._dependence = f"in {network.name}, {reason}"
-                return False
-        return True
+                return self._dependence
+        return None
 
     def warn_if_wasteful(self) -> None:
         """To be called by the policy itself, so that the warning points at its caller."""

@@ -1,0 +1,172 @@
+"""`bx.vmap` beside `jax.vmap`, and beside the best workaround that stock JAX offers."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import branchax as bx
+from benchmarks import switch
+from benchmarks.harness import Table, compile_times, main, milliseconds, race, ratio
+
+
+def lane_by_lane(fun):
+    return lambda *args: lax.map(lambda lane: fun(*lane), args)
+
+
+def new_table(title, workaround="lax.map"):
+    columns = "jax.vmap ms", f"{workaround} ms", "ours ms", "speed-up", f"over {workaround}"
+    return Table(title, "workload", *columns, "same results", "compile s, jax.vmap / ours")
+
+
+def compare(table, name, program, *args, ours=bx.vmap, workaround=None, tolerance=1e-3):
+    """`program` takes a way to map a function over lanes, then the arguments."""
+    workaround = workaround or functools.partial(program, lane_by_lane)
+    contenders = {mapper: functools.partial(program, mapper) for mapper in (jax.vmap, ours)}
+    stock, ours, other = race({**contenders, "workaround": workaround}, *args).values()
+    pairs = zip(jax.tree.leaves(ours.output), jax.tree.leaves(stock.output))
+    close = [np.isclose(x, y, tolerance, tolerance).ravel() for x, y in pairs]
+    table.row(
+        name,
+        *map(milliseconds, (stock, other, ours)),
+        ratio(stock, ours),
+        ratio(other, ours),
+        f"{np.concatenate(close).mean():.2%}",
+        compile_times(stock, ours),
+    )
+
+
+def rollout(step, num_steps):
+    """Steps every lane with its own keys. `step` maps a state and a key to the next state."""
+
+    def program(mapper, states, keys):
+        keys = jax.vmap(lambda key: jax.random.split(key, num_steps), out_axes=1)(keys)
+        return lax.scan(lambda states, keys: (mapper(step)(states, keys), None), states, keys)[0]
+
+    return program
+
+
+def jumanji_resets():
+    import jumanji
+    from jumanji.wrappers import AutoResetWrapper
+
+    table = new_table("Jumanji under AutoResetWrapper: 512 lanes, 32 steps of random actions")
+    keys = jax.random.split(jax.random.PRNGKey(0), 512)
+    for name in ("RubiksCube-v0", "Maze-v0"):
+        env = AutoResetWrapper(jumanji.make(name))
+
+        def step(state, key, env=env):
+            spec = env.action_spec
+            return env.step(state, jax.random.randint(key, spec.shape, 0, spec.num_values))[0]
+
+        states = jax.jit(jax.vmap(env.reset))(keys)[0]
+        staggered = jax.random.randint(keys[0], (512,), 0, env.time_limit)
+        compare(table, name, rollout(step, 32), states.replace(step_count=staggered), keys)
+
+
+def pgx_resets():
+    import pgx
+    from pgx.experimental import auto_reset
+
+    env = pgx.make("sparrow_mahjong")
+
+    def step(state, key):
+        action_key, step_key = jax.random.split(key)
+        action = jax.random.categorical(action_key, jnp.log(state.legal_action_mask))
+        return auto_reset(env.step, env.init)(state, action, step_key)
+
+    table = new_table("pgx under auto_reset: 1024 lanes, 32 steps of random legal actions")
+    keys = jax.random.split(jax.random.PRNGKey(0), 1024)
+    states = jax.jit(jax.vmap(env.init))(keys)
+    compare(table, "sparrow_mahjong", rollout(step, 32), states, keys)
+
+
+def mapping(fun):
+    return lambda mapper, *args: mapper(fun)(*args)
+
+
+def escape_time(x, y):
+    def turn(state):
+        turns, re, im = state
+        return turns + 1, re * re - im * im + x, 2 * re * im + y
+
+    def goes_on(state):
+        turns, re, im = state
+        return (turns < 2000) & (re * re + im * im <= 4)
+
+    return lax.while_loop(goes_on, turn, (0, 0.0, 0.0))[0]
+
+
+def fill_buffer(turns):
+    def turn(step, buffer):
+        return buffer.at[step].set(jnp.sin(buffer[step - 1] + turns))
+
+    return lax.fori_loop(0, turns, turn, jnp.zeros((512, 8)))
+
+
+def loops():
+    table = new_table("Loops")
+    x, y = jnp.meshgrid(jnp.linspace(-2, 1, 128), jnp.linspace(-1.5, 1.5, 128))
+    compare(table, "Mandelbrot, 16,384 points", mapping(escape_time), x.ravel(), y.ravel())
+    turns = jax.random.randint(jax.random.key(0), (256,), 0, 512)
+    compare(table, "filling a 16 kB carry, 256 lanes", mapping(fill_buffer), turns)
+
+
+def solves():
+    import diffrax
+
+    def van_der_pol(mu):
+        term = diffrax.ODETerm(
+            lambda t, y, mu: jnp.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
+        )
+        settings = {"stepsize_controller": diffrax.PIDController(1e-5, 1e-5), "max_steps": 100_000}
+        start = jnp.array([2.0, 0.0])
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 20, None, start, mu, **settings).ys
+
+    table = new_table("Diffrax with equinox_loops=True: Tsit5 to t = 20, log(mu) ~ N(0, 1.5^2)")
+    mu = jnp.exp(1.5 * jax.random.normal(jax.random.key(0), (1024,)))
+    ours = functools.partial(bx.vmap, equinox_loops=True)
+    compare(table, "Van der Pol, 1024 lanes", mapping(van_der_pol), mu, ours=ours)
+
+
+def experts():
+    def forward(mapper, experts, index, x):
+        return mapper(lambda i, row: lax.switch(i, switch.branches(experts), row))(index, x)
+
+    def gradient(fun, argnums):
+        return jax.grad(lambda *args: jnp.mean(fun(*args) ** 2), argnums)
+
+    table = new_table("8 three-layer MLP experts of width 256, 1024 lanes", "select")
+    args = switch.inputs(8, 256)
+    compare(table, "forward", forward, *args, workaround=switch.select)
+    # jax.vmap's gradient would hold a copy of the weights and of their gradient for each lane.
+    ours, select = race(
+        {f: gradient(f, 0) for f in (functools.partial(forward, bx.vmap), switch.select)}, *args
+    ).values()
+    pairs = zip(jax.tree.leaves(ours.output), jax.tree.leaves(select.output))
+    close = np.concatenate([np.isclose(x, y, 1e-2, 1e-6).ravel() for x, y in pairs]).mean()
+    times = map(milliseconds, (select, ours))
+    compiles = f"{compile_times(select, ours)} (select)"
+    table.row("gradient", "not run", *times, "", ratio(select, ours), f"{close:.2%}", compiles)
+
+
+def nothing_to_gain():
+    def cheap_branch(x):
+        return lax.cond(x[0] > 0, lambda: x * 2 + 1, lambda: -x)
+
+    def equal_loop(turns, x):
+        return lax.fori_loop(0, turns, lambda _, x: jnp.tanh(x) + 0.1, x)
+
+    table = new_table("Nothing to gain")
+    for lanes, width in [(1024, 16), (16384, 64)]:
+        x = jax.random.normal(jax.random.key(0), (lanes, width))
+        compare(table, f"cheap branch, {lanes} x {width}", mapping(cheap_branch), x)
+    for lanes, width, turns in [(1024, 16, 100), (16384, 1, 100), (1024, 16, 5), (256, 256, 100)]:
+        args = jnp.full(lanes, turns), jax.random.normal(jax.random.key(0), (lanes, width))
+        compare(table, f"{turns} equal turns, {lanes} x {width}", mapping(equal_loop), *args)
+
+
+if __name__ == "__main__":
+    main(__doc__, [jumanji_resets, pgx_resets, loops, solves, experts, nothing_to_gain])

@@ -1,0 +1,91 @@
+"""`explain`: what was compacted, what was not, and why."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from branchax._compat import AnyJaxpr
+from branchax._lanes.branch import fill, pick
+from branchax._lanes.execute import Switch
+from branchax._lanes.jaxprs import inner_jaxprs, source_line
+from branchax._lanes.notes import Step, explaining, note_p
+from branchax._lanes.plan import machine_for
+from branchax._lanes.primitive import switch_p
+
+
+class Explanation(tuple[Step, ...]):
+    """A tuple of steps that prints as a report."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "No branch or loop is under branchax's control."
+
+
+def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Traces `fun(*args, **kwargs)`, and lists each branch and loop that branchax handles in it.
+
+    That covers `vmap`, `batched_switch` and the search, on the default backend. Nothing is run.
+    Arrays and `jax.ShapeDtypeStruct`s among the arguments are traced; the rest stay as they are.
+
+    Returns:
+        Steps, each with its `source` line, `kind`, number of `lanes`, whether it was `compacted`,
+        the `action` taken and the `reason`.
+    """
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    traced = [isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct)) for x in leaves]
+
+    def call(*arrays: Any) -> list[Any]:
+        args, kwargs = jax.tree.unflatten(structure, fill(traced, arrays, leaves))
+        return [y for y in jax.tree.leaves(fun(*args, **kwargs)) if isinstance(y, jax.Array)]
+
+    with explaining(True):
+        jaxpr = jax.make_jaxpr(call)(*pick(traced, leaves))
+        return Explanation(dict.fromkeys(_steps(jaxpr, "")))
+
+
+def _steps(jaxpr: AnyJaxpr, outer_source: str) -> Iterator[Step]:
+    for eqn in jaxpr.eqns:
+        is_listed = eqn.primitive in (note_p, switch_p)
+        inner = [] if is_listed else inner_jaxprs(eqn)
+        source = (source_line(eqn) or outer_source) if is_listed or inner else ""
+        if eqn.primitive is note_p:
+            yield eqn.params["step"]._replace(source=source)
+        elif eqn.primitive is switch_p:
+            yield from _switch_steps(eqn.params["switch"], [x.aval for x in eqn.invars], source)
+        elif eqn.primitive.name == "shard_map":
+            yield from _steps_in_shard(eqn.params, source)
+        else:
+            yield from (step for each in inner for step in _steps(each, source))
+
+
+def _steps_in_shard(params: dict[str, Any], source: str) -> list[Step]:
+    """Planning traces a switch's branches, which may use the mesh's axes."""
+    steps: list[Step] = []
+    collect = jax.shard_map(
+        lambda: steps.extend(_steps(params["jaxpr"], source)),
+        in_specs=(),
+        out_specs=None,
+        mesh=params["mesh"],
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    jax.eval_shape(collect)
+    return steps
+
+
+def _switch_steps(switch: Switch, in_avals: list[Any], source: str) -> Iterator[Step]:
+    (num_lanes,), avals = in_avals[0].shape, in_avals[1:]
+    machine = machine_for(jax.default_backend())
+    plans = [switch.plan(branch, num_lanes, avals, machine) for branch in switch.branches]
+    for plan, group in itertools.groupby(range(len(plans)), key=plans.__getitem__):
+        first, *others = group
+        which = f"branches {first} to {others[-1]}" if others else f"branch {first}"
+        chunks = f"in chunks of {', '.join(map(str, plan.sizes))} of its own lanes"
+        action = f"{which} {chunks if plan.sizes else 'on all lanes'}"
+        yield Step(switch.name, num_lanes, bool(plan.sizes), action, plan.reason, source)
+    for branch, plan in zip(switch.branches, plans):
+        yield from _steps(
+            switch.trace(branch, max(plan.sizes, default=num_lanes), avals)[0], source
+        )

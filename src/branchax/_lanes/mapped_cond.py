@@ -1,0 +1,67 @@
+"""The batching rule that turns `cond` and `switch` into a `batched_switch`."""
+
+from typing import Any
+
+import jax
+from jax.extend.core import unmapped_aval
+
+from branchax._lanes.branch import Mapped, Role
+from branchax._lanes.cost import estimate_cost
+from branchax._lanes.execute import Switch
+from branchax._lanes.obstacles import find_obstacle
+from branchax._lanes.plan import CPU
+from branchax._lanes.primitive import switch_p
+from branchax._lanes.twins import Site, with_twins
+from branchax._lanes.varying import axes_of, vary, varying_axes, with_axes
+
+_FEW_ELEMENTS = 16
+
+
+def batch_cond(site: Site) -> Any:
+    if reason := _reason_to_leave(site):
+        return site.leave_to_jax(reason)
+    branches, axes = site.params["branches"], varying_axes(site.args)
+    mapped = [dim is not None for dim in site.dims]
+    roles = tuple(Role.LANE if is_mapped else Role.SHARED for is_mapped in mapped[1:])
+    out_avals = tuple(
+        with_axes(unmapped_aval(site.num_lanes, 0, avals[0]), axes).update(
+            weak_type=all(aval.weak_type for aval in avals)
+        )
+        for avals in zip(*(branch.out_avals for branch in branches))
+    )
+    switch = Switch(
+        name="cond",
+        branches=tuple(
+            Mapped(with_twins(branch, site.options), roles, axes) for branch in branches
+        ),
+        in_roles=roles,
+        out_roles=(Role.LANE,) * len(out_avals),
+        out_avals=out_avals,
+        effects=frozenset(),
+        strategy=site.options.strategy,
+    )
+    outputs = switch_p.bind(*(vary(x, axes) for x in site.lanes_first(mapped)), switch=switch)
+    return outputs, [0] * len(outputs)
+
+
+def _reason_to_leave(site: Site) -> str | None:
+    branches = site.params["branches"]
+    if site.dims[0] is None:
+        return "all lanes take the same branch"
+    if obstacle := find_obstacle(site, branches):
+        return obstacle
+    if site.options.strategy == "auto" and _is_trivial(site):
+        return "its branches cost less than grouping the lanes"
+    by_index = axes_of(jax.typeof(site.args[0]))
+    if any(varying_axes(site.args) - by_index - axes_of(aval) for aval in branches[0].out_avals):
+        return "a result is replicated across shards, and compacting would lose that type"
+    return None
+
+
+def _is_trivial(site: Site) -> bool:
+    """JAX's rule is the quickest to trace, and is as fast if it has no shared array to copy."""
+    shared = [x for x, dim in zip(site.args, site.dims) if dim is None]
+    cost = max(estimate_cost(branch).total for branch in site.params["branches"])
+    return site.num_lanes * cost < 4 * CPU.turn and all(
+        jax.typeof(x).size <= _FEW_ELEMENTS for x in shared
+    )

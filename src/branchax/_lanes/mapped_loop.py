@@ -1,0 +1,79 @@
+"""The batching rule that lets `while` shed its finished lanes."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from branchax._compat import AnyJaxpr
+from branchax._lanes.cost import duration, estimate_cost
+from branchax._lanes.eager import call_compiled
+from branchax._lanes.jaxprs import find_eqn
+from branchax._lanes.notes import Step, note
+from branchax._lanes.obstacles import find_obstacle
+from branchax._lanes.plan import machine_for, stage_sizes
+from branchax._lanes.shrink import LockstepLoop, Loop, MaskedLoop, run_shrinking
+from branchax._lanes.twins import Site
+
+
+def batch_while(site: Site) -> Any:
+    cond, body = site.params["cond_jaxpr"], site.params["body_jaxpr"]
+    batched, carry_dims = _as_jax_batches_it(site)
+    in_lockstep = batched.params["cond_jaxpr"].out_avals[0].shape == cond.out_avals[0].shape
+    if in_lockstep and not (_is_equinox_loop(cond, body) and carry_dims[1] is not None):
+        return site.leave_to_jax("all lanes take the same number of turns")
+    if site.options.strategy == "select":
+        return site.leave_to_jax("strategy='select'")
+    if obstacle := find_obstacle(site, [cond, body], in_lockstep and site.options.equinox_loops):
+        return site.leave_to_jax(obstacle)
+    if not site.options.shrinks_loops:
+        return site.leave_to_jax("the loop around it has shrunk, and code size would multiply")
+
+    cost = estimate_cost(batched.params["body_jaxpr"]).total
+    machine = machine_for(jax.default_backend())
+    sizes = stage_sizes(site.num_lanes, cost, site.options.strategy, machine)
+    mapped = [dim is not None for dim in (*site.dims[: -len(carry_dims)], *carry_dims)]
+    loop: Loop = (LockstepLoop if in_lockstep else MaskedLoop)(site.params, mapped)
+    if len(sizes) == 1 and not loop.spares_copies:
+        return site.leave_to_jax("a turn costs too little to gain from fewer lanes")
+
+    action = f"sheds finished lanes, in batches of {', '.join(map(str, sizes))}"
+    note(Step("while", site.num_lanes, True, action, f"a turn costs about {duration(cost)}"))
+    run = functools.partial(run_shrinking, loop, sizes, site.options)
+    outputs = call_compiled(run, *site.lanes_first(mapped))
+    return outputs, [None if dim is None else 0 for dim in carry_dims]
+
+
+def _as_jax_batches_it(site: Site) -> tuple[JaxprEqn, list[int | None]]:
+    """Returns the loop that JAX's rule makes, having worked out which carries differ by lane."""
+    carry_dims: list[int | None] = []
+
+    def apply_rule() -> Any:
+        outputs, dims = site.by_jaxs_rule()
+        carry_dims.extend(dims)
+        return outputs
+
+    eqns = jax.make_jaxpr(apply_rule)().eqns
+    return next(eqn for eqn in eqns if eqn.primitive is site.stock), carry_dims
+
+
+def _is_equinox_loop(cond: AnyJaxpr, body: AnyJaxpr) -> bool:
+    """Recognises the carry `(step, live, was_live, value)`, which freezes a finished lane's value.
+
+    The loops that write and replay Equinox's checkpoints have other carries. They must not shrink,
+    because they rely on finished lanes going through every turn.
+    """
+    body = getattr(body, "jaxpr", body)
+    inputs, outputs = body.invars[len(body.invars) - len(body.outvars) :], body.outvars
+    if len(outputs) < 3 or not find_eqn(cond, {"unvmap_any"}) or outputs[2] is not inputs[1]:
+        return False
+    makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
+
+    def updates(position: int, operation: str) -> bool:
+        output = outputs[position]
+        eqn = None if isinstance(output, Literal) else makers.get(output)
+        is_update = eqn and eqn.primitive.name == operation and eqn.invars[0] is inputs[position]
+        return bool(is_update) and output.aval.shape == ()
+
+    return updates(0, "add") and updates(1, "and")

@@ -1,0 +1,46 @@
+"""Leaves a record of each decision in the jaxpr, for `explain` to read.
+
+Tracing repeats itself and is cached, so a log would hold stale entries and miss others. The jaxpr
+holds just the decisions that stand. Notes are made only under `explain`.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import partial_eval
+
+# A part of the key of JAX's tracing caches, so that a trace without notes is not handed out.
+explaining = jax.make_user_context(default_value=False)
+
+
+class Step(NamedTuple):
+    """What was done with one branch, loop or part of a search."""
+
+    kind: str
+    lanes: int
+    compacted: bool
+    action: str
+    reason: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.kind} on {self.lanes} lanes\n    {self.action}: {self.reason}"
+
+
+def note(step: Step) -> None:
+    if explaining.value:
+        note_p.bind(step=step)
+
+
+note_p = Primitive("note")
+note_p.multiple_results = True
+note_p.def_impl(lambda *, step: [])
+note_p.def_abstract_eval(lambda *, step: [])
+
+
+def _keep(*liveness_and_eqn: Any) -> tuple[list[bool], Any]:
+    return [], liveness_and_eqn[-1]
+
+
+partial_eval.dce_rules[note_p] = _keep

@@ -1,0 +1,89 @@
+"""What keeps a branch or a loop from running on a subset of its lanes."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive, primitives
+
+from branchax._compat import AnyJaxpr, in_plain_primitives
+from branchax._lanes.axis_rules import AXIS_RULES
+from branchax._lanes.jaxprs import COLLECTIVES, holds_tracers, inner_jaxprs, source_line
+from branchax._lanes.twins import Site
+from branchax._lanes.varying import spans_devices
+
+# JAX's batching rules treat lanes alike and apart, except those for collectives and for these.
+_ACROSS_LANES = {"rng_bit_generator", "rng_uniform", "sharding_constraint"}
+_KNOWN = {
+    *(
+        value.name
+        for module in (lax, lax.linalg, primitives)
+        for value in vars(module).values()
+        if isinstance(value, Primitive)
+    ),
+    *AXIS_RULES,
+    *("empty", "platform_index", "stage", "symmetric_product"),
+    *("batched_switch", "largest", "note", "relabel_varying"),
+} - _ACROSS_LANES
+
+# Equinox's ways to look across the batch, and the check that raises its errors.
+_EQUINOX = {"maybe_set", "select_if_vmap", "unvmap_all", "unvmap_any", "unvmap_max"}
+_EQUINOX |= {"nonbatchable", "nondifferentiable_backward"}
+_EQUINOX_ERROR_CHECK = "branched_error_if_impl"
+
+
+def find_obstacle(
+    site: Site, jaxprs: Iterable[AnyJaxpr], trust_equinox: bool = False
+) -> str | None:
+    """Returns why a site must take JAX's own rule, if it must."""
+    if not isinstance(site.num_lanes, int) or site.num_lanes == 0:
+        return "the batch is empty or of symbolic size"
+    if site.axis_data.spmd_name or spans_devices(site.args):
+        return "the batch may be sharded; under shard_map, each shard would compact its own lanes"
+    for jaxpr in jaxprs:
+        if holds_tracers(jaxpr):
+            return "a custom derivative rule closes over a traced value"
+        for eqn in _eqns_to_check(in_plain_primitives(jaxpr), trust_equinox):
+            if problem := _problem(eqn, site.options.has_named_axis):
+                place = f" at {line}" if (line := source_line(eqn)) else ""
+                return f"`{eqn.primitive.name}`{place} {problem}"
+    return None
+
+
+def _eqns_to_check(jaxpr: AnyJaxpr, trust_equinox: bool) -> Iterator[JaxprEqn]:
+    """Yields the innermost first, so that the operation named is the cause, not its container."""
+    for eqn in jaxpr.eqns:
+        is_equinoxs = (
+            eqn.primitive.name in _EQUINOX or eqn.params.get("name") == _EQUINOX_ERROR_CHECK
+        )
+        if not (trust_equinox and is_equinoxs):
+            for inner in inner_jaxprs(eqn) if eqn.primitive.name in _KNOWN else ():
+                yield from _eqns_to_check(inner, trust_equinox)
+            yield eqn
+
+
+def _problem(eqn: Any, has_named_axis: bool) -> str | None:
+    name = eqn.primitive.name
+    if name in COLLECTIVES:
+        return "is a collective"
+    if eqn.effects:
+        return "has a side effect"
+    if "callback" in name:
+        return "would be called on other rows"
+    if name in _EQUINOX:
+        return "is Equinox's, and looks across the batch (see equinox_loops=True)"
+    if name not in _KNOWN:
+        return "is not known to keep lanes apart"
+    if name == "custom_vjp_call" and has_named_axis:
+        return "may use the named axis in its backward pass"
+    if name.startswith("random_") and not all(map(_has_own_stream, (*eqn.invars, *eqn.outvars))):
+        return "uses keys whose numbers depend on the batch"
+    return None
+
+
+def _has_own_stream(atom: Any) -> bool:
+    """The "rbg" generators draw for a whole batch from its first key."""
+    dtype = atom.aval.dtype
+    is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    return not is_key or dtype == jax.random.key_dtype("threefry2x32")

@@ -1,0 +1,188 @@
+"""Loops that go on with a smaller batch whenever few enough of their lanes are left.
+
+A smaller batch is filled up with finished lanes, whose state is frozen as under `jax.vmap`. So a
+loop's body meets no input that it would not meet there.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Literal, jaxpr_as_fun
+
+from branchax._compat import AnyJaxpr, split_consts
+from branchax._lanes.branch import fill, pick
+from branchax._lanes.jaxprs import find_eqn, inner_jaxprs
+from branchax._lanes.loops import largest
+from branchax._lanes.rows import group_lanes, put_rows, take_rows, where_rows
+from branchax._lanes.twins import Options, with_twins
+
+_LARGE_CARRY_BYTES = 512
+# These turn until their input satisfies them.
+_OPEN_ENDED = {"while", "random_gamma", "igamma", "igammac", "eig", "eigh", "schur", "svd"}
+
+Arrays = list[Array]
+
+
+class Loop:
+    """A `while`, whose arguments are its constants and then its carry."""
+
+    spares_copies = False
+
+    def __init__(self, params: dict[str, Any], mapped: list[bool]) -> None:
+        self._cond, self._body = params["cond_jaxpr"], params["body_jaxpr"]
+        self._num_cond_consts = params["cond_nconsts"]
+        self.num_consts = params["cond_nconsts"] + params["body_nconsts"]
+        self.mapped = mapped
+
+    def run(
+        self, consts: Arrays, carry: Arrays, floor: int, options: Options
+    ) -> tuple[Arrays, Array]:
+        """Turns until at most `floor` lanes are left. Returns the carry, and which those are."""
+        raise NotImplementedError
+
+    def _functions(
+        self, consts: Arrays, options: Options, cond_axis: int | None
+    ) -> tuple[Any, Any]:
+        """Returns the condition and the body, as functions of a batch of carries."""
+        axes = [0 if is_mapped else None for is_mapped in self.mapped]
+        carry_axes = axes[self.num_consts :]
+
+        def batched(jaxpr: AnyJaxpr, own: slice, out_axes: Any) -> Callable[[Arrays], Arrays]:
+            fun = jaxpr_as_fun(with_twins(jaxpr, options))
+            return lambda carry: jax.vmap(fun, axes[own] + carry_axes, out_axes)(
+                *consts[own], *carry
+            )
+
+        return (
+            batched(self._cond, slice(self._num_cond_consts), cond_axis),
+            batched(self._body, slice(self._num_cond_consts, self.num_consts), carry_axes),
+        )
+
+
+class LockstepLoop(Loop):
+    """Equinox's kind: its body masks finished lanes, and carries which they are in second place."""
+
+    def run(
+        self, consts: Arrays, carry: Arrays, floor: int, options: Options
+    ) -> tuple[Arrays, Array]:
+        cond, body = self._functions(consts, options, cond_axis=None)
+        carry = lax.while_loop(lambda c: cond(c)[0] & _exceeds(c[1], floor), body, carry)
+        return carry, carry[1]
+
+
+class MaskedLoop(Loop):
+    """A loop whose condition differs by lane.
+
+    Masking a large carry would copy it at every turn. Instead it runs on unmasked, and a lane's
+    row is set aside when the lane finishes.
+    """
+
+    def __init__(self, params: dict[str, Any], mapped: list[bool]) -> None:
+        super().__init__(params, mapped)
+        self._unmasked = _safe_to_leave_unmasked(self._cond, self._body)
+        self.spares_copies = any(self._unmasked)
+
+    def run(
+        self, consts: Arrays, carry: Arrays, floor: int, options: Options
+    ) -> tuple[Arrays, Array]:
+        cond, body = self._functions(consts, options, cond_axis=0)
+
+        def turn(state: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
+            old, live = state
+            new = [
+                value if unmasked else _where_live(live, value, before)
+                for value, before, unmasked in zip(body(old), old, self._unmasked)
+            ]
+            return new, (live & cond(new)[0] if self.spares_copies else cond(new)[0])
+
+        state = carry, cond(carry)[0]
+        if self.spares_copies:
+            return self._setting_rows_aside(turn, state, floor)
+        carry, live = lax.while_loop(lambda state: _exceeds(state[1], floor), turn, state)
+        return carry, live.reshape(len(live), -1).any(axis=1)
+
+    def _setting_rows_aside(self, turn: Any, state: Any, floor: int) -> tuple[Arrays, Array]:
+        def until_a_lane_finishes(outer: tuple[Any, Arrays]) -> tuple[Any, Arrays]:
+            (_, before), saved = outer
+            carry, live = lax.while_loop(
+                lambda state: ~_exceeds(state[1] != before, 0), turn, outer[0]
+            )
+            return (carry, live), _copy_rows(before & ~live, pick(self._unmasked, carry), saved)
+
+        (carry, live), saved = lax.while_loop(
+            lambda outer: _exceeds(outer[0][1], floor),
+            until_a_lane_finishes,
+            (state, pick(self._unmasked, state[0])),
+        )
+        large = [where_rows(live, *pair) for pair in zip(pick(self._unmasked, carry), saved)]
+        return fill(self._unmasked, large, carry), live
+
+
+def run_shrinking(loop: Loop, sizes: Sequence[int], options: Options, *args: Array) -> Arrays:
+    """Runs a loop on `sizes[0]` lanes, then on the `sizes[1]` that are left, and so on."""
+    consts, carry = list(args[: loop.num_consts]), list(args[loop.num_consts :])
+    floor = sizes[1] if len(sizes) > 1 else 0
+    carry, live = loop.run(consts, carry, floor, options)
+    if not floor:
+        return carry
+    kept = group_lanes(jnp.stack([live, ~live]))[0][:floor]
+    fewer = [take_rows(x, kept) if mapped else x for x, mapped in zip(consts + carry, loop.mapped)]
+    # Inner loops shrink in the first stage only, or their stages would multiply with these.
+    rest = run_shrinking(loop, sizes[1:], options._replace(shrinks_loops=False), *fewer)
+    return [
+        put_rows(old, kept, new) if mapped else new
+        for old, new, mapped in zip(carry, rest, loop.mapped[loop.num_consts :])
+    ]
+
+
+def _exceeds(live: Array, floor: int) -> Array:
+    if live.ndim > 1:  # An inner vmap has given each lane several conditions.
+        live = live.reshape(len(live), -1).any(axis=1)
+    return largest(live.sum(dtype=jnp.int32)) > floor
+
+
+def _where_live(live: Array, new: Array, old: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(live, new.shape, range(live.ndim)), new, old)
+
+
+def _copy_rows(chosen: Array, sources: Arrays, targets: Arrays) -> Arrays:
+    order, (_, count) = group_lanes(chosen[None])
+    size = -(-len(chosen) // 32)
+
+    def turn(state: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
+        done, targets = state
+        slots = done + jnp.arange(size, dtype=jnp.int32)
+        rows = take_rows(order, jnp.minimum(slots, len(order) - 1))
+        places = jnp.where(slots < count, rows, len(order))
+        return done + size, [
+            put_rows(t, places, take_rows(s, rows)) for s, t in zip(sources, targets)
+        ]
+
+    most = largest(count)
+    return lax.while_loop(lambda state: state[0] < most, turn, (jnp.int32(0), targets))[1]
+
+
+def _safe_to_leave_unmasked(cond: AnyJaxpr, body: AnyJaxpr) -> list[bool]:
+    """Finds the large carries that reach no inner loop, which might never end on stray values."""
+    num_carries, has_one_condition = len(body.out_avals), cond.out_avals[0].shape == ()
+
+    def is_safe(position: int, aval: Any) -> bool:
+        is_large = aval.size * aval.dtype.itemsize >= _LARGE_CARRY_BYTES
+        return is_large and not any(_feeds_a_loop(j, position - num_carries) for j in (cond, body))
+
+    return [has_one_condition and is_safe(*item) for item in enumerate(body.out_avals)]
+
+
+def _feeds_a_loop(jaxpr: AnyJaxpr, position: int) -> bool:
+    jaxpr, _ = split_consts(jaxpr)
+    reached = {jaxpr.invars[position]}
+    for eqn in jaxpr.eqns:
+        if any(not isinstance(atom, Literal) and atom in reached for atom in eqn.invars):
+            name, inner = eqn.primitive.name, inner_jaxprs(eqn)
+            if name in _OPEN_ENDED or any(find_eqn(each, _OPEN_ENDED) for each in inner):
+                return True
+            reached.update(eqn.outvars)
+    return False

@@ -1,0 +1,64 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import mctx
+from jax import lax
+
+import branchax as bx
+from branchax import mcts
+from tests.mcts.toys import Toy
+
+X = jax.ShapeDtypeStruct((512, 256), jnp.float32)
+
+
+def model(x, w):
+    x = lax.cond(x[0] > 0, lambda: jnp.tanh(x @ w), lambda: x)
+    x = lax.while_loop(lambda x: x[0] < 1, lambda x: jnp.exp(x), x)
+    return lax.cond(w[0, 0] > 0, jnp.sin, jnp.cos, x)
+
+
+def test_each_branch_and_loop_has_its_line_and_its_reason():
+    fun, w = jax.jit(bx.vmap(model, (0, None))), jnp.eye(256)
+    assert "note" not in str(fun.trace(X, w).jaxpr), "and this trace must not be reused"
+    steps = bx.explain(fun, X, w)
+    first = inspect.getsourcelines(model)[1]
+    lines = [int(step.source.split(":")[1]) - first for step in steps]
+    assert [(line, step.kind, step.compacted) for line, step in zip(lines, steps)] == [
+        (1, "cond", False),
+        (1, "cond", True),
+        (2, "while", True),
+        (3, "cond", False),
+    ]
+    for words in ("test_explain.py", "branch 1 in chunks", "512, 128", "take the same branch"):
+        assert words in str(steps)
+
+
+def test_batched_switch_and_its_derivative():
+    def loss(x, name):
+        return bx.batched_cond(x[:, 0] > 0, getattr(jnp, name), jnp.negative, x).sum()
+
+    steps = bx.explain(jax.grad(loss), X, name="sin")
+    compacted = [step.kind for step in steps if step.compacted]
+    assert compacted == ["batched_switch", "batched_switch's derivative"]
+    assert all("test_explain.py" in step.source for step in steps)
+
+
+def test_the_search():
+    def explained(**options):
+        return bx.explain(
+            lambda *args: Toy().call(mcts, "stochastic", *args, **options), *Toy().inputs()
+        )
+
+    selection, networks = explained()
+    assert (selection.compacted, networks.compacted) == (True, False)
+    assert "cost less" in networks.reason
+    assert "toys.py" in selection.source
+    selection, networks = explained(
+        strategy="compact", qtransform=mctx.qtransform_by_parent_and_siblings
+    )
+    assert (selection.action, networks.compacted) == ("runs at every level", True)
+
+
+def test_nothing_to_explain():
+    assert "No branch or loop" in str(bx.explain(jnp.sin, X))

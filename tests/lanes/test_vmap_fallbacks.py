@@ -1,0 +1,132 @@
+"""What cannot be kept equal takes JAX's own rule, and Equinox's loops shrink only if asked."""
+
+import functools
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+import branchax as bx
+from tests.support import Spy, assert_close, normal
+
+X = normal(0, 19)
+
+centre_p = Primitive("centre")
+centre_p.def_abstract_eval(lambda x: x)
+batching.primitive_batchers[centre_p] = lambda args, dims: (args[0] - args[0].mean(), dims[0])
+mlir.register_lowering(centre_p, lambda ctx, x: [x])
+
+
+@jax.custom_batching.custom_vmap
+def rolled(x):
+    return x
+
+
+rolled.def_vmap(lambda size, batched, x: (jnp.roll(x, 1), True))
+
+OBSTACLES = {
+    "psum": lambda x: x - lax.pmean(x, "lanes"),
+    "axis_index": lambda x: x + lax.axis_index("lanes"),
+    "pure_callback": lambda x: jax.pure_callback(np.flip, x, x, vmap_method="broadcast_all"),
+    "random_": lambda x: jax.random.normal(jax.random.key((9 * x).astype(int), impl="rbg")),
+    "centre": centre_p.bind,
+    "custom_vmap_call": rolled,
+}
+
+
+def in_branch(operation):
+    return lambda x: lax.cond(x > 0, jax.jit(operation), jnp.cos, x)
+
+
+def in_loop(operation):
+    return lambda x: lax.fori_loop(0, (3 * x).astype(int), lambda _, y: operation(y), x)
+
+
+@pytest.mark.parametrize("place", [in_branch, in_loop])
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_takes_jaxs_rule(name, place):
+    fun = place(OBSTACLES[name])
+    ours = bx.vmap(fun, axis_name="lanes", strategy="compact")
+    (step,) = bx.explain(ours, X)
+    assert not step.compacted
+    assert name in step.reason
+    assert_close(jax.jit(ours)(X), jax.jit(jax.vmap(fun, axis_name="lanes"))(X))
+
+
+@pytest.mark.parametrize("place", [in_branch, in_loop])
+def test_effects_fire_as_under_jax_vmap(place):
+    def seen(vmap):
+        spy = Spy()
+        jax.jit(vmap(place(spy)))(X)
+        return np.sort(spy.batches)
+
+    np.testing.assert_array_equal(
+        seen(functools.partial(bx.vmap, strategy="compact")), seen(jax.vmap)
+    )
+
+
+def test_a_collective_in_a_backward_pass():
+    synced = jax.custom_vjp(lambda x: x)
+    synced.defvjp(lambda x: (x, None), lambda _, g: (lax.psum(g, "lanes"),))
+
+    def gradient(vmap):
+        return jax.grad(lambda x: vmap(in_branch(synced), axis_name="lanes")(x).sum())(X)
+
+    assert_close(gradient(functools.partial(bx.vmap, strategy="compact")), gradient(jax.vmap))
+
+
+def test_a_branch_inside_one_that_is_left_is_still_compacted():
+    fun = in_branch(lambda x: lax.psum(in_branch(jnp.sin)(x - 1), "lanes"))
+    ours = bx.vmap(fun, axis_name="lanes", strategy="compact")
+    assert {step.compacted for step in bx.explain(ours, X)} == {False, True}
+    assert_close(jax.jit(ours)(X), jax.vmap(fun, axis_name="lanes")(X))
+
+
+STIFFNESS = jnp.exp(normal(1, 7))
+with_option = functools.partial(bx.vmap, strategy="compact", equinox_loops=True)
+
+
+def oscillator(stiffness, max_steps=500, **options):
+    def field(t, y, mu):
+        return jnp.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
+
+    term, start = diffrax.ODETerm(field), jnp.array([2.0, 0.0])
+    options |= {"stepsize_controller": diffrax.PIDController(1e-3, 1e-3), "max_steps": max_steps}
+    return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 2, 0.1, start, stiffness, **options)
+
+
+def test_diffrax_is_left_alone_by_default():
+    steps = bx.explain(bx.vmap(oscillator, strategy="compact"), STIFFNESS)
+    assert not any(step.compacted for step in steps)
+    assert any("equinox_loops=True" in step.reason for step in steps)
+
+
+def test_diffrax_with_saved_points_and_lanes_that_run_out_of_steps():
+    def solve(stiffness):
+        saveat = diffrax.SaveAt(ts=jnp.linspace(0, 2, 5))
+        solution = oscillator(stiffness, max_steps=60, saveat=saveat, throw=False)
+        return solution.ys, solution.stats["num_steps"], solution.result
+
+    assert any(step.compacted for step in bx.explain(with_option(solve), STIFFNESS))
+    expected = jax.jit(jax.vmap(solve))(STIFFNESS)
+    assert expected[1].min() < 60 == expected[1].max()
+    assert_close(jax.jit(with_option(solve))(STIFFNESS), expected, 1e-3)
+
+
+def test_a_failed_diffrax_solve_still_raises():
+    with pytest.raises(Exception, match="maximum number of solver steps"):
+        jax.block_until_ready(with_option(lambda mu: oscillator(mu, max_steps=30).ys)(STIFFNESS))
+
+
+@pytest.mark.parametrize(
+    ("derivative", "adjoint"),
+    [(jax.grad, diffrax.RecursiveCheckpointAdjoint()), (jax.jacfwd, diffrax.ForwardMode())],
+)
+def test_derivatives_of_a_diffrax_solve(derivative, adjoint):
+    fun = derivative(lambda mu: oscillator(mu, adjoint=adjoint).ys[0, 0])
+    assert_close(jax.jit(with_option(fun))(STIFFNESS), jax.jit(jax.vmap(fun))(STIFFNESS), 1e-3)
