@@ -296,7 +296,7 @@ def test_loops_do_work_in_proportion_to_the_live_lanes():
         lambda n: lax.while_loop(lambda n: n > 0, lambda n: count_p.bind(n) - 1, n)
     )
     assert not jax.jit(count_down)(turns).any()
-    assert rows == [256] * 2 + [64] * 8 + [1] * 90
+    assert rows == [256] * 2 + [64] * 8 + [1] * 96  # The last 90 turns are taken 8 at a time.
 
 
 def nested_conds(depth, x):

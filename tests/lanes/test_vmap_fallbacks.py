@@ -109,12 +109,12 @@ def test_diffrax_is_left_alone_by_default():
 def test_diffrax_with_saved_points_and_lanes_that_run_out_of_steps():
     def solve(stiffness):
         saveat = diffrax.SaveAt(ts=jnp.linspace(0, 2, 5))
-        solution = oscillator(stiffness, max_steps=60, saveat=saveat, throw=False)
+        solution = oscillator(stiffness, max_steps=46, saveat=saveat, throw=False)
         return solution.ys, solution.stats["num_steps"], solution.result
 
     assert any(step.compacted for step in bx.explain(with_option(solve), STIFFNESS))
     expected = jax.jit(jax.vmap(solve))(STIFFNESS)
-    assert expected[1].min() < 60 == expected[1].max()
+    assert expected[1].min() < 46 == expected[1].max()
     assert_close(jax.jit(with_option(solve))(STIFFNESS), expected, 1e-3)
 
 

@@ -15,6 +15,7 @@ from branchax._lanes.twins import Site, with_twins
 from branchax._lanes.varying import axes_of, vary, varying_axes, with_axes
 
 _FEW_ELEMENTS = 16
+_LANES_FOR_INNER_LOOPS = 128
 
 
 def batch_cond(site: Site) -> Any:
@@ -29,11 +30,12 @@ def batch_cond(site: Site) -> Any:
         )
         for avals in zip(*(branch.out_avals for branch in branches))
     )
+    options = site.options
+    if options.strategy == "auto":
+        options = options._replace(fewest_lanes=max(options.fewest_lanes, _LANES_FOR_INNER_LOOPS))
     switch = Switch(
         name="cond",
-        branches=tuple(
-            Mapped(with_twins(branch, site.options), roles, axes) for branch in branches
-        ),
+        branches=tuple(Mapped(with_twins(branch, options), roles, axes) for branch in branches),
         in_roles=roles,
         out_roles=(Role.LANE,) * len(out_avals),
         out_avals=out_avals,

@@ -12,7 +12,7 @@ from branchax._lanes.eager import call_compiled
 from branchax._lanes.jaxprs import find_eqn
 from branchax._lanes.notes import Step, note
 from branchax._lanes.obstacles import find_obstacle
-from branchax._lanes.plan import machine_for, stage_sizes
+from branchax._lanes.plan import machine_for, plan_loop
 from branchax._lanes.shrink import LockstepLoop, Loop, MaskedLoop, run_shrinking
 from branchax._lanes.twins import Site
 
@@ -27,20 +27,20 @@ def batch_while(site: Site) -> Any:
         return site.leave_to_jax("strategy='select'")
     if obstacle := find_obstacle(site, [cond, body], in_lockstep and site.options.equinox_loops):
         return site.leave_to_jax(obstacle)
-    if not site.options.shrinks_loops:
-        return site.leave_to_jax("the loop around it has shrunk, and code size would multiply")
+    if site.num_lanes < site.options.fewest_lanes:
+        return site.leave_to_jax("what encloses it is compacted, and more code would gain little")
 
     cost = estimate_cost(batched.params["body_jaxpr"]).total
     machine = machine_for(jax.default_backend())
-    sizes = stage_sizes(site.num_lanes, cost, site.options.strategy, machine)
+    stages = plan_loop(site.num_lanes, cost, site.options.strategy, machine)
     mapped = [dim is not None for dim in (*site.dims[: -len(carry_dims)], *carry_dims)]
     loop: Loop = (LockstepLoop if in_lockstep else MaskedLoop)(site.params, mapped)
-    if len(sizes) == 1 and not loop.spares_copies:
+    if len(stages) == 1 and not loop.spares_copies:
         return site.leave_to_jax("a turn costs too little to gain from fewer lanes")
 
-    action = f"sheds finished lanes, in batches of {', '.join(map(str, sizes))}"
+    action = f"sheds finished lanes, in batches of {', '.join(str(stage.size) for stage in stages)}"
     note(Step("while", site.num_lanes, True, action, f"a turn costs about {duration(cost)}"))
-    run = functools.partial(run_shrinking, loop, sizes, site.options)
+    run = functools.partial(run_shrinking, loop, stages, site.options)
     outputs = call_compiled(run, *site.lanes_first(mapped))
     return outputs, [None if dim is None else 0 for dim in carry_dims]
 

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from branchax._compat import AnyJaxpr
 from branchax._lanes.cost import Cost, duration, estimate_cost
-from branchax._lanes.jaxprs import find_eqn, used_inputs, without_dead_code
+from branchax._lanes.jaxprs import all_eqns, find_eqn, used_inputs, without_dead_code
 
 STRATEGIES = ("auto", "compact", "select")
 
 _MOST_TURNS = 32
+_OPERATION = 40  # What an operation costs however few its lanes.
 _SHRINK = 4
 _MOST_STAGES = 5
 _WORTH_MORE_CODE = 1e6
@@ -38,14 +39,21 @@ class Plan(NamedTuple):
     reason: str
 
 
-def stage_sizes(num_lanes: int, cost: float, strategy: str, machine: Machine) -> list[int]:
-    """Returns the sizes that a loop shrinks through, if a turn of all its lanes takes `cost`."""
-    sizes = [num_lanes]
-    while sizes[-1] >= _SHRINK and len(sizes) < _MOST_STAGES:
-        if strategy == "auto" and cost * sizes[-1] / num_lanes < machine.turn / 2:
+class Stage(NamedTuple):
+    size: int
+    stride: int  # Turns between two counts of the lanes that are left.
+
+
+def plan_loop(num_lanes: int, cost: float, strategy: str, machine: Machine) -> list[Stage]:
+    """Returns the stages that a loop shrinks through, if a turn of all its lanes takes `cost`."""
+    stages = [Stage(num_lanes, 1)]
+    while stages[-1].size >= _SHRINK and len(stages) < _MOST_STAGES:
+        if strategy == "auto" and cost < machine.turn / 2:
             break
-        sizes.append(sizes[-1] // _SHRINK)
-    return sizes
+        cost /= _SHRINK
+        # Lanes that outlast the first stage tend to run long, so a few idle turns are no loss.
+        stages.append(Stage(stages[-1].size // _SHRINK, 8 if cost < 2 * machine.turn else 1))
+    return stages
 
 
 def plan_branch(
@@ -85,7 +93,8 @@ def _chunk_sizes(
     # Where branches nest, several sizes at each level would multiply the code.
     if cost.matmul > cost.total / 2 and not find_eqn(jaxpr, {"batched_switch"}):
         return _sizes_for_matmuls(large, num_lanes, num_branches, cost.total)
-    worth_a_turn = 4 * machine.turn * num_lanes / max(cost.total, 1)
+    overhead = machine.turn + _OPERATION * sum(1 for _ in all_eqns(jaxpr))
+    worth_a_turn = 4 * overhead * num_lanes / max(cost.total, 1)
     return (min(large, _aligned(max(num_lanes / _MOST_TURNS, worth_a_turn))),)
 
 

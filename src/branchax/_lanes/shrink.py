@@ -4,6 +4,7 @@ A smaller batch is filled up with finished lanes, whose state is frozen as under
 loop's body meets no input that it would not meet there.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from branchax._compat import AnyJaxpr, split_consts
 from branchax._lanes.branch import fill, pick
 from branchax._lanes.jaxprs import find_eqn, inner_jaxprs
 from branchax._lanes.loops import largest
+from branchax._lanes.plan import Stage
 from branchax._lanes.rows import group_lanes, put_rows, take_rows, where_rows
 from branchax._lanes.twins import Options, with_twins
 
@@ -24,6 +26,7 @@ _LARGE_CARRY_BYTES = 512
 _OPEN_ENDED = {"while", "random_gamma", "igamma", "igammac", "eig", "eigh", "schur", "svd"}
 
 Arrays = list[Array]
+State = tuple[Arrays, Array]  # The carry, and which lanes are live.
 
 
 class Loop:
@@ -38,9 +41,9 @@ class Loop:
         self.mapped = mapped
 
     def run(
-        self, consts: Arrays, carry: Arrays, floor: int, options: Options
-    ) -> tuple[Arrays, Array]:
-        """Turns until at most `floor` lanes are left. Returns the carry, and which those are."""
+        self, consts: Arrays, carry: Arrays, floor: int, stride: int, options: Options
+    ) -> State:
+        """Turns until at most `floor` lanes are left."""
         raise NotImplementedError
 
     def _functions(
@@ -66,8 +69,8 @@ class LockstepLoop(Loop):
     """Equinox's kind: its body masks finished lanes, and carries which they are in second place."""
 
     def run(
-        self, consts: Arrays, carry: Arrays, floor: int, options: Options
-    ) -> tuple[Arrays, Array]:
+        self, consts: Arrays, carry: Arrays, floor: int, stride: int, options: Options
+    ) -> State:
         cond, body = self._functions(consts, options, cond_axis=None)
         carry = lax.while_loop(lambda c: cond(c)[0] & _exceeds(c[1], floor), body, carry)
         return carry, carry[1]
@@ -86,11 +89,11 @@ class MaskedLoop(Loop):
         self.spares_copies = any(self._unmasked)
 
     def run(
-        self, consts: Arrays, carry: Arrays, floor: int, options: Options
-    ) -> tuple[Arrays, Array]:
+        self, consts: Arrays, carry: Arrays, floor: int, stride: int, options: Options
+    ) -> State:
         cond, body = self._functions(consts, options, cond_axis=0)
 
-        def turn(state: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
+        def turn(state: State) -> State:
             old, live = state
             new = [
                 value if unmasked else _where_live(live, value, before)
@@ -101,10 +104,17 @@ class MaskedLoop(Loop):
         state = carry, cond(carry)[0]
         if self.spares_copies:
             return self._setting_rows_aside(turn, state, floor)
-        carry, live = lax.while_loop(lambda state: _exceeds(state[1], floor), turn, state)
+
+        def turns(state: State) -> State:
+            # An idle turn is harmless, unless it holds a loop that could meet a final state.
+            if stride == 1 or any(find_eqn(j, _OPEN_ENDED) for j in (self._cond, self._body)):
+                return turn(state)
+            return lax.fori_loop(0, stride, lambda _, state: turn(state), state)
+
+        carry, live = lax.while_loop(lambda state: _exceeds(state[1], floor), turns, state)
         return carry, live.reshape(len(live), -1).any(axis=1)
 
-    def _setting_rows_aside(self, turn: Any, state: Any, floor: int) -> tuple[Arrays, Array]:
+    def _setting_rows_aside(self, turn: Any, state: Any, floor: int) -> State:
         def until_a_lane_finishes(outer: tuple[Any, Arrays]) -> tuple[Any, Arrays]:
             (_, before), saved = outer
             carry, live = lax.while_loop(
@@ -121,17 +131,17 @@ class MaskedLoop(Loop):
         return fill(self._unmasked, large, carry), live
 
 
-def run_shrinking(loop: Loop, sizes: Sequence[int], options: Options, *args: Array) -> Arrays:
-    """Runs a loop on `sizes[0]` lanes, then on the `sizes[1]` that are left, and so on."""
+def run_shrinking(loop: Loop, stages: Sequence[Stage], options: Options, *args: Array) -> Arrays:
+    """Runs a loop until its live lanes fit the next stage, then runs that."""
     consts, carry = list(args[: loop.num_consts]), list(args[loop.num_consts :])
-    floor = sizes[1] if len(sizes) > 1 else 0
-    carry, live = loop.run(consts, carry, floor, options)
+    floor = stages[1].size if len(stages) > 1 else 0
+    carry, live = loop.run(consts, carry, floor, stages[0].stride, options)
     if not floor:
         return carry
     kept = group_lanes(jnp.stack([live, ~live]))[0][:floor]
     fewer = [take_rows(x, kept) if mapped else x for x, mapped in zip(consts + carry, loop.mapped)]
     # Inner loops shrink in the first stage only, or their stages would multiply with these.
-    rest = run_shrinking(loop, sizes[1:], options._replace(shrinks_loops=False), *fewer)
+    rest = run_shrinking(loop, stages[1:], options._replace(fewest_lanes=math.inf), *fewer)
     return [
         put_rows(old, kept, new) if mapped else new
         for old, new, mapped in zip(carry, rest, loop.mapped[loop.num_consts :])

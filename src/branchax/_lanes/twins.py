@@ -25,7 +25,7 @@ class Options(NamedTuple):
     strategy: str
     equinox_loops: bool
     has_named_axis: bool
-    shrinks_loops: bool = True
+    fewest_lanes: float = 0  # That a loop must have to shrink.
 
 
 twin_p = Primitive("lane_aware")
