@@ -4,15 +4,30 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from branchax._indicators import indicator_dot, indicator_log_lookup, indicators
 from branchax._lanes.explain import explain
 from branchax._lanes.switch import batched_cond, batched_switch
 from branchax._lanes.vmap import vmap
+from branchax._scan.associative import associative_scan
+from branchax._scan.recurrence import linear_recurrence
 
 if TYPE_CHECKING:
     from branchax import agents, mcts
 
 __version__ = "0.1.0"
-__all__ = ["agents", "batched_cond", "batched_switch", "explain", "mcts", "vmap"]
+__all__ = [
+    "agents",
+    "associative_scan",
+    "batched_cond",
+    "batched_switch",
+    "explain",
+    "indicator_dot",
+    "indicator_log_lookup",
+    "indicators",
+    "linear_recurrence",
+    "mcts",
+    "vmap",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

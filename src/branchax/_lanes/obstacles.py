@@ -24,7 +24,7 @@ _KNOWN = {
     ),
     *AXIS_RULES,
     *("empty", "platform_index", "stage", "symmetric_product"),
-    *("batched_switch", "largest", "note", "relabel_varying"),
+    *("batched_switch", "largest", "linear_recurrence", "note", "relabel_varying"),
 } - _ACROSS_LANES
 
 # Equinox's ways to look across the batch, and the check that raises its errors.

@@ -1,0 +1,247 @@
+"""Indicator variables, and products with them that never build them.
+
+A variable with K values has K indicators: one-hot if it is observed, and all ones if it is not.
+A negative value or a NaN is unobserved. A value of K or more, or a fraction, is invalid.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Bool, Float, Inexact, Int, Shaped
+
+from branchax import _checks
+from branchax._lanes.loops import largest
+from branchax._lanes.rows import take_rows
+from branchax._lanes.varying import vary, varying_axes
+
+_NumValues = int | Sequence[int] | np.ndarray | Array
+_Counts = tuple[int, ...]  # The number of values of each variable.
+
+_FUSED_VARIABLES = 16  # XLA fuses a sum of gathers into one pass; more only slow its compiler.
+_ROWS_PER_VALUE = 16  # With this many, copying the table is little beside the look-ups.
+_SMALL_TABLE = 1 << 14  # Summing this many weights takes less time than a branch to avoid it.
+
+
+def indicators(
+    x: ArrayLike, num_values: _NumValues, *, log: bool = False, dtype: DTypeLike | None = None
+) -> Shaped[Array, "*rows columns"]:
+    """Returns each variable's indicators, one variable after another.
+
+    >>> indicators([[2, 0], [-1, 1]], [3, 2])
+    Array([[0., 0., 1., 1., 0.],
+           [1., 1., 1., 0., 1.]], dtype=float32)
+
+    Args:
+        x: `[..., V]` whole numbers. A negative one, or NaN, is unobserved. An invalid one raises
+            if `x` is concrete; if it is traced, the row is NaN, or zero in a dtype without NaN.
+        num_values: The number of values K, for all variables or for each.
+        log: Give 0 and -inf in place of 1 and 0.
+        dtype: The result's dtype; JAX's default float if None.
+
+    Returns:
+        `[..., V * K]`, or `[..., sum(num_values)]`.
+    """
+    dtype = jnp.result_type(float if dtype is None else dtype)
+    if log and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"log=True gives -inf, so dtype must be a float; got {dtype}.")
+    x = _rows(x)
+    counts = _counts(num_values, x.shape[-1])
+    return _build(_checked(x, counts), counts, bool(log), dtype)
+
+
+def indicator_dot(
+    x: ArrayLike, weights: ArrayLike, *, num_values: _NumValues | None = None
+) -> Inexact[Array, "..."]:
+    """Returns the indicators of `x` times `weights`, by looking up one row for each variable.
+
+    >>> import jax.numpy as jnp
+    >>> indicator_dot([[2, 0], [-1, 1]], jnp.array([[1.0, 2.0, 3.0], [10.0, 20.0, 30.0]]))
+    Array([13., 26.], dtype=float32)
+
+    Args:
+        x: `[..., V]`, as in `indicators`. An unobserved variable adds all of its weights.
+        weights: `[V, K, *outputs]`.
+        num_values: For variables with fewer than K values. The weights past them are ignored.
+
+    Returns:
+        `[..., *outputs]`.
+    """
+    return _dot(*_operands(x, "weights", weights, num_values))
+
+
+def indicator_log_lookup(
+    x: ArrayLike, log_weights: ArrayLike, *, num_values: _NumValues | None = None
+) -> Float[Array, "..."]:
+    """Returns `log(indicators @ exp(log_weights))` for each variable apart: a circuit's leaves.
+
+    That is `log_weights[v, x[v]]` if variable `v` is observed, and the `logsumexp` of
+    `log_weights[v]` if not. Weights of -inf put no NaN in a value or a gradient.
+
+    >>> import jax.numpy as jnp
+    >>> jnp.exp(indicator_log_lookup([1, -1], jnp.log(jnp.array([[0.75, 0.25], [1.0, 0.0]]))))
+    Array([0.25, 1.  ], dtype=float32)
+
+    Args:
+        x: `[..., V]`, as in `indicators`.
+        log_weights: `[V, K, *outputs]`.
+        num_values: For variables with fewer than K values. The weights past them are ignored.
+
+    Returns:
+        `[..., V, *outputs]`.
+    """
+    return _log_lookup(*_operands(x, "log_weights", log_weights, num_values))
+
+
+def _rows(x: ArrayLike) -> Any:
+    """Leaves host data in NumPy, since JAX would wrap or round 64-bit values into valid ones."""
+    is_on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x))
+    rows = jnp.asarray(x) if is_on_device else np.asarray(x)
+    if not any(jnp.issubdtype(rows.dtype, kind) for kind in (jnp.integer, jnp.floating, jnp.bool)):
+        raise TypeError(f"x must hold integers, booleans or whole floats, got {rows.dtype}.")
+    if rows.ndim == 0:
+        raise ValueError("x must have shape [..., variables], got a scalar. Pass x[..., None].")
+    return rows
+
+
+def _counts(num_values: Any, num_variables: int) -> _Counts:
+    if not isinstance(num_values, Sequence) and np.ndim(num_values) == 0:
+        return (_checks.check_count("num_values", num_values, 1),) * num_variables
+    if len(num_values) != num_variables:
+        raise ValueError(
+            f"num_values must be one number, or one for each of the {num_variables} variables "
+            f"on the last axis of x; got {len(num_values)}."
+        )
+    if isinstance(num_values, Array) and not isinstance(num_values, jax.core.Tracer):
+        num_values = num_values.tolist()
+    return tuple(_checks.check_count(f"num_values[{v}]", k, 1) for v, k in enumerate(num_values))
+
+
+def _operands(x: ArrayLike, name: str, weights: ArrayLike, num_values: Any) -> tuple[Any, ...]:
+    x, table = _rows(x), jnp.asarray(weights)
+    if table.ndim < 2 or len(table) != x.shape[-1] or table.shape[1] == 0:
+        raise ValueError(
+            f"{name} must have shape [{x.shape[-1]}, values, ...], with a row for each variable "
+            f"on the last axis of x; got {list(table.shape)}."
+        )
+    counts = _counts(table.shape[1] if num_values is None else num_values, len(table))
+    if max(counts, default=0) > table.shape[1]:
+        raise ValueError(
+            f"num_values must be at most {table.shape[1]}, the size of axis 1 of {name}; "
+            f"got {max(counts)}."
+        )
+    return _checked(x, counts), table.astype(jnp.result_type(table, float)), counts
+
+
+def _checked(x: Any, counts: _Counts) -> Any:
+    """Raises on an invalid value that can be seen now, and returns `x` in a form safe for JAX."""
+    if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
+        return x
+    values = np.asarray(x)
+    codes, invalid = _decode(values, counts)
+    if invalid.any():
+        *_, variable = position = np.unravel_index(invalid.argmax(), x.shape)
+        raise ValueError(
+            f"x[{', '.join(map(str, position))}] is {values[position]}, but variable {variable} "
+            f"takes whole numbers from 0 to {counts[variable] - 1}. Raise its number of values, "
+            f"or mark the cell as unobserved with a negative whole number or NaN."
+        )
+    return x if isinstance(x, Array) else codes
+
+
+def _decode(x: Any, counts: _Counts) -> tuple[Int[Any, "*rows V"], Bool[Any, "*rows V"]]:
+    """Returns int32 codes, which are -1 unless observed and valid, and where `x` is invalid."""
+    xp = x.__array_namespace__()
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    if x.dtype.itemsize < 4:  # A narrow type cannot hold the number of values.
+        x = x.astype(np.float32 if is_float else np.int32)
+    invalid = x >= np.array(counts, x.dtype)
+    if is_float:
+        invalid |= xp.floor(x) < x
+    observed = (x >= 0) & ~invalid
+    return xp.where(observed, xp.where(observed, x, 0).astype(np.int32), -1), invalid
+
+
+def _spoil_rows(result: Array, invalid: Bool[Array, "*rows V"]) -> Array:
+    mask = lax.broadcast_in_dim(invalid.any(-1), result.shape, range(invalid.ndim - 1))
+    blank = jnp.nan if jnp.issubdtype(result.dtype, jnp.inexact) else 0
+    return jnp.where(mask, jnp.array(blank, result.dtype), result)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _build(x: Array, counts: _Counts, log: bool, dtype: np.dtype) -> Array:
+    codes, invalid = _decode(x, counts)
+    if len(set(counts)) == 1:
+        codes, values = codes[..., None], jnp.arange(counts[0], dtype=jnp.int32)
+    else:
+        variables = np.repeat(np.arange(len(counts)), counts)
+        codes = codes[..., variables]
+        values = jnp.array([value for count in counts for value in range(count)], jnp.int32)
+    on, off = jnp.array([0, -jnp.inf] if log else [1, 0], dtype)
+    result = jnp.where((codes == values) | (codes < 0), on, off)
+    return _spoil_rows(result.reshape(*x.shape[:-1], sum(counts)), invalid)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _dot(x: Array, weights: Array, counts: _Counts) -> Array:
+    codes, invalid = _decode(x, counts)
+    # Each shard takes its own branch below, so no gradient may be summed over shards inside one.
+    codes, weights = (vary(operand, varying_axes([x, weights])) for operand in (codes, weights))
+
+    def with_totals() -> Array:
+        return _sum_rows(*_append_totals(codes, weights, counts, jnp.sum, 0))
+
+    num_rows = math.prod(x.shape[:-1])
+    if weights.size <= _SMALL_TABLE or num_rows >= _ROWS_PER_VALUE * weights.shape[1]:
+        result = with_totals()
+    else:  # The totals would be much of the work, so they are taken only if they are needed.
+        any_unobserved = largest((codes < 0).astype(jnp.int32)) > 0
+        result = lax.cond(any_unobserved, with_totals, lambda: _sum_rows(codes, weights))
+    return _spoil_rows(result, invalid)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _log_lookup(x: Array, log_weights: Array, counts: _Counts) -> Array:
+    codes, invalid = _decode(x, counts)
+    codes, table = _append_totals(codes, log_weights, counts, _logsumexp, -jnp.inf)
+    starts = jnp.arange(len(table), dtype=jnp.int32) * table.shape[1]
+    return _spoil_rows(take_rows(lax.collapse(table, 0, 2), starts + codes), invalid)
+
+
+def _append_totals(
+    codes: Array, table: Array, counts: _Counts, total: Callable[..., Array], identity: float
+) -> tuple[Array, Array]:
+    """Makes "unobserved" one more value of each variable, whose weight is the others' total."""
+    size = table.shape[1]
+    in_use = jnp.arange(size) < np.array(counts, np.int32)[:, None]
+    used = jnp.where(lax.broadcast_in_dim(in_use, table.shape, (0, 1)), table, identity)
+    table = jnp.concatenate([table, total(used, axis=1)[:, None]], axis=1)
+    # The barrier stops XLA from redoing the concatenation inside every look-up.
+    return jnp.where(codes < 0, size, codes), lax.optimization_barrier(table)
+
+
+def _sum_rows(codes: Int[Array, "*rows V"], table: Inexact[Array, "V K *outputs"]) -> Array:
+    """One gather for each variable, where a single gather would build `[*rows, V, *outputs]`."""
+    # Sums of many half-precision terms stall, so they are kept in float32 as a matmul's are.
+    dtype = jnp.promote_types(table.dtype, jnp.float32)
+
+    def add(total: Array, variable: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + take_rows(*variable), None
+
+    zeros = jnp.zeros_like(table, dtype, shape=codes.shape[:-1] + table.shape[2:])
+    variables = table.astype(dtype), jnp.moveaxis(codes, -1, 0)
+    return lax.scan(add, zeros, variables, unroll=_FUSED_VARIABLES)[0].astype(table.dtype)
+
+
+def _logsumexp(terms: Array, axis: int) -> Array:
+    """Where every term is -inf, the result is -inf and its gradient is zero, not NaN."""
+    empty = jnp.all(terms == -jnp.inf, axis, keepdims=True)
+    return jnp.where(
+        empty.squeeze(axis), -jnp.inf, jax.nn.logsumexp(jnp.where(empty, 0, terms), axis)
+    )

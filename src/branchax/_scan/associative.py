@@ -1,0 +1,130 @@
+"""`associative_scan`: JAX's function, with a choice of schedule."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from branchax import _checks
+from branchax._compat import AnyJaxpr
+from branchax._lanes.varying import axes_of, vary
+from branchax._scan.plan import SCHEDULES, Plan, plan_for_accelerator, plan_for_cpu
+from branchax._scan.products import expand_small_products
+from branchax._scan.schedules import PARALLEL
+from branchax._scan.sequential import Combine, Leaves, sequential, trace_step
+
+
+def associative_scan(
+    fn: Callable[[Any, Any], Any],
+    elems: Any,
+    reverse: bool = False,
+    axis: int = 0,
+    *,
+    schedule: str = "auto",
+) -> Any:
+    """Returns `[a, fn(a, b), fn(fn(a, b), c), ...]` for elements `[a, b, c, ...]`.
+
+    This is `lax.associative_scan`, in the order of operations that suits the problem.
+
+    >>> import jax.numpy as jnp
+    >>> associative_scan(jnp.add, jnp.array([[1, 2, 3], [4, 5, 6]]), reverse=True, axis=-1)
+    Array([[ 6,  5,  3],
+           [15, 11,  6]], dtype=int32)
+
+    Args:
+        fn: An associative function of two pytrees like `elems`. It gets the scanned axis in its
+            place, at any length, and must treat the positions along it separately.
+        elems: A pytree of arrays of one length along `axis`.
+        reverse: Scan from the end, giving `[..., fn(fn(z, y), x), fn(z, y), z]`.
+        axis: The scanned axis. A negative one counts from the end of each leaf.
+        schedule: "sequential", "hillis_steele", "brent_kung", "sklansky" or "blocked". "auto"
+            chooses from the length, the estimated cost of `fn` and the platform.
+
+    Returns:
+        A pytree with the structure, shapes and dtypes of `elems`.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of two arguments, got {type(fn).__name__}.")
+    _checks.check_choice("schedule", schedule, SCHEDULES)
+    _check_elems(elems, axis)
+    leaves, structure = jax.tree.flatten(elems)
+
+    def to_tree(xs: Leaves) -> Any:
+        return jax.tree.unflatten(structure, [jnp.moveaxis(x, 0, axis) for x in xs])
+
+    def to_leaves(tree: Any) -> Leaves:
+        return [jnp.moveaxis(jnp.asarray(x), axis, 0) for x in jax.tree.leaves(tree)]
+
+    def combine(left: Leaves, right: Leaves) -> Leaves:
+        a, b = to_tree(left), to_tree(right)
+        result = jax.tree.map(jnp.asarray, fn(a, b))
+        if len(jax.tree.leaves(result)) == len(leaves):  # As in JAX, a tuple will do for a list.
+            result = jax.tree.unflatten(structure, jax.tree.leaves(result))
+        _checks.check_alike("fn(a, b)", result, "a", a)
+        return to_leaves(result)
+
+    return to_tree(_scan(combine, to_leaves(elems), bool(reverse), schedule))
+
+
+def run_plan(plan: Plan, combine: Combine, reverse: bool, xs: Leaves) -> Leaves:
+    if plan.expand_products:
+        combine = expand_small_products(combine)
+    if plan.schedule == "sequential":
+        return sequential(combine, xs, reverse, plan.unroll)
+
+    def in_order(leaves: Leaves) -> Leaves:
+        return [lax.rev(x, [0]) for x in leaves] if reverse else leaves
+
+    return in_order(PARALLEL[plan.schedule](combine, in_order(xs)))
+
+
+def check_axis(axis: Any, name: str, shape: tuple[int, ...]) -> None:
+    try:
+        fits = -len(shape) <= operator.index(axis) < len(shape)
+    except TypeError:
+        raise TypeError(f"axis must be a Python integer, got {axis!r}.") from None
+    if not fits:
+        raise ValueError(
+            f"axis={axis} is out of range for {name}, whose shape is {list(shape)}. "
+            f"Pass arrays that have the scanned axis."
+        )
+
+
+def _check_elems(elems: Any, axis: int) -> None:
+    shapes = {name: np.shape(leaf) for name, leaf in _checks.named_leaves("elems", elems)}
+    if not shapes:
+        raise ValueError(f"elems must hold at least one array, got {elems!r}.")
+    for name, shape in shapes.items():
+        check_axis(axis, name, shape)
+    if len({shape[axis] for shape in shapes.values()}) > 1:
+        lengths = ", ".join(f"{name} has {shape[axis]}" for name, shape in shapes.items())
+        raise ValueError(f"The leaves of elems must have one length along axis {axis}: {lengths}.")
+
+
+def _scan(combine: Combine, xs: Leaves, reverse: bool, schedule: str) -> Leaves:
+    length = len(xs[0])
+    if length < 2:
+        return xs
+    xs, step = _settle_types(combine, xs)
+    cpu = accelerator = Plan(schedule)
+    if schedule == "auto":
+        cpu, accelerator = plan_for_cpu(step, length), plan_for_accelerator(step, length)
+    if cpu == accelerator:
+        return run_plan(cpu, combine, reverse, xs)
+    return lax.platform_dependent(
+        xs,
+        cpu=functools.partial(run_plan, cpu, combine, reverse),
+        default=functools.partial(run_plan, accelerator, combine, reverse),
+    )
+
+
+def _settle_types(combine: Combine, xs: Leaves) -> tuple[Leaves, AnyJaxpr]:
+    """Under `shard_map`, marks each leaf as varying if its scan will. Also returns one step."""
+    step = trace_step(combine, xs)
+    varied = [vary(x, axes_of(y)) for x, y in zip(xs, step.out_avals)]
+    return (xs, step) if all(map(operator.is_, xs, varied)) else _settle_types(combine, varied)

@@ -1,0 +1,57 @@
+"""Chooses a schedule from the length, the size and cost of one step, and the platform."""
+
+import math
+from typing import NamedTuple
+
+from branchax._compat import AnyJaxpr
+from branchax._lanes.cost import estimate_cost
+from branchax._lanes.jaxprs import all_eqns, find_eqn
+from branchax._lanes.plan import ACCELERATOR
+from branchax._scan.schedules import PARALLEL
+
+SCHEDULES = ("auto", "sequential", *PARALLEL)
+
+# On a CPU, these are calls to a library, which take microseconds however small their operands.
+_LIBRARY_CALLS = {"cholesky", "eig", "eigh", "fft", "lu", "qr", "sort", "svd", "triangular_solve"}
+_DWARFS_A_CALL = 1e4
+_WORTH_BLOCKS = 64
+# JAX 0.10 compiles only a tiny loop into one function, so unrolling more than this would slow it.
+_UNROLLED_BYTES = 32
+# Not measured: a kernel launch is put at a quarter of a loop's trip to the host.
+_LAUNCH = ACCELERATOR.turn / 4
+
+
+class Plan(NamedTuple):
+    schedule: str
+    unroll: int = 1
+    expand_products: bool = False
+
+
+def plan_for_cpu(step: AnyJaxpr, length: int) -> Plan:
+    """A loop does half the work of any parallel schedule, and passes over memory once."""
+    expand = find_eqn(step, {"dot_general"}) is not None
+    mostly_calls = find_eqn(step, _LIBRARY_CALLS) and _cost(step) < _DWARFS_A_CALL
+    if mostly_calls and length >= _WORTH_BLOCKS:
+        return Plan("blocked", expand_products=expand)
+    made = [y.aval for eqn in all_eqns(step) for y in eqn.outvars]
+    is_tiny = _bytes([*step.in_avals, *made]) <= _UNROLLED_BYTES
+    return Plan("sequential", 4 if is_tiny else 1, expand)
+
+
+def plan_for_accelerator(step: AnyJaxpr, length: int) -> Plan:
+    """Trades work for fewer launches, as long as the device has work to spare."""
+    work, levels = length * _cost(step), math.ceil(math.log2(length))
+    times = {
+        "hillis_steele": levels * (_LAUNCH + work),
+        "brent_kung": 2 * (levels * _LAUNCH + work),
+        "sequential": length * ACCELERATOR.turn + work,
+    }
+    return Plan(min(times, key=times.__getitem__))
+
+
+def _cost(step: AnyJaxpr) -> float:
+    return estimate_cost(step).total + ACCELERATOR.byte * _bytes(step.in_avals)
+
+
+def _bytes(avals: list) -> int:
+    return sum(aval.size * aval.dtype.itemsize for aval in avals if hasattr(aval, "dtype"))

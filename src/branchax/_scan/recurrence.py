@@ -1,0 +1,190 @@
+"""`linear_recurrence`, as a primitive whose derivatives are recurrences too.
+
+A step adds its value either after applying its gate, or before. Each order is the transpose of
+the other, run in the other direction, so a gradient needs no shifted copy of the gates. Being a
+primitive also defers the choice of schedule until the platform and every `vmap` are known.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike
+
+from branchax import _checks
+from branchax._compat import AnyJaxpr
+from branchax._lanes.varying import vary, varying_axes
+from branchax._scan.associative import check_axis, run_plan
+from branchax._scan.plan import SCHEDULES, Plan, plan_for_accelerator, plan_for_cpu
+from branchax._scan.sequential import Leaves, evenly, trace_step
+
+
+def linear_recurrence(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    initial: ArrayLike | None = None,
+    reverse: bool = False,
+    axis: int = 0,
+    schedule: str = "auto",
+) -> Array:
+    """Returns `h`, where `h[t] = a[t] * h[t - 1] + b[t]`, element by element.
+
+    >>> import jax.numpy as jnp
+    >>> linear_recurrence(0.5, jnp.array([1.0, 0.0, 4.0]), reverse=True)  # Discounted returns.
+    Array([2., 2., 4.], dtype=float32)
+
+    Args:
+        a: The gates. They may be negative, complex or zero; a zero starts afresh.
+        b: The values. `a` and `b` broadcast against each other, along time too.
+        initial: The state before the first step, broadcast to `h` without `axis`. Zero by default.
+        reverse: Run from the end: `h[t] = a[t] * h[t + 1] + b[t]`.
+        axis: The time axis of the broadcast shape.
+        schedule: As in `associative_scan`.
+
+    Returns:
+        An array of the broadcast shape, in the common dtype of `a`, `b` and `initial`.
+    """
+    _checks.check_choice("schedule", schedule, SCHEDULES)
+    a, b, initial = map(jnp.asarray, (a, b, False if initial is None else initial))
+    _check_shapes(a, b, initial, axis)
+    return _recur(a, b, initial, axis, _Form(bool(reverse), gate_first=True, schedule=schedule))
+
+
+class _Form(NamedTuple):
+    reverse: bool
+    gate_first: bool  # Otherwise a step adds its value, emits the sum, and then applies its gate.
+    schedule: str
+
+    @property
+    def start(self) -> int:
+        return -1 if self.reverse else 0
+
+
+def _check_shapes(a: Array, b: Array, initial: Array, axis: int) -> None:
+    shape = _broadcast_shape(a.shape, b.shape)
+    if shape is None:
+        raise ValueError(
+            f"a and b must broadcast together, got shapes {list(a.shape)} and {list(b.shape)}. "
+            f"Axes align from the right: for one gate per row of b, pass a[:, None]."
+        )
+    check_axis(axis, "a * b", shape)
+    state = tuple(size for i, size in enumerate(shape) if i != axis % len(shape))
+    if _broadcast_shape(initial.shape, state) != state:
+        raise ValueError(
+            f"initial must broadcast to {list(state)}, the shape of a * b without axis {axis}; "
+            f"got {list(initial.shape)}."
+        )
+
+
+def _broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    try:
+        return jnp.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+
+@functools.partial(jax.jit, static_argnames=("axis", "form"))
+def _recur(a: Array, b: Array, initial: Array, axis: int, form: _Form) -> Array:
+    dtype, rank = jnp.result_type(a, b, initial), max(a.ndim, b.ndim)
+    a, b = (jnp.moveaxis(lax.broadcast_to_rank(x, rank), axis, 0) for x in (a, b))
+    like_h = a * b  # Only its shape and sharding are used.
+    # The gates are broadcast along time alone: the primitive spreads them over the other axes.
+    a = jnp.broadcast_to(a, (len(like_h), *a.shape[1:]))
+    operands = a, _broadcast_like(b, like_h), _broadcast_like(initial, like_h.sum(0))
+    a, b, initial = (vary(x.astype(dtype), varying_axes(operands)) for x in operands)
+    return jnp.moveaxis(recurrence_p.bind(a, b, initial, form=form) if len(b) else b, 0, axis)
+
+
+def _broadcast_like(x: Array, other: Array) -> Array:
+    return jnp.broadcast_to(x, other.shape, out_sharding=jax.typeof(other).sharding)
+
+
+def _execute(
+    a: Array, b: Array, initial: Array, *, form: _Form, planner: Callable[[AnyJaxpr, int], Plan]
+) -> Array:
+    plan = Plan(form.schedule)
+    if form.schedule == "auto":
+        plan = planner(trace_step(_compose, [a, b]), len(b))
+    if plan.schedule == "sequential":
+        return _loop(a, b, initial, form, evenly(plan.unroll, len(b)))
+    gates = a if form.gate_first else _delayed(a, jnp.ones_like(a[0]), form)
+    values = b.at[form.start].set(gates[form.start] * initial + b[form.start])
+    return run_plan(plan, _compose, form.reverse, [gates, values])[1]
+
+
+def _loop(a: Array, b: Array, initial: Array, form: _Form, unroll: int) -> Array:
+    def turn(state: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        gate, value = row
+        h = (gate * state if form.gate_first else state) + value
+        return h if form.gate_first else gate * h, h
+
+    return lax.scan(turn, initial, (a, b), reverse=form.reverse, unroll=unroll)[1]
+
+
+def _compose(earlier: Leaves, later: Leaves) -> Leaves:
+    """Joins two maps `h -> gate * h + value` into one."""
+    return [later[0] * earlier[0], later[0] * earlier[1] + later[1]]
+
+
+def _delayed(x: Array, first: Array, form: _Form) -> Array:
+    """Returns, for each step, the `x` of the step before it."""
+    return jnp.concatenate([x[1:], first[None]] if form.reverse else [first[None], x[:-1]])
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, form: _Form) -> tuple[Array, Array]:
+    (a, _, initial), (da, db, dinitial) = primals, tangents
+    h = recurrence_p.bind(*primals, form=form)
+    if not isinstance(da, ad.Zero):
+        if form.gate_first:
+            moved = da * _delayed(h, initial, form)
+        else:
+            moved = _delayed(da * h, jnp.zeros_like(initial), form)
+        db = moved if isinstance(db, ad.Zero) else db + moved
+    return h, recurrence_p.bind(a, *map(ad.instantiate_zeros, (db, dinitial)), form=form)
+
+
+def _transpose(cotangent: Any, a: Array, b: Any, initial: Any, *, form: _Form) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * 3
+    backward = _Form(not form.reverse, not form.gate_first, form.schedule)
+    to_b = recurrence_p.bind(a, cotangent, jnp.zeros_like(cotangent[0]), form=backward)
+    to_initial = a[form.start] * to_b[form.start] if form.gate_first else to_b[form.start]
+    pairs = (to_b, b), (to_initial, initial)
+    return [None, *(to_x if ad.is_undefined_primal(x) else None for to_x, x in pairs)]
+
+
+def _batch(args: Sequence[Array], dims: Sequence[Any], *, form: _Form) -> tuple[Array, int]:
+    """The new axis goes just after time, so that a step reads one stretch of memory."""
+    size = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
+    a, b, initial = map(batching.bdim_at_front, args, dims, (1, size, size))
+    return recurrence_p.bind(a.swapaxes(0, 1), b.swapaxes(0, 1), initial, form=form), 1
+
+
+@functools.partial(jax.jit, static_argnames="form")
+def _compiled(*args: Array, form: _Form) -> Array:
+    return recurrence_p.bind(*args, form=form)
+
+
+def _run_eagerly(*args: Array, form: _Form) -> Array:
+    with jax.disable_jit(False):
+        return _compiled(*args, form=form)
+
+
+# Takes gates of [T, ...] in which any other axis may be 1, values of [T, ...], and a state.
+recurrence_p = Primitive("linear_recurrence")
+recurrence_p.def_impl(_run_eagerly)
+recurrence_p.def_abstract_eval(lambda a, b, initial, *, form: b)
+ad.primitive_jvps[recurrence_p] = _jvp
+ad.primitive_transposes[recurrence_p] = _transpose
+batching.primitive_batchers[recurrence_p] = _batch
+for _platform, _planner in (("cpu", plan_for_cpu), (None, plan_for_accelerator)):
+    _lowering = mlir.lower_fun(
+        functools.partial(_execute, planner=_planner), multiple_results=False
+    )
+    mlir.register_lowering(recurrence_p, _lowering, platform=_platform)

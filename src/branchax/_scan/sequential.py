@@ -1,0 +1,140 @@
+"""The sequential schedule: one loop that copies neither its input nor its output.
+
+An operator comes with no identity, so `lax.scan` would have to start from the first element, run
+on a copy of the others, and join the results in another copy. For a cheap operator these copies
+take longer than the scan. Our loop indexes into the arrays instead. JAX would differentiate that
+in quadratic time, so it has a rule of its own.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from branchax._compat import AnyJaxpr, split_consts
+from branchax._lanes.branch import fill, pick
+
+Leaves = list[Array]  # Each has the scanned axis first.
+Combine = Callable[[Leaves, Leaves], Leaves]
+_Tangents = list[Any]  # None stands for zero.
+
+
+def sequential(combine: Combine, xs: Leaves, reverse: bool = False, unroll: int = 1) -> Leaves:
+    """n - 1 steps, on one element each."""
+    if len(xs[0]) < 2:
+        return xs
+    step, consts = split_consts(trace_step(combine, xs))
+    return _sweep(step, reverse, unroll, consts, xs)[0]
+
+
+def trace_step(combine: Combine, xs: Leaves) -> AnyJaxpr:
+    """Traces the operator on one pair of elements."""
+    one = [aval.update(shape=(1, *aval.shape[1:])) for aval in map(jax.typeof, xs)]
+    return jax.make_jaxpr(combine)(one, one)
+
+
+def evenly(unroll: int, num_turns: int) -> int:
+    """Returns an unroll factor that leaves no turns over, for which XLA would copy whole arrays."""
+    return math.gcd(unroll, num_turns)
+
+
+def _read(xs: Leaves, index: Any) -> Leaves:
+    return [lax.dynamic_index_in_dim(x, index, allow_negative_indices=False) for x in xs]
+
+
+def _write(xs: Leaves, index: Any, rows: Leaves) -> Leaves:
+    return [
+        lax.dynamic_update_slice_in_dim(x, row, index, 0, allow_negative_indices=False)
+        for x, row in zip(xs, rows)
+    ]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _sweep(
+    step: AnyJaxpr, reverse: bool, unroll: int, consts: Leaves, xs: Leaves
+) -> tuple[Leaves, Leaves]:
+    """Returns the scan, and each step's left operand, which XLA drops if no derivative reads it."""
+    last = len(xs[0]) - 1
+
+    def place(count: Any) -> Any:
+        return last - count if reverse else count
+
+    def turn(count: Array, state: tuple[Leaves, Leaves, Leaves]) -> tuple[Leaves, Leaves, Leaves]:
+        left, ys, lefts = state
+        y = jax.core.eval_jaxpr(step, [], *consts, *left, *_read(xs, place(count)))
+        return y, _write(ys, place(count), y), _write(lefts, place(count), left)
+
+    first = _read(xs, place(0))
+    start = _write([jnp.zeros_like(x) for x in xs], place(0), first)
+    _, ys, lefts = lax.fori_loop(1, last + 1, turn, (first, start, start), unroll=unroll)
+    return ys, lefts
+
+
+@functools.partial(_sweep.defjvp, symbolic_zeros=True)
+def _sweep_jvp(
+    step: AnyJaxpr, reverse: bool, unroll: int, primals: Any, tangents: Any
+) -> tuple[Any, Any]:
+    consts, xs = primals
+    dconsts, dxs = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
+    length = len(xs[0])
+    ys, lefts = _sweep(step, reverse, evenly(unroll, length - 1), consts, xs)
+    first, second = (length - 1, length - 2) if reverse else (0, 1)
+    second_x = _read(xs, second)
+
+    # Without the checkpoint, a gradient would store a second copy of the operands.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def turn(dleft: _Tangents, row: Any) -> tuple[_Tangents, tuple[_Tangents, _Tangents]]:
+        is_first, (left, x, dx) = row[0], jax.tree.map(lambda leaf: leaf[None], row[1:])
+        # The first turn's result is discarded, yet must be finite: give it the second's operands.
+        x = [lax.select(is_first, *pair) for pair in zip(second_x, x)]
+        dy = _push_forward(step, [*consts, *left, *x], [*dconsts, *dleft, *dx])
+        dy = [_select(is_first, *pair) for pair in zip(dx, dy)]
+        return dy, jax.tree.map(lambda leaf: leaf[0], (dy, dleft))
+
+    rows = (jnp.arange(length) == first, lefts, xs, dxs)
+    carry = _zero_carry(turn, rows)
+    _, moved = lax.scan(turn, carry, rows, reverse=reverse, unroll=evenly(unroll, length))
+    return (ys, lefts), tuple([_or_zero(*pair) for pair in zip(ds, ys)] for ds in moved)
+
+
+def _push_forward(jaxpr: AnyJaxpr, primals: Sequence[Array], tangents: _Tangents) -> _Tangents:
+    """A JVP in which zeros stay symbolic, so that none meets an infinite slope."""
+    perturbed = [tangent is not None for tangent in tangents]
+
+    def moved_outputs(*values: Array) -> _Tangents:
+        outputs = jax.core.eval_jaxpr(jaxpr, [], *fill(perturbed, values, primals))
+        return [y if _is_moving(y) else None for y in outputs]
+
+    return jax.jvp(moved_outputs, pick(perturbed, primals), pick(perturbed, tangents))[1]
+
+
+def _is_moving(y: Any) -> bool:
+    is_inexact = jnp.issubdtype(y.dtype, jnp.inexact)
+    return is_inexact and isinstance(y, ad.JVPTracer) and not isinstance(y.tangent, ad.Zero)
+
+
+def _zero_carry(turn: Callable[..., Any], rows: Any) -> _Tangents:
+    """Returns zeros for the leaves that a tangent reaches after any number of turns."""
+    row = jax.tree.map(lambda leaf: leaf[0], rows)
+    _, _, xs, carry = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[:1]), rows)
+    while True:
+        reached, _ = jax.eval_shape(turn, carry, row)
+        if len(jax.tree.leaves(reached)) == len(jax.tree.leaves(carry)):
+            return carry
+        carry = [None if dy is None else jnp.zeros_like(x) for dy, x in zip(reached, xs)]
+
+
+def _select(is_first: Array, dx: Array | None, dy: Array | None) -> Array | None:
+    if dx is None and dy is None:
+        return None
+    return jnp.where(is_first, 0 if dx is None else dx, 0 if dy is None else dy)
+
+
+def _or_zero(tangent: Array | None, primal: Array) -> Any:
+    return SymbolicZero(jax.typeof(primal).to_tangent_aval()) if tangent is None else tangent
