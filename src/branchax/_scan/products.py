@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from branchax._lanes.jaxprs import rewrite
+from branchax._compat import AnyJaxpr
+from branchax._lanes.jaxprs import map_eqns, map_jaxprs
 from branchax._scan.sequential import Combine, Leaves
 
 _MOST_MULTIPLICATIONS = 8**3
@@ -21,15 +22,20 @@ _MOST_MULTIPLICATIONS = 8**3
 
 def expand_small_products(combine: Combine) -> Combine:
     def expanded(left: Leaves, right: Leaves) -> Leaves:
-        jaxpr = rewrite(jax.make_jaxpr(combine)(left, right), _expand)
+        jaxpr = _expand_all(jax.make_jaxpr(combine)(left, right))
         return jaxpr_as_fun(jaxpr)(*left, *right)
 
     return expanded
 
 
+def _expand_all(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    return map_eqns(_expand, jaxpr)
+
+
 def _expand(eqn: JaxprEqn) -> JaxprEqn:
     if eqn.primitive.name != "dot_general" or not _is_small(eqn):
-        return eqn
+        params = map_jaxprs(_expand_all, eqn.params)
+        return eqn if params is eqn.params else eqn.replace(params=params)
     product = functools.partial(_multiply_and_sum, eqn.params["dimension_numbers"])
     (call,) = jax.make_jaxpr(jax.jit(product))(*(x.aval for x in eqn.invars)).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
