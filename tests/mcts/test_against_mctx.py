@@ -7,6 +7,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import mctx
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from tests.mcts.toys import POLICIES, Toy, assert_same_output
 from tests.support import assert_close, integers
 
 each_policy = pytest.mark.parametrize("policy", POLICIES)
+PER_ACTION = np.linspace(1, 4, 18, dtype=np.float32)
 
 
 def test_every_name_has_the_same_signature():
@@ -90,6 +92,7 @@ def test_deep_trees():
     ("policy", "name", "keywords", "options"),
     [
         ("muzero", "by_min_max", {"min_value": -3, "max_value": 3}, {"temperature": 0.0}),
+        ("muzero", "by_min_max", {"min_value": -3, "max_value": PER_ACTION}, {}),
         ("muzero", "completed_by_mix_value", {"value_scale": 0.02}, {"pb_c_base": 5.0}),
         ("stochastic", "by_min_max", {"min_value": -3, "max_value": 3}, {"temperature": 0.3}),
         ("gumbel", "by_parent_and_siblings", {"epsilon": 2.0}, {"gumbel_scale": 0.0}),
@@ -163,7 +166,9 @@ class Positional(Toy):
 
 @each_policy
 def test_models_get_the_same_keys_and_positions(policy):
-    Positional().check(policy)
+    # An integer 0, which mctx refuses, turns the root noise off and leaves the other keys alone.
+    off = {} if policy == "gumbel" else {"dirichlet_fraction": 0.0}
+    Positional().check(policy, dict.fromkeys(off, 0), **off)
 
 
 class Structured(Toy):
@@ -217,8 +222,9 @@ def test_a_python_loop_outside_jit():
         return functools.reduce(lambda c, i: body(i, c), range(lower, upper), carry)
 
     toy = Toy()
-    actual = toy.call(mcts, "gumbel", *toy.inputs(), 2, loop_fn=python_loop)
-    assert_same_output(actual, toy.run(mctx, "gumbel", num_simulations=2))
+    with jax.debug_nans():  # Outside jit, this checks what is stored too.
+        actual = toy.call(mcts, "stochastic", *toy.inputs(), 2, loop_fn=python_loop)
+    assert_same_output(actual, toy.run(mctx, "stochastic", num_simulations=2))
 
 
 def test_mctx_records_and_functions_as_input():

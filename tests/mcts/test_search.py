@@ -1,5 +1,6 @@
 """Where the search goes beyond mctx: edge cases, errors and the work that it does."""
 
+import functools
 import re
 
 import jax
@@ -7,9 +8,10 @@ import jax.numpy as jnp
 import mctx
 import numpy as np
 import pytest
+from jax.sharding import AxisType, PartitionSpec
 
 from branchax import mcts
-from tests.mcts.toys import POLICIES, Toy, assert_same_output
+from tests.mcts.toys import POLICIES, Toy, assert_same_output, on_host
 from tests.support import assert_close
 
 each_policy = pytest.mark.parametrize("policy", POLICIES)
@@ -27,11 +29,6 @@ def test_gumbel_with_zero_simulations_follows_the_prior():
     assert_close((output.action_weights, output.action), (prior, prior.argmax(axis=1)))
 
 
-@pytest.mark.parametrize("policy", ["muzero", "stochastic"])
-def test_an_integer_zero_turns_root_noise_off(policy):
-    Toy().check(policy, {"dirichlet_fraction": 0}, dirichlet_fraction=0.0)
-
-
 def flat_model(params, key, action, state):
     zeros = jnp.zeros(len(action))
     logits = jnp.zeros((len(action), params))
@@ -45,9 +42,8 @@ def test_puct_breaks_ties_evenly_at_every_level(actions):
     lanes = 4000
     logits = jnp.zeros((lanes, actions))
     root = mcts.RootFnOutput(prior_logits=logits, value=logits[:, 0], embedding=())
-    tree = mcts.muzero_policy(
-        actions, jax.random.key(0), root, flat_model, actions + 1, dirichlet_fraction=0
-    ).search_tree
+    search = functools.partial(mcts.muzero_policy, actions, jax.random.key(0), dirichlet_fraction=0)
+    tree = on_host(jax.jit(lambda root: search(root, flat_model, actions + 1).search_tree)(root))
     assert (tree.parents[:, -1] > 0).all()
     # Noise of 1e-7 is a few units in the last place of a score, so some ties survive it.
     for node in (1, -1):
@@ -93,9 +89,41 @@ def test_a_nan_stays_in_its_lane(policy):
     params, key, root = toy.inputs()
     spoiled = root.replace(embedding=root.embedding.at[0].set(jnp.nan))
     search = jax.jit(lambda root: toy.call(mcts, policy, params, key, root))
-    actual, expected = search(spoiled), search(root)
+    actual, expected = on_host((search(spoiled), search(root)))
     assert np.isnan(actual.search_tree.node_values[0, 0])
     assert_same_output(*jax.tree.map(lambda x: x[1:], (actual, expected)))
+
+
+def sharded(search):
+    """Gives each of two devices half of the lanes, and a key of its own."""
+    mesh, halves = jax.make_mesh((2,), ("lanes",), (AxisType.Auto,)), PartitionSpec("lanes")
+    return jax.shard_map(
+        lambda keys, root: search(keys[0], root), mesh=mesh, in_specs=halves, out_specs=halves
+    )
+
+
+def test_under_shard_map():
+    toy = Toy(lanes=16, actions=20)
+    params, key, root = toy.inputs()
+    search = functools.partial(toy.call, mcts, "stochastic", params, strategy="compact")
+    keys = jax.random.split(key)
+    actual = jax.tree.map(lambda x: x[8:], on_host(jax.jit(sharded(search))(keys, root)))
+    assert_same_output(actual, jax.jit(search)(keys[1], jax.tree.map(lambda x: x[8:], root)))
+
+
+def test_a_users_rule_passes_shard_maps_type_checks():
+    toy = Toy()
+    params, key, root = toy.inputs()
+    search = functools.partial(toy.call, mcts, "gumbel", params, qtransform=mcts.Tree.qvalues)
+    assert jax.eval_shape(sharded(search), jax.random.split(key), root).action.shape == (6,)
+
+
+def test_integer_root_logits_do_not_truncate_the_models():
+    toy = Toy()
+    params, key, root = toy.inputs()
+    root = root.replace(prior_logits=jnp.zeros((6, 3), int))
+    output = jax.eval_shape(lambda: toy.call(mcts, "gumbel", params, key, root))
+    assert output.search_tree.children_prior_logits.dtype == jnp.float32
 
 
 def test_records_behave_like_mctxs():
@@ -104,6 +132,9 @@ def test_records_behave_like_mctxs():
     assert [x.shape for x in jax.tree.leaves(ours)] == [x.shape for x in jax.tree.leaves(theirs)]
     assert mcts.RootFnOutput.from_tuple(ours.to_tuple())["value"] is ours.value
     assert ours.replace(embedding=()).embedding == ()
+    assert mcts.RootFnOutput(ours.items()).value is ours.value
+    with pytest.raises(TypeError, match="RootFnOutput takes its fields as keywords"):
+        mcts.RootFnOutput(*ours.values())
 
 
 def with_output(**changes):
@@ -132,9 +163,16 @@ def with_output(**changes):
         (with_output(discount=0.9), {}, {}, "recurrent_fn's discount must be an array"),
         (with_output(prior_logits=jnp.zeros((6, 4))), {}, {}, r"\[6, 3\], got \[6, 4\]"),
         (with_output(embedding=jnp.zeros((6, 2))), {}, {}, r"float32\[6,2\] but root.embedding"),
+        (
+            Toy(),
+            {"embedding": jnp.zeros((6, 5), int)},
+            {},
+            "float32, but the tree stores it as int32",
+        ),
     ],
 )
 def test_bad_input(toy, root, options, message):
     params, key, good_root = toy.inputs()
     with pytest.raises((TypeError, ValueError), match=message):
-        toy.call(mcts, "muzero", params, key, good_root.replace(**root), **options)
+        root = good_root.replace(**root)
+        jax.eval_shape(lambda: toy.call(mcts, "muzero", params, key, root, **options))

@@ -99,5 +99,6 @@ def test_visits_follow_the_probabilities_of_outcomes():
         return mcts.ChanceRecurrentFnOutput(action_logits=zero[:, None], **fields), ()
 
     root = mcts.RootFnOutput(prior_logits=jnp.zeros((1, 1)), value=jnp.zeros(1), embedding=())
-    output = mcts.stochastic_muzero_policy((), jax.random.key(0), root, decide, draw, 500)
-    np.testing.assert_allclose(output.search_tree.summary().qvalues, [[7.0]], atol=0.1)
+    search = jax.jit(lambda key: mcts.stochastic_muzero_policy((), key, root, decide, draw, 500))
+    summary = search(jax.random.key(0)).search_tree.summary()
+    np.testing.assert_allclose(summary.qvalues, [[7.0]], atol=0.1)

@@ -88,16 +88,26 @@ class Toy:
 def assert_same_output(actual, expected):
     actual, expected = (
         output.replace(search_tree=without_unused_embeddings(output.search_tree))
-        for output in (actual, expected)
+        for output in on_host((actual, expected))
     )
     assert_close(actual, expected, tolerance=1e-3)
+
+
+def on_host(tree):
+    """Indexing a NumPy array compiles nothing."""
+
+    def leaf_on_host(x):
+        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(x) if is_key else x)
+
+    return jax.tree.map(leaf_on_host, tree)
 
 
 def without_unused_embeddings(tree):
     stored = tree.embeddings
     if not hasattr(stored, "is_decision_node"):
         return tree
-    is_state, is_used = np.asarray(stored.is_decision_node), np.asarray(tree.node_visits) > 0
+    is_state, is_used = stored.is_decision_node, tree.node_visits > 0
     states = jax.tree.map(lambda x: x[is_state], stored.state_embedding)
     afterstates = jax.tree.map(lambda x: x[is_used & ~is_state], stored.afterstate_embedding)
     return tree.replace(embeddings=(states, afterstates, is_state))

@@ -15,7 +15,7 @@ Boards = Int[Array, "B 16"]
 # For each action, the cells in the order that makes it a slide to the left.
 _VIEWS = np.stack([np.rot90(np.arange(16).reshape(4, 4), turns).ravel() for turns in range(4)])
 _VIEWS_UNDONE = np.argsort(_VIEWS, axis=1)
-_SPAWN_LOGITS = np.log([[0.9], [0.1]]).astype(np.float32)
+_SPAWN_LOGITS = np.log([[[0.9], [0.1]]]).astype(np.float32)
 # Finite, so that a softmax is defined on a full board too.
 IMPOSSIBLE = -1e9
 
@@ -48,7 +48,8 @@ def spawn_logits(afterstates: Boards) -> Float[Array, "B 32"]:
 
 def spawn(afterstates: Boards, outcomes: Int[Array, "B"]) -> Boards:
     is_four, cell = jnp.divmod(outcomes[:, None], 16)
-    return jnp.where(jnp.arange(16) == cell, 1 + is_four.astype(afterstates.dtype), afterstates)
+    tiles = 1 + is_four.astype(afterstates.dtype)
+    return jnp.where(jnp.arange(16)[None] == cell, tiles, afterstates)
 
 
 def spawn_at_random(key: Array, afterstates: Boards) -> Boards:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from branchax._lanes.loops import largest
 from branchax._lanes.rows import put_rows, take_rows
 from branchax.mcts.choices import STRIDE
-from branchax.mcts.forest import Edges, Forest
+from branchax.mcts.forest import Edges, Forest, varying_like
 
 _Climb = tuple[Array, Array, Array, Forest, Array]
 
@@ -40,16 +40,16 @@ def back_up(
             value = take_rows(forest.reward, row) + take_rows(forest.discount, row) * value
             row = take_rows(forest.parent, row)
         rows, returns = map(jnp.stack, zip(*path))
-        levels = depth - climbed - jnp.arange(STRIDE, dtype=jnp.int32)[:, None]
-        forest = _count_visits(forest, rows, returns, levels == depth, levels >= 0)
-        slots = (
-            jnp.where(levels % num_kinds == 0, starts[0], starts[-1]) + (levels - 1) // num_kinds
-        )
+        levels = depth[None] - climbed - jnp.arange(STRIDE, dtype=jnp.int32)[:, None]
+        forest = _count_visits(forest, rows, returns, levels == depth[None], levels >= 0)
+        first_slots = jnp.where(levels % num_kinds == 0, starts[:1], starts[-1:])
+        slots = first_slots + (levels - 1) // num_kinds
         queue = put_rows(queue, jnp.where(levels > 0, slots, len(queue)), rows)
         return climbed + STRIDE, row, value, forest, queue
 
     deepest = largest(depth)
-    start = jnp.int32(0), leaves, values.astype(forest.value.dtype), forest, queue
+    leaves, values = varying_like((leaves, values.astype(forest.value.dtype)), forest.value)
+    start = jnp.int32(0), leaves, values, forest, queue
     *_, forest, queue = lax.while_loop(lambda climb: climb[0] <= deepest, turn, start)
     return forest, queue, jnp.pad(ends[:, -1], (1, 0))
 

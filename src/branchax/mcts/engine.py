@@ -19,7 +19,7 @@ from branchax.mcts.choices import (
     likeliest_actions,
     renew_choices,
 )
-from branchax.mcts.forest import Forest, Leaf
+from branchax.mcts.forest import Forest, Leaf, varying_like
 from branchax.mcts.model import DeterministicModel, Model, checked_root
 from branchax.mcts.records import LoopFn, RecurrentFn, RootFnOutput
 from branchax.mcts.selection import CHANCE_RULE, node_rule
@@ -133,9 +133,9 @@ def run_search(
     )
     engine = _Engine(model, key, selection_fns, _depth_limit(max_depth, num_simulations))
     state = engine.start(key, forest)
-    return (
-        loop_fn(0, num_simulations, engine.simulate, (key, state))[1] if num_simulations else state
-    )
+    if num_simulations == 0:
+        return state  # The tables have no room for a simulation, so it cannot even be traced.
+    return loop_fn(0, num_simulations, engine.simulate, (key, state))[1]
 
 
 class _Engine:
@@ -160,7 +160,8 @@ class _Engine:
             forest = forest.replace(edges=forest.edges_below(num_rows))
         elif self._interior_rule.follows_prior and self._model.widths[0] > 4 * SHORTLIST:
             forest = forest.replace(shortlist=jnp.zeros((num_rows, SHORTLIST), jnp.int32))
-        pending = self._find_leaf(key, forest, None)
+        forest = varying_like(forest, (forest, key, self._limit))
+        pending = varying_like(self._find_leaf(key, forest, None), forest)
         return SearchState(forest, empty_queue(forest), pending, self._model.show)
 
     def simulate(self, index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:

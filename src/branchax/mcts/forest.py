@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from branchax._lanes.rows import put_rows, take_rows
+from branchax._lanes.varying import vary, varying_axes
 from branchax.mcts.node import Node
 from branchax.mcts.records import Record, RootFnOutput
 from branchax.mcts.tree import Tree
@@ -229,7 +230,11 @@ class Forest(Record):
             nodes = table[:num_rows].reshape(num_nodes, self.num_lanes, *table.shape[1:])
             return nodes.swapaxes(0, 1)
 
-        edges = self.edges_below(num_rows)
+        edges, logits = self.edges_below(num_rows), self.fans[0].logits
+        if len(self.fans) > 1:
+            # An afterstate has no actions. Stored like this, its priors would be NaN.
+            is_afterstate = (self.action >= 0) & (self.action < logits.shape[1])
+            logits = jnp.where(is_afterstate[:, None], -jnp.inf, logits)
         return Tree(
             node_visits=by_lane(self.visits),
             raw_values=by_lane(self.raw_value),
@@ -237,7 +242,7 @@ class Forest(Record):
             parents=by_lane(jnp.where(self.action < 0, -1, self.parent // self.num_lanes)),
             action_from_parent=by_lane(self.action),
             children_index=by_lane(self.fans[0].children),
-            children_prior_logits=by_lane(self.fans[0].logits),
+            children_prior_logits=by_lane(logits),
             children_visits=by_lane(edges.visits),
             children_rewards=by_lane(edges.rewards),
             children_discounts=by_lane(edges.discounts),
@@ -246,6 +251,12 @@ class Forest(Record):
             root_invalid_actions=self.invalid_actions,
             extra_data=self.extra_data,
         )
+
+
+def varying_like(carry: Any, source: Any) -> Any:
+    """Under `jax.shard_map`, a loop's carry must start out as varying as it will become."""
+    axes = varying_axes(jax.tree.leaves(source))
+    return jax.tree.map(lambda leaf: vary(leaf, axes), carry)
 
 
 def _take_cells(table: Array, rows: Array, columns: Array) -> Array:

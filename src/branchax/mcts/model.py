@@ -65,8 +65,9 @@ def checked_root(root: Any, invalid_actions: Any) -> RootFnOutput:
     _checks.check_lanes("root.embedding", root.embedding, num_lanes)
     if invalid_actions is not None:
         _checks.check_shape("invalid_actions", invalid_actions, [num_lanes, num_actions])
-    fields = {"prior_logits": root.prior_logits, "value": root.value, "embedding": root.embedding}
-    return jax.tree.map(jnp.asarray, RootFnOutput(**fields))
+    logits = jnp.asarray(root.prior_logits, jnp.result_type(root.prior_logits, float))
+    checked = RootFnOutput(prior_logits=logits, value=root.value, embedding=root.embedding)
+    return jax.tree.map(jnp.asarray, checked)
 
 
 def checked_step(
@@ -90,4 +91,21 @@ def checked_step(
     _checks.check_lanes(f"{name}'s embedding", embedding, num_lanes)
     if like is not ...:
         _checks.check_alike(f"{name}'s embedding", embedding, "root.embedding", like, dtypes=False)
+        _check_storable(f"{name}'s embedding", embedding, like)
     return {field: getattr(output, field) for field in shapes}, embedding
+
+
+def _check_storable(name: str, embedding: Any, like: Any) -> None:
+    """The tree stores the root's dtypes. They may round an embedding, but not truncate it."""
+    for (path, leaf), stored in zip(_checks.named_leaves(name, embedding), jax.tree.leaves(like)):
+        if _generality(leaf.dtype) > _generality(stored.dtype):
+            raise TypeError(
+                f"{path} is {leaf.dtype}, but the tree stores it as {stored.dtype}, the dtype "
+                f"that it has in root.embedding. Cast one of them."
+            )
+
+
+def _generality(dtype: Any) -> int:
+    """Ranks booleans, integers, reals and complex numbers, in that order."""
+    kinds = jnp.number, jnp.inexact, jnp.complexfloating
+    return sum(jnp.issubdtype(dtype, kind) for kind in kinds)

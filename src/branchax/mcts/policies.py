@@ -193,7 +193,7 @@ def _noisy_root(key: Array, root: Any, invalid_actions: Any, fraction: Any, alph
     root = checked_root(root, invalid_actions)
     num_lanes, num_actions = root.prior_logits.shape
     if isinstance(fraction, (int, float)) and fraction == 0:
-        noise = jnp.zeros(num_actions, float)  # Spares compiling and running a rejection sampler.
+        noise = jnp.zeros((), float)  # Spares compiling and running a rejection sampler.
     else:
         noise = jax.random.dirichlet(key, jnp.full(num_actions, alpha), (num_lanes,))
     priors = (1 - fraction) * jax.nn.softmax(root.prior_logits) + fraction * noise

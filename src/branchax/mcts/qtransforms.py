@@ -95,7 +95,7 @@ _TWINS: dict[Any, Callable[..., Array]] = {
 }
 
 
-def node_qtransform(qtransform: Any) -> Callable[[Node], Array] | None:
+def node_qtransform(qtransform: Any) -> functools.partial[Array] | None:
     """Returns a built-in qtransform as a function of the node alone, and None for any other."""
     match = match_built_in(qtransform, _TWINS, num_args=2)
     return None if match is None else functools.partial(match[0], **match[1])

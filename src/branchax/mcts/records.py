@@ -1,12 +1,25 @@
 """What a model returns and what a policy returns. `B` is the number of lanes, `A` of actions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, dataclass_transform
 
 import jax
 from jax import Array
 from jaxtyping import Bool, Float
+
+
+def _taking_a_mapping(init: Callable[..., None]) -> Any:
+    """Adds `dict`'s positional argument, through which dm-tree and the like rebuild a mapping."""
+
+    @functools.wraps(init)
+    def wrapped(self: Any, *mapping: Any, **fields: Any) -> None:
+        if len(mapping) > 1:
+            raise TypeError(f"{type(self).__name__} takes its fields as keywords.")
+        init(self, **dict(*mapping, **fields))
+
+    return wrapped
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -17,6 +30,7 @@ class Record(Mapping[str, Any]):
         super().__init_subclass__()
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         jax.tree_util.register_dataclass(cls, sorted(cls._names()), [])
+        cls.__init__ = _taking_a_mapping(cls.__init__)  # type: ignore[method-assign]
 
     @classmethod
     def _names(cls) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -162,8 +163,13 @@ def node_rule(selection_fn: Any, *, at_root: bool) -> NodeRule | None:
     if qtransform is None:
         return None
     choose = functools.partial(twin, **settings)
-    follows_prior = twin is _puct and all(
+    follows_prior = twin is _puct and _puct_follows_prior({**settings, **qtransform.keywords})
+    return NodeRule(lambda node, context: choose(node, qtransform(node), context), follows_prior)
+
+
+def _puct_follows_prior(settings: dict[str, Any]) -> bool:
+    """It does if no setting differs between actions, and a prior is known to count in favour."""
+    return all(np.ndim(setting) == 0 for setting in settings.values()) and all(
         not isinstance(constant, jax.core.Tracer) and float(constant) >= 0
         for constant in (settings["pb_c_init"], settings["pb_c_base"])
     )
-    return NodeRule(lambda node, context: choose(node, qtransform(node), context), follows_prior)

@@ -111,7 +111,7 @@ class StochasticModel:
 
     def _decide(self, key: Array, action: Array, slots: list[Array]) -> Expansion:
         output, afterstate = self._call_decision_fn(key, action, self._storage.state(slots))
-        logits = jnp.full((len(action), self.widths[0]), -jnp.inf), output["chance_logits"]
+        logits = jnp.zeros((len(action), self.widths[0])), output["chance_logits"]
         value = output["afterstate_value"]
         stored = self._storage.from_afterstate(afterstate, len(action))
         return self._expansion(jnp.zeros_like(value), jnp.ones_like(value), value, logits, stored)

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from branchax import _checks
 from branchax._lanes.rows import take_rows
-from branchax.mcts.forest import Forest, Leaf
+from branchax.mcts.forest import Forest, Leaf, varying_like
 from branchax.mcts.tree import InteriorActionSelectionFn, RootActionSelectionFn, Tree
 
 _Walk = tuple[Array, Leaf]
@@ -39,7 +39,8 @@ def ask_at_every_level(
 
         key, choice_key = jax.random.split(key)
         action = _action("root", root_fn(choice_key, tree, jnp.int32(Tree.ROOT_INDEX)))
-        return lax.while_loop(can_go_on, descend, (key, Leaf(lane, action, jnp.ones_like(lane))))[1]
+        top = varying_like(Leaf(lane, action, jnp.ones_like(lane)), forest.visits)
+        return lax.while_loop(can_go_on, descend, (key, top))[1]
 
     return jax.vmap(walk)(jax.random.split(key, forest.num_lanes), trees, forest.roots)
 
