@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pgx
 
+from branchax.agents import Games, play_2048, player_2048
 from branchax.agents import game_2048 as game
-from branchax.agents import play_2048, player_2048
 from tests.support import integers
 
 
@@ -52,7 +52,8 @@ def test_games_are_played_out_legally_while_the_batch_shrinks(monkeypatch):
 
 
 def test_the_memory_estimate_covers_the_search():
-    games = next(play_2048(num_games=300, num_simulations=1))
+    zeros = np.zeros(300, np.int32)
+    games = Games(np.zeros((300, 16), np.int8), zeros, zeros, zeros > 0)
     move = player_2048._move.lower(jax.random.key(0), games, 200).compile()
     used = move.memory_analysis().temp_size_in_bytes
     assert used < player_2048.bytes_needed(300, 200) < 3 * used

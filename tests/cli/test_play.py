@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from branchax.agents import Games
-from branchax.cli import main
+from branchax.cli import main, memory
 from branchax.cli import play as play_module
 
 QUICK = ["play", "2048", "--games", "4", "--simulations", "8"]
@@ -54,12 +54,12 @@ def test_ctrl_c_prints_what_has_finished(capsys, monkeypatch, finished, flags, e
     [
         ([], "COMMAND"),
         (["play", "chess"], "'chess'"),
-        ([*QUICK, "--games", "0"], "--games: expected a whole number of at least 1, got '0'"),
+        ([*QUICK, "--games", "0"], "--games: expected a whole number from 1 to"),
         ([*QUICK, "--simulations", "1e3"], "--simulations"),
         ([*QUICK, "--seed", "-1"], "from 0 to 4294967295"),
         ([*QUICK, "--fast"], "--fast"),
-        ([*QUICK, "--games", "9" * 400], "is free"),
-        ([*QUICK, "--simulations", "9" * 12], "Lower --games or --simulations"),
+        ([*QUICK, "--games", "9" * 5000], "--games: expected a whole number"),
+        ([*QUICK, "--simulations", "9" * 9], "Lower --games or --simulations"),
     ],
 )
 def test_a_bad_request_gets_one_line(capsys, argv, cause):
@@ -68,3 +68,13 @@ def test_a_bad_request_gets_one_line(capsys, argv, cause):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert cause in err
+
+
+def test_a_containers_limit_counts(capsys, monkeypatch, tmp_path):
+    files = [tmp_path / name for name in ("absent", "unlimited", "limited")]
+    files[1].write_text("max\n")
+    files[2].write_text("1000000\n")
+    monkeypatch.setattr(memory, "_LIMIT_FILES", files)
+    with pytest.raises(SystemExit, match="2"):
+        main(QUICK)
+    assert "but 0 MB is free" in capsys.readouterr().err

@@ -4,10 +4,9 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-import psutil
-
 import branchax
 from branchax.agents.player_2048 import bytes_needed
+from branchax.cli.memory import free_bytes
 from branchax.cli.play import play
 
 
@@ -19,7 +18,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _build_parser()
     args = parser.parse_args(argv)
-    needed, free = bytes_needed(args.games, args.simulations), psutil.virtual_memory().available
+    needed, free = bytes_needed(args.games, args.simulations), free_bytes()
     if needed > free:
         parser.error(
             f"{args.games:,} games at {args.simulations:,} simulations need about "
@@ -36,22 +35,23 @@ def _build_parser() -> _Parser:
     summary = "play a batch of games by tree search"
     add = commands.add_parser("play", help=summary, description=summary).add_argument
     add("game", choices=["2048"])
-    for flag, default, low, high, meaning in [
-        ("--games", 32, 1, None, "games to play side by side"),
-        ("--simulations", 50, 1, None, "simulations for each move"),
-        ("--seed", 0, 0, 2**32 - 1, "the same seed plays the same games"),
+    for flag, default, low, meaning in [
+        ("--games", 32, 1, "games to play side by side"),
+        ("--simulations", 50, 1, "simulations for each move"),
+        ("--seed", 0, 0, "the same seed plays the same games"),
     ]:
-        number = _whole_number(low, high)
+        number = _whole_number(low, 2**32 - 1)
         add(flag, type=number, default=default, metavar="N", help=f"{meaning} (default {default})")
     add("--json", action="store_true", help='print only {"scores": [...]}')
     return parser
 
 
-def _whole_number(low: int, high: int | None) -> Callable[[str], int]:
+def _whole_number(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if text.isdecimal() and low <= int(text) and (high is None or int(text) <= high):
+        if text.isdecimal() and low <= float(text) <= high:  # `int` refuses very long numbers.
             return int(text)
-        allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
-        raise argparse.ArgumentTypeError(f"expected a whole number {allowed}, got {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number from {low} to {high}, got {text!r}"
+        )
 
     return parse
