@@ -50,6 +50,7 @@ INDEPENDENT = {
     "sorting": lambda x, ids: jnp.sort(x).cumsum(1) + jnp.argsort(x) + lax.top_k(x, 1)[0],
     "shapes": lambda x, ids: jnp.roll(jnp.pad(jnp.stack([x, x[..., ::-1]], 1), 0), 1, axis=2),
     "scan": counted_loop,
+    "passed through": lambda x, ids: lax.optimization_barrier((jax.device_put(x), ids))[0],
     "attention": lambda x, ids: jax.nn.dot_product_attention(*[x.reshape(-1, 4, 2, 3)] * 3),
     "flax dense": flax_model(nn.Sequential([nn.Dense(5), nn.LayerNorm(), nn.silu, nn.RMSNorm()])),
     "flax conv": flax_model(

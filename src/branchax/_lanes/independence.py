@@ -22,6 +22,7 @@ from branchax._lanes.switch import BatchFunction
 
 _CALLS = {"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 _CONTROL_FLOW = {"cond", "scan", "while"}
+_PASS_THROUGH = {"device_put", "optimization_barrier"}  # Output `i` is operand `i`.
 _SHAPE_PARAMS = {"limit_indices", "new_sizes", "shape", "slice_sizes"}
 _MIXES = "mixes lanes"
 
@@ -130,6 +131,8 @@ class _Comparison:
             return _Comparison(*self._sizes).jaxprs(body, twin_body, strides, eqn)
         if name == "note":
             return []
+        if name in _PASS_THROUGH:
+            return strides
         if eqn.effects:
             raise _Unproved(eqn, "has a side effect")
 
