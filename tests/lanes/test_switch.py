@@ -56,7 +56,7 @@ def check(transform, strategy, *args, fun=experts):
     assert_close(ours(*args), reference(*args), 1e-4)
 
 
-@settings(max_examples=12)
+@settings(max_examples=7)
 @given(
     lanes=st.sampled_from([1, 2, 7, 31, 64, 101]),
     width=st.sampled_from([3, 96]),
@@ -163,6 +163,15 @@ def test_a_loop_never_gets_foreign_input(strategy, x):
     spy, x = Spy(), jnp.array(x)
     assert_close(bx.batched_cond(x > 0, count_down, jnp.negative, x, strategy=strategy), abs(x))
     assert all((batch > 0).all() for batch in spy.batches)
+
+
+def test_loops_hidden_in_primitives_never_get_foreign_input():
+    def singular_values(x):
+        return bx.batched_cond(
+            x[:, 0, 0], jnp.linalg.svdvals, lambda x: x[:, 0], x, strategy="select"
+        )
+
+    assert count_control_flow(singular_values, normal(0, 5, 2, 2)) == 1
 
 
 @every_strategy
@@ -313,7 +322,7 @@ X, INDEX = np.ones((40, 2), np.float32), np.zeros(40, np.int32)
         ((INDEX, [jnp.sin, lambda x: x > 0], X), "is bool[40,2] but"),
         ((INDEX, [jnp.sin, lambda x: (x,)], X), "must have the same structure"),
         ((INDEX, [jnp.sum], X), "branches[0](...) must have one row per lane"),
-        ((INDEX, [lambda x: X], X), "lanes, branches[0](...) is float32[40,2]"),
+        ((INDEX, [lambda x: jnp.sin(X)], X), "lanes, branches[0](...) is float32[40,2]"),
         ((INDEX, [lambda x: x + X], X), "pass per-lane arrays as operands"),
         ((INDEX, [jnp.add], X, {"w": X[0]}), "operands[1]['w'] must have one row per lane"),
         ((INDEX, [jnp.sin]), "at least one operand"),

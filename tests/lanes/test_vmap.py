@@ -10,41 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import branchax as bx
+from tests.lanes.programs import W, X, both, branchy, check, compact, loopy, over_x, total
 from tests.support import assert_close, integers, normal, stablehlo
-
-compact = functools.partial(bx.vmap, strategy="compact")
-X, W = normal(0, 19, 3), normal(1, 3, 3) / 2
-
-
-def branchy(w, x):
-    index = (x[0] > 0) + 1 * (x[1] > 0)
-    return lax.switch(index, [lambda: jnp.tanh(x @ w), lambda: x * w[0], lambda: w[1]])
-
-
-def loopy(w, x):
-    def turn(state):
-        return state[0] + 1, jnp.sin(state[1] @ w) + x
-
-    return lax.while_loop(lambda state: state[0] < 6 * x[0], turn, (0, jnp.ones_like(x)))[1]
-
-
-def both(w, x):
-    return loopy(w, branchy(w, x))
-
-
-def check(program, *args):
-    """`program` takes a vmap, then the arguments. Ours must compact something, and agree."""
-    ours = functools.partial(program, compact)
-    assert any(step.compacted for step in bx.explain(ours, *args))
-    assert_close(jax.jit(ours)(*args), jax.jit(functools.partial(program, jax.vmap))(*args), 1e-4)
-
-
-def over_x(fun):
-    return lambda vmap, w, x: vmap(fun, (None, 0))(w, x)
 
 
 def test_signature_is_jaxs():
@@ -113,10 +82,6 @@ def test_reaches_inside(name):
     check(program, W, X)
 
 
-def total(fun):
-    return lambda *args: jnp.sum(jnp.sin(fun(*args)))
-
-
 COMPOSITIONS = {
     "grad of vmap": lambda vmap, w, x: jax.grad(total(vmap(branchy, (None, 0))), (0, 1))(w, x),
     "vmap of grad": over_x(jax.grad(total(branchy), (0, 1))),
@@ -154,44 +119,6 @@ def test_no_nan_from_the_other_branch():
         lambda w, x: lax.cond(x > 0, lambda: jnp.sqrt(x) * w, lambda: x * w * w), (None, 0)
     )
     assert jax.grad(lambda w: fun(w, jnp.array([4.0, -3.0])).sum())(1.0) == 2 - 6
-
-
-def scaled_by(closed_over, slope=0.5):
-    @jax.custom_vjp
-    def scale(x):
-        return x * closed_over
-
-    scale.defvjp(lambda x: (scale(x), None), lambda _, g: (g * slope,))
-    return scale
-
-
-def test_a_custom_vjp_that_closes_over_a_value_in_a_branch():
-    def per_lane(w, x):
-        return lax.cond(x[0] > 0, lambda: scaled_by(jnp.sin(x @ w))(x), lambda: x)
-
-    check(over_x(per_lane), W, X)
-
-
-@pytest.mark.parametrize("order", ["grad of vmap", "vmap of grad"])
-def test_derivatives_of_a_custom_vjp_that_closes_over_a_traced_value(order):
-    def gradient(vmap, w, x):
-        scale = scaled_by(jnp.cos(w[0]), jnp.sin(w[0]))
-
-        def fun(w, x):
-            return lax.cond(x[0] > 0, lambda: scale(jnp.sqrt(x[0]) * w[1]), lambda: x @ w)
-
-        if order == "grad of vmap":
-            return jax.grad(total(vmap(fun, (None, 0))))(w, x)
-        return vmap(jax.grad(total(fun)), (None, 0))(w, x)
-
-    assert_close(*(jax.jit(gradient, static_argnums=0)(v, W, X) for v in (compact, jax.vmap)), 1e-4)
-
-
-def test_a_custom_vjp_that_closes_over_a_lanes_value_outside_a_branch():
-    def fun(w, x):
-        return scaled_by(jnp.cos(x))(branchy(w, x))
-
-    check(lambda vmap, w, x: jax.grad(total(vmap(fun, (None, 0))))(w, x), W, X)
 
 
 def test_python_control_flow_on_unmapped_values():
@@ -340,52 +267,24 @@ def test_programs_that_differ_only_in_a_constant_are_not_confused():
         assert np.asarray(scaled(factor)[0]).tobytes() == np.float32(np.ones(3) * factor).tobytes()
 
 
-def mesh_of(kind):
-    return jax.make_mesh((2,), ("lanes",), (kind,))
+def test_an_eagerly_transformed_loop_compiles_once(caplog):
+    parts = (lambda x: x[0] < 2), jnp.exp
+    fun = jax.vmap(compact(lambda x: lax.while_loop(*parts, x)))
+    fun(X[None])
+    x = -X[None]
+    with jax.log_compiles():
+        fun(x)
+    assert "Compiling" not in caplog.text
 
 
-def collectives_in(fun, *args):
-    text = jax.jit(fun).lower(*args).compile().as_text()
-    return re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)\(", text)
+def test_a_loop_that_carries_nothing():
+    assert compact(lambda x: lax.while_loop(lambda _: x[0] > 9, lambda _: (), ()))(X) == ()
 
 
-def test_under_shard_map():
-    def sharded(vmap, fun):
-        def padded(w, x):  # Stock JAX wants each branch's result to vary as the others do.
-            return fun(lax.pcast(w, "lanes", to="varying"), x)
-
-        specs = {"in_specs": (P(), P("lanes")), "out_specs": P("lanes")}
-        return jax.shard_map(vmap(padded, (None, 0)), mesh=mesh_of(AxisType.Auto), **specs)
-
-    def fun(w, x):
-        turn = lambda h: h + jnp.abs(branchy(w, h)) + 0.1  # noqa: E731
-        return lax.while_loop(lambda h: h[0] < 2, turn, x)
-
-    x = normal(0, 40, 3)
-    check(lambda vmap, w, x: sharded(vmap, fun)(w, x), W, x)
-    check(lambda vmap, w, x: jax.grad(total(sharded(vmap, branchy)))(w, x), W, x)
-    assert not collectives_in(sharded(compact, fun), W, x)
-
-
-def test_replicated_weights_in_a_branch_under_shard_map():
-    def fun(w, x):
-        return lax.cond(x[0] > 0, lambda: jnp.tanh(x @ w), lambda: x)
-
-    specs = {"in_specs": (P(), P("lanes")), "out_specs": P("lanes")}
-    sharded = jax.shard_map(compact(fun, (None, 0)), mesh=mesh_of(AxisType.Auto), **specs)
-    gradients = (jax.grad(total(f), (0, 1)) for f in (sharded, jax.vmap(fun, (None, 0))))
-    assert_close(*(jax.jit(gradient)(W, normal(0, 40, 3)) for gradient in gradients), 1e-4)
-
-
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_a_batch_sharded_another_way_gains_no_collectives(kind):
-    def fun(x):
-        return lax.cond(x[0] > 0, jnp.sin, jnp.cos, x)
-
-    x = jax.device_put(normal(0, 40, 3), NamedSharding(mesh_of(kind), P("lanes")))
-    assert_close(jax.jit(compact(fun))(x), jax.vmap(fun)(x))
-    assert not collectives_in(compact(fun), x)
-    assert not collectives_in(lambda x: bx.batched_cond(x[:, 0] > 0, jnp.sin, jnp.cos, x), x)
+def test_under_strict_promotion_rules():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        fun = compact(lambda w, x: lax.cond(x[0] > 0, lambda: x @ w, lambda: x), (None, 0))
+        jax.jit(jax.grad(total(fun))).lower(W, X)
 
 
 def test_bad_arguments():

@@ -80,6 +80,19 @@ def test_a_collective_in_a_backward_pass():
     assert_close(gradient(functools.partial(bx.vmap, strategy="compact")), gradient(jax.vmap))
 
 
+def test_symbolic_shapes():
+    def fun(x):
+        return lax.while_loop(lambda x: x[0] < 2, jnp.exp, lax.cond(x[0] > 0, jnp.sin, jnp.cos, x))
+
+    x = normal(0, 5, 3)
+    for shape in ("lanes, 3", "5, width"):
+        spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), x.dtype)
+        exported = jax.export.export(jax.jit(bx.vmap(fun, strategy="compact")))(spec)
+        assert_close(exported.call(x), jax.vmap(fun)(x))
+        with pytest.raises(TypeError, match="need fixed shapes"):
+            jax.eval_shape(lambda x: bx.batched_cond(x[:, 0], jnp.sin, jnp.cos, x), spec)
+
+
 def test_a_branch_inside_one_that_is_left_is_still_compacted():
     fun = in_branch(lambda x: lax.psum(in_branch(jnp.sin)(x - 1), "lanes"))
     ours = bx.vmap(fun, axis_name="lanes", strategy="compact")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad
 
 from branchax._compat import AnyJaxpr
@@ -44,9 +44,11 @@ class Trace:
     size: int
     positions: tuple[int, ...]
     jaxpr: AnyJaxpr
+    present: tuple[bool, ...] = ()  # If some outputs are known to be zero: which ones are not.
 
-    def __call__(self, *args: Array) -> list[Array]:
-        return call_in_shard(self.jaxpr, [args[i] for i in self.positions], varying_axes(args))
+    def __call__(self, *args: Array) -> list[Any]:
+        outputs = call_in_shard(self.jaxpr, [args[i] for i in self.positions], varying_axes(args))
+        return fill(self.present, outputs) if self.present else outputs
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Traced:
             x if axis is None else x.reshape(size // trace.size, trace.size, *x.shape[1:])
             for x, axis in zip(args, axes)
         ]
-        return [y.reshape(size, *y.shape[2:]) for y in jax.vmap(trace, axes)(*stacked)]
+        return jax.tree.map(lambda y: lax.collapse(y, 0, 2), jax.vmap(trace, axes)(*stacked))
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,9 @@ class Mapped:
 
 
 @dataclass(frozen=True)
-class _Derived:
+class Derived:
+    """A branch that is made from another."""
+
     inner: Branch
 
     @property
@@ -98,7 +102,7 @@ class _Derived:
 
 
 @dataclass(frozen=True)
-class Tangent(_Derived):
+class Tangent(Derived):
     """Maps the inner branch's arguments, and tangents of those `perturbed`, to output tangents."""
 
     perturbed: tuple[bool, ...]
@@ -118,7 +122,7 @@ class Tangent(_Derived):
 
 
 @dataclass(frozen=True)
-class Transposed(_Derived):
+class Transposed(Derived):
     """The transpose of a branch that is linear in some arguments.
 
     Takes the other arguments, then cotangents of the outputs marked `seeded`.
@@ -144,7 +148,7 @@ class Transposed(_Derived):
 
 
 @dataclass(frozen=True)
-class Stacked(_Derived):
+class Stacked(Derived):
     """The inner branch, vmapped over an axis that all of a lane's copies share a branch along."""
 
     in_axes: tuple[int | None, ...]

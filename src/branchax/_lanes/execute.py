@@ -12,9 +12,9 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from branchax._compat import AnyJaxpr
 from branchax._lanes.branch import Branch, Role, resized
-from branchax._lanes.jaxprs import FOREIGN_CALLS, find_eqn
+from branchax._lanes.jaxprs import FOREIGN_CALLS, OPEN_ENDED, find_eqn
 from branchax._lanes.plan import Machine, Plan, plan_branch
-from branchax._lanes.rows import group_lanes, put_rows, take_rows, where_rows
+from branchax._lanes.rows import group_lanes, put_rows, repeat_row, take_rows, where_rows
 from branchax._lanes.varying import axes_of, keep_sums_local, vary
 
 # The outputs so far. None stands for zeros that no branch has touched.
@@ -78,7 +78,7 @@ def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> lis
     for k in on_all_lanes:
         outputs = run.on_all_lanes(switch.branches[k], index == k, outputs, k == on_all_lanes[0])
     if compacted := [k for k, sizes in enumerate(plans) if sizes]:
-        order, bounds = group_lanes(index == jnp.array(compacted, jnp.int32)[:, None])
+        order, bounds = group_lanes(index[None] == jnp.array(compacted, jnp.int32)[:, None])
         for group, k in enumerate(compacted):
             start, stop = bounds[group], bounds[group + 1]
             for size, smaller in zip(plans[k], [*plans[k][1:], 0]):
@@ -88,15 +88,6 @@ def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> lis
                     switch.branches[k], size, order, (start, last, stop), outputs
                 )
     return [_or_zeros(out, aval) for out, aval in zip(outputs, switch.out_avals)]
-
-
-def execute_in_line(index: Array, *args: Array, switch: Switch) -> list[Array]:
-    """Runs every branch on all lanes, in straight code that JAX can go on to differentiate."""
-    run = _InlineRun(switch, args)
-    outputs: Outputs = [None] * len(switch.out_avals)
-    for k, branch in enumerate(switch.branches):
-        outputs = run.on_all_lanes(branch, index == k, outputs, first=k == 0)
-    return list(map(_or_zeros, outputs, switch.out_avals))
 
 
 class _Run:
@@ -121,7 +112,7 @@ class _Run:
 
     def _dense_results(self, branch: Branch, own: Array) -> Outputs:
         jaxpr, shapes = self.switch.trace(branch, len(own), self.avals)
-        if jaxpr.effects or find_eqn(jaxpr, FOREIGN_CALLS | {"while"}):
+        if jaxpr.effects or find_eqn(jaxpr, FOREIGN_CALLS | OPEN_ENDED):
             # With no lane of its own to copy, the branch must not run at all.
             nothing = self._buffers([None] * len(shapes), shapes)
             return lax.cond(own.any(), lambda: self._with_stand_ins(branch, own), lambda: nothing)
@@ -132,7 +123,9 @@ class _Run:
 
     def _with_stand_ins(self, branch: Branch, own: Array) -> Outputs:
         stand_in = jnp.argmax(own)
-        return self._call(branch, own, lambda x: where_rows(own, x, x[stand_in]))
+        return self._call(
+            branch, own, lambda x: where_rows(own, x, repeat_row(x, stand_in, len(x)))
+        )
 
     def in_chunks(
         self, branch: Branch, size: int, order: Array, span: tuple[Array, ...], outputs: Outputs
@@ -181,15 +174,11 @@ class _Run:
         ]
 
 
-class _InlineRun(_Run):
-    def _dense_results(self, branch: Branch, own: Array) -> Outputs:
-        """Selects away the inputs of a branch with no lane, and so its NaNs when transposed."""
-        args = [lax.select(own.any(), x, jnp.zeros_like(x)) for x in self.args]
-        return _Run(self.switch, args)._with_stand_ins(branch, own)
-
-
 def _or_zeros(value: Any, aval: Any) -> Array:
-    return vary(jnp.zeros(aval.shape, aval.dtype), axes_of(aval)) if value is None else value
+    if value is not None:
+        return value
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    return vary(jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding), axes_of(aval))
 
 
 def _add(total: Any, value: Array) -> Array:

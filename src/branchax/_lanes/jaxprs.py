@@ -1,6 +1,6 @@
 """Tracing, walking and rewriting jaxprs without knowing their primitives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,10 @@ COLLECTIVES = frozenset(
     | {"ppermute", "psum", "psum_invariant", "ragged_all_to_all", "reduce_scatter"}
 )
 FOREIGN_CALLS = frozenset({"ffi_call", "pallas_call", "pure_callback"})
+# These turn until their input satisfies them, so they may never end on input not meant for them.
+OPEN_ENDED = frozenset(
+    {"while", "ode_solve", "random_gamma", "igamma", "igammac", "eig", "eigh", "schur", "svd"}
+)
 
 # Source lines are to be those of our callers.
 source_info_util.register_exclusion(str(Path(__file__).parent.parent))
@@ -42,6 +46,11 @@ def all_eqns(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
 def find_eqn(jaxpr: AnyJaxpr, names: frozenset[str] | set[str]) -> JaxprEqn | None:
     """Returns the first equation, at any depth, whose primitive has one of these names."""
     return next((eqn for eqn in all_eqns(jaxpr) if eqn.primitive.name in names), None)
+
+
+def has_symbolic_shape(avals: Iterable[Any]) -> bool:
+    shapes = (getattr(aval, "shape", ()) for aval in avals)
+    return any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
 
 
 def holds_tracers(jaxpr: AnyJaxpr) -> bool:

@@ -13,12 +13,14 @@ from branchax._lanes.jaxprs import find_eqn
 from branchax._lanes.notes import Step, note
 from branchax._lanes.obstacles import find_obstacle
 from branchax._lanes.plan import machine_for, plan_loop
-from branchax._lanes.shrink import LockstepLoop, Loop, MaskedLoop, run_shrinking
+from branchax._lanes.shrink import LockstepLoop, MaskedLoop, run_shrinking
 from branchax._lanes.twins import Site
 
 
 def batch_while(site: Site) -> Any:
     cond, body = site.params["cond_jaxpr"], site.params["body_jaxpr"]
+    if not body.out_avals:
+        return site.leave_to_jax("it carries nothing")
     batched, carry_dims = _as_jax_batches_it(site)
     in_lockstep = batched.params["cond_jaxpr"].out_avals[0].shape == cond.out_avals[0].shape
     if in_lockstep and not (_is_equinox_loop(cond, body) and carry_dims[1] is not None):
@@ -34,13 +36,14 @@ def batch_while(site: Site) -> Any:
     machine = machine_for(jax.default_backend())
     stages = plan_loop(site.num_lanes, cost, site.options.strategy, machine)
     mapped = [dim is not None for dim in (*site.dims[: -len(carry_dims)], *carry_dims)]
-    loop: Loop = (LockstepLoop if in_lockstep else MaskedLoop)(site.params, mapped)
+    kind = LockstepLoop if in_lockstep else MaskedLoop
+    loop = kind(cond, body, site.params["cond_nconsts"], tuple(mapped))
     if len(stages) == 1 and not loop.spares_copies:
         return site.leave_to_jax("a turn costs too little to gain from fewer lanes")
 
     action = f"sheds finished lanes, in batches of {', '.join(str(stage.size) for stage in stages)}"
     note(Step("while", site.num_lanes, True, action, f"a turn costs about {duration(cost)}"))
-    run = functools.partial(run_shrinking, loop, stages, site.options)
+    run = functools.partial(run_shrinking, loop, tuple(stages), site.options)
     outputs = call_compiled(run, *site.lanes_first(mapped))
     return outputs, [None if dim is None else 0 for dim in carry_dims]
 

@@ -9,7 +9,13 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from branchax._compat import AnyJaxpr, in_plain_primitives
 from branchax._lanes.axis_rules import AXIS_RULES
-from branchax._lanes.jaxprs import COLLECTIVES, holds_tracers, inner_jaxprs, source_line
+from branchax._lanes.jaxprs import (
+    COLLECTIVES,
+    has_symbolic_shape,
+    holds_tracers,
+    inner_jaxprs,
+    source_line,
+)
 from branchax._lanes.twins import Site
 from branchax._lanes.varying import spans_devices
 
@@ -24,7 +30,8 @@ _KNOWN = {
     ),
     *AXIS_RULES,
     *("empty", "platform_index", "stage", "symmetric_product"),
-    *("batched_switch", "largest", "linear_recurrence", "note", "relabel_varying"),
+    *("batched_switch", "largest", "linear_recurrence", "nested", "note", "ode_solve"),
+    "relabel_varying",
 } - _ACROSS_LANES
 
 # Equinox's ways to look across the batch, and the check that raises its errors.
@@ -37,15 +44,15 @@ def find_obstacle(
     site: Site, jaxprs: Iterable[AnyJaxpr], trust_equinox: bool = False
 ) -> str | None:
     """Returns why a site must take JAX's own rule, if it must."""
-    if not isinstance(site.num_lanes, int) or site.num_lanes == 0:
-        return "the batch is empty or of symbolic size"
+    if has_symbolic_shape(map(jax.typeof, site.args)) or site.num_lanes == 0:
+        return "the batch is empty, or a shape is symbolic"
     if site.axis_data.spmd_name or spans_devices(site.args):
         return "the batch may be sharded; under shard_map, each shard would compact its own lanes"
     for jaxpr in jaxprs:
         if holds_tracers(jaxpr):
             return "a custom derivative rule closes over a traced value"
         for eqn in _eqns_to_check(in_plain_primitives(jaxpr), trust_equinox):
-            if problem := _problem(eqn, site.options.has_named_axis):
+            if problem := _problem(eqn, site):
                 place = f" at {line}" if (line := source_line(eqn)) else ""
                 return f"`{eqn.primitive.name}`{place} {problem}"
     return None
@@ -63,7 +70,7 @@ def _eqns_to_check(jaxpr: AnyJaxpr, trust_equinox: bool) -> Iterator[JaxprEqn]:
             yield eqn
 
 
-def _problem(eqn: Any, has_named_axis: bool) -> str | None:
+def _problem(eqn: Any, site: Site) -> str | None:
     name = eqn.primitive.name
     if name in COLLECTIVES:
         return "is a collective"
@@ -75,11 +82,18 @@ def _problem(eqn: Any, has_named_axis: bool) -> str | None:
         return "is Equinox's, and looks across the batch (see equinox_loops=True)"
     if name not in _KNOWN:
         return "is not known to keep lanes apart"
-    if name == "custom_vjp_call" and has_named_axis:
-        return "may use the named axis in its backward pass"
+    if has_symbolic_shape(var.aval for var in eqn.outvars):
+        return "has a symbolic shape"
+    if name == "custom_vjp_call" and _backward_pass_has_axes(site):
+        return "may use a named axis in its backward pass"
     if name.startswith("random_") and not all(map(_has_own_stream, (*eqn.invars, *eqn.outvars))):
         return "uses keys whose numbers depend on the batch"
     return None
+
+
+def _backward_pass_has_axes(site: Site) -> bool:
+    has_axes = site.options.has_named_axis or jax.sharding.get_abstract_mesh().manual_axes
+    return bool(has_axes) and site.stock is lax.cond_p  # A loop has no backward pass.
 
 
 def _has_own_stream(atom: Any) -> bool:

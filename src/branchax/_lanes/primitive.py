@@ -16,10 +16,17 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from branchax._compat import AnyJaxpr
 from branchax._lanes.branch import Role, Stacked, Tangent, Transposed, fill, pick, resized
+from branchax._lanes.custom_rules import (
+    CUSTOM_BACKWARD,
+    PaddingGuarded,
+    Primal,
+    with_closures_passed,
+)
 from branchax._lanes.eager import call_compiled
-from branchax._lanes.execute import Switch, execute, execute_in_line
-from branchax._lanes.jaxprs import holds_tracers
+from branchax._lanes.execute import Switch, execute
+from branchax._lanes.jaxprs import COLLECTIVES, find_eqn, holds_tracers, source_line
 from branchax._lanes.plan import ACCELERATOR, CPU
 
 switch_p = Primitive("batched_switch")
@@ -37,9 +44,9 @@ def _run_eagerly(*args: Array, switch: Switch) -> list[Array]:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, switch: Switch) -> tuple[Any, Any]:
-    outputs = switch_p.bind(*primals, switch=switch)
     (index, *args), (_, *tangents) = primals, tangents
     perturbed = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
+    outputs = _primal_outputs(switch, perturbed, index, *args)
     operands = [*args, *pick(perturbed, tangents)]
 
     def differentiated(wanted: tuple[bool, ...]) -> Switch:
@@ -58,12 +65,37 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, switch: Switch) -> 
     return outputs, fill(moved, moving, [ad.Zero(a.to_tangent_aval()) for a in switch.out_avals])
 
 
+def _primal_outputs(
+    switch: Switch, perturbed: tuple[bool, ...], index: Array, *args: Array
+) -> list[Array]:
+    branches = tuple(
+        Primal(branch, perturbed, bool(find_eqn(jaxpr, {"custom_vjp_call"})))
+        if find_eqn(jaxpr, {"custom_jvp_call", "custom_vjp_call"})
+        else branch
+        for branch, jaxpr in zip(switch.branches, _jaxprs(switch, index, args))
+    )
+    return _bind_derivative(replace(switch, branches=branches), index, *args)
+
+
 def _bind_derivative(switch: Switch, index: Array, *args: Array) -> list[Array]:
-    """A custom rule that closes over a tracer must run now: it would be gone when compiling."""
-    avals = [jax.typeof(x) for x in args]
-    if any(holds_tracers(switch.trace(branch, len(index), avals)[0]) for branch in switch.branches):
-        return execute_in_line(index, *args, switch=switch)
-    return switch_p.bind(index, *args, switch=switch)
+    """Binds a switch whose branches may now hold code from custom rules, not seen before."""
+    jaxprs = _jaxprs(switch, index, args)
+    for jaxpr in jaxprs:
+        # The sums of replicated weights' gradients are taken after the switch.
+        if eqn := find_eqn(jaxpr, COLLECTIVES - {"psum_invariant"}):
+            raise ValueError(
+                f"A derivative rule calls {eqn.primitive.name} at {source_line(eqn)}, but its "
+                f"branch runs a different number of times on each device. Call it outside."
+            )
+    if any(map(holds_tracers, jaxprs)):
+        switch, args = with_closures_passed(switch, index, args)
+    effects = frozenset().union(*(jaxpr.effects for jaxpr in jaxprs))
+    return switch_p.bind(index, *args, switch=replace(switch, effects=effects))
+
+
+def _jaxprs(switch: Switch, index: Array, args: Sequence[Any]) -> list[AnyJaxpr]:
+    avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in args]
+    return [switch.trace(branch, len(index), avals)[0] for branch in switch.branches]
 
 
 def _nonzero_outputs(switch: Switch, index: Array, args: Sequence[Any]) -> tuple[bool, ...]:
@@ -91,8 +123,20 @@ def _transpose(cotangents: Sequence[Any], index: Array, *args: Any, switch: Swit
         out_roles=roles,
         out_avals=avals,
     )
-    results = _bind_derivative(transposed, index, *pick(fixed, args), *pick(seeded, cotangents))
-    return [None, *fill(linear, results)]
+    operands = [*pick(fixed, args), *pick(seeded, cotangents)]
+    custom = [bool(find_eqn(jaxpr, CUSTOM_BACKWARD)) for jaxpr in _jaxprs(switch, index, args)]
+    if any(custom) and Role.SHARED in roles:
+        transposed = _with_padding_guarded(transposed, custom)
+        operands.append(jnp.ones_like(index, bool))  # Padding turns it to False.
+    return [None, *fill(linear, _bind_derivative(transposed, index, *operands))]
+
+
+def _with_padding_guarded(switch: Switch, custom: Sequence[bool]) -> Switch:
+    branches = tuple(
+        PaddingGuarded(branch, switch.in_roles, switch.out_roles, is_custom)
+        for branch, is_custom in zip(switch.branches, custom)
+    )
+    return replace(switch, branches=branches, in_roles=(*switch.in_roles, Role.COTANGENT))
 
 
 def _batch(args: Sequence[Array], dims: Sequence[Any], *, switch: Switch) -> tuple[Any, Any]:

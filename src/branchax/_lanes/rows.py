@@ -16,6 +16,15 @@ def put_rows(table: Array, rows: Array, values: Array) -> Array:
     return table.at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
 
+def repeat_row(table: Array, row: Array, size: int) -> Array:
+    """Returns `size` copies of `table[row]`, sharded as the table is."""
+    shape, sharding = (size, *table.shape[1:]), jax.typeof(table).sharding
+    if not any(sharding.spec):
+        return jnp.broadcast_to(table[row], shape)
+    values = table.at[row[None]].get(out_sharding=sharding.update(spec=(None, *sharding.spec[1:])))
+    return jnp.broadcast_to(values, shape, out_sharding=sharding)
+
+
 def where_rows(mask: Bool[Array, "B"], on_true: Array, on_false: Array) -> Array:
     shape = jnp.broadcast_shapes(jnp.shape(on_true), jnp.shape(on_false))
     return jnp.where(lax.broadcast_in_dim(mask, shape, (0,)), on_true, on_false)

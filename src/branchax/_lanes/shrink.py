@@ -4,8 +4,10 @@ A smaller batch is filled up with finished lanes, whose state is frozen as under
 loop's body meets no input that it would not meet there.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,30 +17,35 @@ from jax.extend.core import Literal, jaxpr_as_fun
 
 from branchax._compat import AnyJaxpr, split_consts
 from branchax._lanes.branch import fill, pick
-from branchax._lanes.jaxprs import find_eqn, inner_jaxprs
+from branchax._lanes.jaxprs import OPEN_ENDED, find_eqn, inner_jaxprs
 from branchax._lanes.loops import largest
 from branchax._lanes.plan import Stage
 from branchax._lanes.rows import group_lanes, put_rows, take_rows, where_rows
 from branchax._lanes.twins import Options, with_twins
+from branchax._lanes.varying import relabel
 
 _LARGE_CARRY_BYTES = 512
-# These turn until their input satisfies them.
-_OPEN_ENDED = {"while", "random_gamma", "igamma", "igammac", "eig", "eigh", "schur", "svd"}
 
 Arrays = list[Array]
 State = tuple[Arrays, Array]  # The carry, and which lanes are live.
 
 
+@dataclass(frozen=True)
 class Loop:
     """A `while`, whose arguments are its constants and then its carry."""
 
-    spares_copies = False
+    cond: AnyJaxpr
+    body: AnyJaxpr
+    num_cond_consts: int
+    mapped: tuple[bool, ...]
 
-    def __init__(self, params: dict[str, Any], mapped: list[bool]) -> None:
-        self._cond, self._body = params["cond_jaxpr"], params["body_jaxpr"]
-        self._num_cond_consts = params["cond_nconsts"]
-        self.num_consts = params["cond_nconsts"] + params["body_nconsts"]
-        self.mapped = mapped
+    @property
+    def num_consts(self) -> int:
+        return len(self.mapped) - len(self.body.out_avals)
+
+    @property
+    def spares_copies(self) -> bool:
+        return False
 
     def run(
         self, consts: Arrays, carry: Arrays, floor: int, stride: int, options: Options
@@ -60,8 +67,8 @@ class Loop:
             )
 
         return (
-            batched(self._cond, slice(self._num_cond_consts), cond_axis),
-            batched(self._body, slice(self._num_cond_consts, self.num_consts), carry_axes),
+            batched(self.cond, slice(self.num_cond_consts), cond_axis),
+            batched(self.body, slice(self.num_cond_consts, self.num_consts), carry_axes),
         )
 
 
@@ -73,7 +80,7 @@ class LockstepLoop(Loop):
     ) -> State:
         cond, body = self._functions(consts, options, cond_axis=None)
         carry = lax.while_loop(lambda c: cond(c)[0] & _exceeds(c[1], floor), body, carry)
-        return carry, carry[1]
+        return carry, _as_mask(carry[1])
 
 
 class MaskedLoop(Loop):
@@ -83,15 +90,21 @@ class MaskedLoop(Loop):
     row is set aside when the lane finishes.
     """
 
-    def __init__(self, params: dict[str, Any], mapped: list[bool]) -> None:
-        super().__init__(params, mapped)
-        self._unmasked = _safe_to_leave_unmasked(self._cond, self._body)
-        self.spares_copies = any(self._unmasked)
+    @functools.cached_property
+    def _unmasked(self) -> list[bool]:
+        return _safe_to_leave_unmasked(self.cond, self.body)
+
+    @property
+    def spares_copies(self) -> bool:
+        return any(self._unmasked)
 
     def run(
         self, consts: Arrays, carry: Arrays, floor: int, stride: int, options: Options
     ) -> State:
         cond, body = self._functions(consts, options, cond_axis=0)
+
+        def is_live(carry: Arrays) -> Array:
+            return _as_mask(cond(carry)[0])
 
         def turn(state: State) -> State:
             old, live = state
@@ -99,15 +112,15 @@ class MaskedLoop(Loop):
                 value if unmasked else _where_live(live, value, before)
                 for value, before, unmasked in zip(body(old), old, self._unmasked)
             ]
-            return new, (live & cond(new)[0] if self.spares_copies else cond(new)[0])
+            return new, (live & is_live(new) if self.spares_copies else is_live(new))
 
-        state = carry, cond(carry)[0]
+        state = carry, is_live(carry)
         if self.spares_copies:
             return self._setting_rows_aside(turn, state, floor)
 
         def turns(state: State) -> State:
             # An idle turn is harmless, unless it holds a loop that could meet a final state.
-            if stride == 1 or any(find_eqn(j, _OPEN_ENDED) for j in (self._cond, self._body)):
+            if stride == 1 or any(find_eqn(j, OPEN_ENDED) for j in (self.cond, self.body)):
                 return turn(state)
             return lax.fori_loop(0, stride, lambda _, state: turn(state), state)
 
@@ -131,6 +144,7 @@ class MaskedLoop(Loop):
         return fill(self._unmasked, large, carry), live
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def run_shrinking(loop: Loop, stages: Sequence[Stage], options: Options, *args: Array) -> Arrays:
     """Runs a loop until its live lanes fit the next stage, then runs that."""
     consts, carry = list(args[: loop.num_consts]), list(args[loop.num_consts :])
@@ -146,6 +160,11 @@ def run_shrinking(loop: Loop, stages: Sequence[Stage], options: Options, *args: 
         put_rows(old, kept, new) if mapped else new
         for old, new, mapped in zip(carry, rest, loop.mapped[loop.num_consts :])
     ]
+
+
+def _as_mask(live: Array) -> Array:
+    """Types a mask as the same in all shards, so that what it selects or gathers keeps its type."""
+    return relabel(live, frozenset())
 
 
 def _exceeds(live: Array, floor: int) -> Array:
@@ -192,7 +211,7 @@ def _feeds_a_loop(jaxpr: AnyJaxpr, position: int) -> bool:
     for eqn in jaxpr.eqns:
         if any(not isinstance(atom, Literal) and atom in reached for atom in eqn.invars):
             name, inner = eqn.primitive.name, inner_jaxprs(eqn)
-            if name in _OPEN_ENDED or any(find_eqn(each, _OPEN_ENDED) for each in inner):
+            if name in OPEN_ENDED or any(find_eqn(each, OPEN_ENDED) for each in inner):
                 return True
             reached.update(eqn.outvars)
     return False

@@ -11,11 +11,19 @@ from jax.typing import ArrayLike
 from branchax import _checks
 from branchax._compat import AnyJaxpr, split_consts
 from branchax._lanes.branch import Role, Trace, Traced, resized
+from branchax._lanes.custom_rules import CUSTOM_BACKWARD
 from branchax._lanes.execute import Switch
-from branchax._lanes.jaxprs import COLLECTIVES, find_eqn, source_line
+from branchax._lanes.jaxprs import COLLECTIVES, find_eqn, has_symbolic_shape, source_line
 from branchax._lanes.plan import CPU, STRATEGIES, Machine, plan_branch
 from branchax._lanes.primitive import switch_p
-from branchax._lanes.varying import axes_of, spans_devices, vary, varying_axes, with_axes
+from branchax._lanes.varying import (
+    axes_of,
+    has_explicit_mesh,
+    spans_devices,
+    vary,
+    varying_axes,
+    with_axes,
+)
 
 
 def batched_switch(
@@ -137,8 +145,12 @@ def _switch(
     _checks.check_choice("strategy", strategy, STRATEGIES)
     if not jax.tree.leaves(operands):
         raise ValueError("Pass at least one operand: its rows tell a branch how many lanes it has.")
+    arrays = [index, *jax.tree.leaves(operands)]
+    if has_symbolic_shape(arrays):
+        raise TypeError("Chunk sizes need fixed shapes, got symbolic ones. Use vmap of lax.switch.")
     _checks.check_lanes("operands", operands, len(index))
-    if strategy == "auto" and spans_devices([index, *jax.tree.leaves(operands)]):
+    is_explicit = has_explicit_mesh(arrays)
+    if is_explicit or (strategy == "auto" and spans_devices(arrays)):
         strategy = "select"  # Grouping lanes would move them between devices.
     # An empty batch is traced as one lane, to learn the outputs' shapes.
     size = max(len(index), 1)
@@ -150,6 +162,8 @@ def _switch(
     for function in functions:
         for size in function.chunk_sizes(len(functions), strategy):
             function.trace_at(size)
+        if len(index) > 2 and not is_explicit and find_eqn(function.jaxpr, CUSTOM_BACKWARD):
+            function.trace_at(2)  # For `PaddingGuarded` to probe cheaply.
     return bind_switch("batched_switch", index, functions, operands, strategy)
 
 

@@ -31,14 +31,24 @@ def varying_axes(values: Iterable[Any]) -> Axes:
 
 
 def spans_devices(values: Iterable[Any]) -> bool:
-    """Whether the compiler may split any of the values, outside of `shard_map`'s control."""
-    avals = [aval for aval in map(jax.typeof, values) if isinstance(aval, ShapedArray)]
-    meshes = {jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)}
+    """Whether the compiler may split any of the values, outside of `shard_map`'s control.
+
+    An explicit axis counts even if it has one device: its types forbid moving lanes all the same.
+    """
     return any(
-        size > 1 and name not in mesh.manual_axes
-        for mesh in meshes
+        name in mesh.explicit_axes or (size > 1 and name not in mesh.manual_axes)
+        for mesh in _meshes(values)
         for name, size in mesh.shape.items()
     )
+
+
+def has_explicit_mesh(values: Iterable[Any]) -> bool:
+    return any(mesh.explicit_axes for mesh in _meshes(values))
+
+
+def _meshes(values: Iterable[Any]) -> set[Any]:
+    avals = [aval for aval in map(jax.typeof, values) if isinstance(aval, ShapedArray)]
+    return {jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)}
 
 
 def vary(value: Array, axes: Axes) -> Array:

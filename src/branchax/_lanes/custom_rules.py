@@ -1,0 +1,115 @@
+"""What a switch's derivative must do differently if a branch has custom derivative rules.
+
+JAX's own rules return the function's value, map zero cotangents to zero, and close over no tracer.
+A user's need not.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import partial_eval
+
+from branchax._compat import split_consts
+from branchax._lanes.branch import Derived, Role, Trace, Traced, fill, pick
+from branchax._lanes.execute import Switch
+from branchax._lanes.rows import repeat_row
+from branchax._lanes.varying import vary, varying_axes
+
+# These run the user's code in a backward pass.
+CUSTOM_BACKWARD = frozenset({"custom_vjp_call", "custom_lin", "custom_linear_solve", "linear_call"})
+
+
+@dataclass(frozen=True)
+class Primal(Derived):
+    """The inner branch's outputs as its derivative rules compute them.
+
+    They may differ from the function's own, and they are what a second derivative must see.
+    """
+
+    perturbed: tuple[bool, ...]
+    has_custom_vjp: bool
+
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        def outputs(*values: Array) -> list[Any]:
+            return self.inner(size, *fill(self.perturbed, values, args))
+
+        def by_the_rules(*values: Array) -> list[Any]:
+            if self.has_custom_vjp:  # Which has no forward mode.
+                return jax.linearize(outputs, *values)[0]
+            return jax.jvp(outputs, values, values)[0]
+
+        return _call_without_dead_code(by_the_rules, *pick(self.perturbed, args))
+
+
+@dataclass(frozen=True)
+class PaddingGuarded(Derived):
+    """A transposed branch, whose sums over lanes leave out the padding rows.
+
+    Those have zero cotangents, from which a rule that normalises a gradient or adds to it still
+    makes something. All of them copy one lane, so one probe tells whether it does. If so, the real
+    lanes are summed one by one. The last argument says which those are.
+    """
+
+    in_roles: tuple[Role, ...]
+    out_roles: tuple[Role, ...]
+    has_custom_backward: bool
+
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        *operands, real = args
+        outputs = self.inner(size, *operands)
+        summed = [r is Role.SHARED and y is not None for r, y in zip(self.out_roles, outputs)]
+        if not (self.has_custom_backward and any(summed)):
+            return outputs
+        copies = min(self.granules)
+
+        def share_of(lane: Array) -> list[Array]:
+            rows = [
+                x if role is Role.SHARED else repeat_row(x, lane, copies)
+                for x, role in zip(operands, self.in_roles)
+            ]
+            return [total / copies for total in pick(summed, self.inner(copies, *rows))]
+
+        def add_lane(lane: Array, totals: list[Array]) -> list[Array]:
+            is_real = repeat_row(real, lane, size).all()
+            return [jnp.where(is_real, a + b, a) for a, b in zip(totals, share_of(lane))]
+
+        sums = pick(summed, outputs)
+        is_spoilt = jnp.stack([share.any() for share in share_of(jnp.argmin(real))]).any()
+        sums = lax.cond(
+            is_spoilt & ~real.all(),
+            lambda: lax.fori_loop(0, size, add_lane, [jnp.zeros_like(total) for total in sums]),
+            lambda: sums,
+        )
+        return fill(summed, sums, outputs)
+
+
+def with_closures_passed(
+    switch: Switch, index: Array, args: Sequence[Array]
+) -> tuple[Switch, tuple[Array, ...]]:
+    """Turns what the rules close over into arguments: a tracer would be gone when compiling.
+
+    The branches are traced now, and so can run on the full number of lanes only.
+    """
+    avals, axes = [jax.typeof(x) for x in args], varying_axes([index])
+    passed, traces = list(args), []
+    for branch in switch.branches:
+        jaxpr, shapes = switch.trace(branch, len(index), avals)
+        bare, consts = split_consts(jaxpr)
+        positions = (*range(len(passed), len(passed) + len(consts)), *range(len(args)))
+        traces.append(Trace(len(index), positions, bare, tuple(y is not None for y in shapes)))
+        passed += [vary(const, axes) for const in consts]
+    roles = switch.in_roles + (Role.SHARED,) * (len(passed) - len(args))
+    branches = tuple(Traced((trace,), roles) for trace in traces)
+    return replace(switch, branches=branches, in_roles=roles), tuple(passed)
+
+
+def _call_without_dead_code(fun: Any, *args: Array) -> list[Any]:
+    jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+    bare, consts = split_consts(jaxpr)
+    bare, _ = partial_eval.dce_jaxpr(bare, [True] * len(bare.outvars), instantiate=True)
+    outputs = jax.core.eval_jaxpr(bare, [], *consts, *args)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)

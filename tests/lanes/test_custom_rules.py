@@ -1,0 +1,105 @@
+"""Custom derivative rules in a compacted branch act as they do under `jax.vmap`."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import branchax as bx
+from tests.lanes.programs import W, X, branchy, check, compact, over_x, total
+from tests.support import Spy, assert_close
+
+
+def scaled_by(closed_over, slope=0.5):
+    @jax.custom_vjp
+    def scale(x):
+        return x * closed_over
+
+    scale.defvjp(lambda x: (scale(x), None), lambda _, g: (g * slope,))
+    return scale
+
+
+def test_a_custom_vjp_that_closes_over_a_value_in_a_branch():
+    def per_lane(w, x):
+        return lax.cond(x[0] > 0, lambda: scaled_by(jnp.sin(x @ w))(x), lambda: x)
+
+    check(over_x(per_lane), W, X)
+
+
+@pytest.mark.parametrize("order", ["grad of vmap", "vmap of grad"])
+def test_derivatives_of_a_custom_vjp_that_closes_over_a_traced_value(order):
+    def gradient(vmap, w, x):
+        scale = scaled_by(jnp.cos(w[0]), jnp.sin(w[0]))
+
+        def fun(w, x):
+            return lax.cond(x[0] > 0, lambda: scale(jnp.sqrt(x[0]) * w[1]), lambda: x @ w)
+
+        if order == "grad of vmap":
+            return jax.grad(total(vmap(fun, (None, 0))))(w, x)
+        return vmap(jax.grad(total(fun)), (None, 0))(w, x)
+
+    assert_close(*(jax.jit(gradient, static_argnums=0)(v, W, X) for v in (compact, jax.vmap)), 1e-4)
+
+
+def test_a_custom_vjp_that_closes_over_a_lanes_value_outside_a_branch():
+    def fun(w, x):
+        return scaled_by(jnp.cos(x))(branchy(w, x))
+
+    check(lambda vmap, w, x: jax.grad(total(vmap(fun, (None, 0))))(w, x), W, X)
+
+
+def identity(forward=lambda x: x, backward=lambda g: g):
+    fun = jax.custom_vjp(lambda x: x)
+    fun.defvjp(lambda x: (forward(x), None), lambda _, g: (backward(g),))
+    return fun
+
+
+def loss(vmap, activation, w):
+    def per_lane(x):
+        return lax.cond(x[0] > 0, lambda: activation(x @ w), lambda: x)
+
+    return jnp.sum(vmap(per_lane)(X) ** 2)
+
+
+def test_the_value_under_a_derivative_is_the_rules():
+    doubling = jax.custom_jvp(lambda x: x)
+    doubling.defjvp(lambda primals, tangents: (2 * primals[0], tangents[0]))
+    for activation in (doubling, identity(forward=lambda x: 2 * x)):
+        check(lambda vmap, w, f=activation: jax.value_and_grad(loss, 2)(vmap, f, w), W)
+
+
+def test_hessian_through_a_custom_vjp():
+    check(lambda vmap, w: jax.hessian(loss, 2)(vmap, identity(backward=lambda g: 2 * g), w), W)
+
+
+ACTIVATIONS = {
+    "normalises": lambda w: identity(backward=lambda g: g / jnp.linalg.norm(g)),
+    "adds": lambda w: identity(backward=lambda g: g + 1),
+    "adds, with closures": lambda w: identity(lambda x: x * w[0], lambda g: g + w[1]),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_padding_adds_nothing_through_a_backward_rule(name):
+    check(lambda vmap, w: jax.grad(loss, 2)(vmap, ACTIVATIONS[name](w), w), W)
+
+
+@pytest.mark.parametrize("strategy", ["compact", "select"])
+def test_padding_adds_nothing_in_batched_switch(strategy):
+    def total_of(w):
+        add_one = identity(backward=lambda g: g + 1)
+        branches = (lambda x: add_one(x * w)), jnp.sin
+        return bx.batched_cond(X[:, 0] > 0, *branches, X, strategy=strategy).sum()
+
+    assert_close(jax.jit(jax.grad(total_of))(1.0), 2 * X[X[:, 0] > 0].sum())
+
+
+def test_a_branch_with_no_lane_does_not_run_for_a_rule_with_a_closure():
+    spy = Spy()
+
+    def total_of(x, scale):
+        unused = identity(forward=lambda x: spy(x) * scale)
+        return bx.batched_cond(x[:, 0] > 9, unused, jnp.sin, x).sum()
+
+    assert_close(jax.jit(jax.grad(total_of))(X, 2.0), jnp.cos(X))
+    assert not spy.batches
