@@ -25,9 +25,8 @@ def join(earlier, later):
 @jax.jit
 def filter_states(rolls):
     """Returns P(state at t | rolls up to t), and the log-likelihood. A roll of -1 was not seen."""
-    evidence = bx.indicator_log_lookup(
-        rolls[:, None], jnp.log(EMISSION.T)[None]
-    )  # [time, 1, state]
+    log_emission = jnp.log(EMISSION.T)[None]  # [variable, roll, state]
+    evidence = bx.indicator_log_lookup(rolls[:, None], log_emission)  # [time, 1, state]
     steps = (jnp.log(TRANSITION) + evidence).at[0].set(jnp.log(START) + evidence[0])
     joint = bx.associative_scan(join, steps)[:, 0]  # The first step made all rows alike.
     return jnp.exp(log_softmax(joint)), logsumexp(joint[-1])
@@ -58,9 +57,8 @@ def main():
     np.testing.assert_allclose(beliefs, expected_beliefs, atol=1e-3)
     np.testing.assert_allclose(log_likelihood, expected_log_likelihood, rtol=1e-5)
     print(f"Log-likelihood {log_likelihood:.1f}, as a plain loop gives.")
-    print(
-        f"The filter names the right die for {np.mean(beliefs.argmax(1) == states):.0%} of rolls."
-    )
+    accuracy = np.mean(beliefs.argmax(1) == states)
+    print(f"The filter names the right die for {accuracy:.0%} of rolls.")
 
 
 if __name__ == "__main__":

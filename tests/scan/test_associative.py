@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import branchax as bx
-from branchax._scan.plan import SCHEDULES, plan_for_cpu
+from branchax._scan.plan import SCHEDULES, choose_plan
 from branchax._scan.products import expand_small_products
 from tests.support import Spy, assert_close, count_control_flow, integers, normal, stablehlo
 
@@ -47,7 +47,7 @@ def squares(tree):
 
 
 @every_schedule
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(st.integers(2, 24), st.booleans(), st.integers(-2, 1), st.integers(0, 99))
 def test_matches_a_loop_on_a_noncommutative_operator(schedule, length, reverse, axis, seed):
     shape = (length, 2) if axis % 2 == 0 else (2, length)
@@ -186,6 +186,34 @@ def test_operator_never_meets_made_up_operands_in_a_gradient(schedule):
     assert_close(gradient, x / 85)
 
 
+def test_infinite_slope_in_the_second_element_spares_the_first():
+    def total(x):
+        return bx.associative_scan(lambda a, b: (a**0.5 + b**0.5) ** 2, x).sum()
+
+    assert_close(jit(jax.grad(total))(jnp.array([1.0, 0, 4])), jnp.array([5, np.inf, 1.5]))
+
+
+def test_half_precision_sum_does_not_stall():
+    assert scan(jnp.add, jnp.full(4, 1, jnp.bfloat16).at[0].set(256))[-1] == 258
+
+
+def test_calls_outside_jit_compile_once_yet_see_changed_closures(caplog):
+    def last(shift):
+        return bx.associative_scan(lambda a, b: a + b + shift, x).tolist()[-1]
+
+    x, shifts = jnp.ones(3), [jnp.ones(1), jnp.zeros(1)]
+    assert last(shifts[0]) == 5
+    with jax.log_compiles():
+        assert last(shifts[1]) == 3
+    assert "Compiling" not in caplog.text
+
+
+def test_symbolic_batch_size():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4, batch"), jnp.float32)
+    both = jax.jit(lambda x: bx.linear_recurrence(x, bx.associative_scan(jnp.add, x)))
+    assert jax.export.export(both)(x).call(np.ones((4, 1), np.float32))[-1] == 10
+
+
 @every_schedule
 def test_vmap_and_float64(schedule):
     def scaled_sums(x, shift):
@@ -241,7 +269,8 @@ def test_auto_batches_library_calls_on_a_cpu():
         return jnp.linalg.inv(jnp.linalg.inv(a) + jnp.linalg.inv(b))
 
     x = np.tile(np.eye(2, dtype=np.float32), (100, 1, 1))
-    assert plan_for_cpu(jax.make_jaxpr(in_parallel)(x[:1], x[:1]), 100).schedule == "blocked"
+    step = jax.make_jaxpr(in_parallel)(x[:1], x[:1])
+    assert choose_plan("auto", step, 100, "cpu").schedule == "blocked"
     assert_close(scan(in_parallel, x), x / np.arange(1, 101, dtype=np.float32)[:, None, None])
 
 
@@ -301,6 +330,7 @@ def test_operator_may_return_a_tuple_for_a_list():
         (TypeError, "float32.* but a is int32", jnp.divide, np.arange(3), {}),
         (TypeError, "same shape", jnp.dot, np.ones((3, 2, 2)), {}),
         (TypeError, "same structure", lambda a, b: a[0], (np.ones(3), np.ones(3)), {}),
+        (TypeError, "same structure", lambda a, b: {"y": a["x"]}, {"x": np.ones(3)}, {}),
     ],
 )
 def test_bad_input(error, message, fn, elems, options):

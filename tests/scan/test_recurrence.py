@@ -81,6 +81,15 @@ def test_dtypes_promote():
         assert bx.linear_recurrence(0.5, jnp.ones(3, jnp.float32)).dtype == jnp.float32
 
 
+def test_half_precision_state_does_not_stall():
+    ones = jnp.ones(1000, jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        total, slopes = jax.jit(jax.value_and_grad(lambda b: bx.linear_recurrence(1, b).sum()))(
+            ones
+        )
+    assert (round(float(total), -4), slopes[0]) == (500_000, 1000)
+
+
 @pytest.mark.parametrize(("schedule", "reverse"), list(zip(SCHEDULES, [True, False] * 3)))
 def test_derivatives_with_complex_and_zero_gates(schedule, reverse):
     def derivatives(run, *args):
@@ -132,12 +141,25 @@ def test_shard_map_with_replicated_gates(schedule):
     )
 
 
-def test_explicitly_sharded_gates():
+@pytest.mark.parametrize("run", [ours, jax.vmap(ours, (1, None, None))], ids=["plain", "vmap"])
+def test_explicitly_sharded_gates(run):
     a = normal(0, 6, 4)
     expected = jax.jit(jax.value_and_grad(energy(stock)))(a, 1.0, 0.5)
     with jax.set_mesh(jax.make_mesh((2,), ("shards",), (jax.sharding.AxisType.Explicit,))):
         sharded = jax.device_put(a, P(None, "shards"))
-        assert_close(jax.jit(jax.value_and_grad(energy(ours)))(sharded, 1.0, 0.5), expected)
+        assert_close(jax.jit(jax.value_and_grad(energy(run)))(sharded, 1.0, 0.5), expected)
+
+
+def test_in_a_compacted_branch():
+    def total(vmap, a):
+        def lane(a):
+            return lax.cond(a[0] > 0, lambda: bx.linear_recurrence(a, a), lambda: a)
+
+        return jnp.sum(vmap(lane)(a) ** 2)
+
+    gradient = jax.jit(jax.value_and_grad(total, 1), static_argnums=0)
+    a, compact = normal(0, 6, 3), functools.partial(bx.vmap, strategy="compact")
+    assert_close(gradient(compact, a), gradient(jax.vmap, a))
 
 
 def test_runs_with_jit_disabled():

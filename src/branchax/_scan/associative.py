@@ -12,8 +12,10 @@ from jax import lax
 
 from branchax import _checks
 from branchax._compat import AnyJaxpr
+from branchax._lanes.eager import call_compiled
+from branchax._lanes.jaxprs import holds_tracers
 from branchax._lanes.varying import axes_of, vary
-from branchax._scan.plan import SCHEDULES, Plan, plan_for_accelerator, plan_for_cpu
+from branchax._scan.plan import SCHEDULES, Plan, choose_plan
 from branchax._scan.products import expand_small_products
 from branchax._scan.schedules import PARALLEL
 from branchax._scan.sequential import Combine, Leaves, sequential, trace_step
@@ -52,7 +54,7 @@ def associative_scan(
         raise TypeError(f"fn must be a function of two arguments, got {type(fn).__name__}.")
     _checks.check_choice("schedule", schedule, SCHEDULES)
     _check_elems(elems, axis)
-    leaves, structure = jax.tree.flatten(elems)
+    structure = jax.tree.structure(elems)
 
     def to_tree(xs: Leaves) -> Any:
         return jax.tree.unflatten(structure, [jnp.moveaxis(x, 0, axis) for x in xs])
@@ -63,7 +65,7 @@ def associative_scan(
     def combine(left: Leaves, right: Leaves) -> Leaves:
         a, b = to_tree(left), to_tree(right)
         result = jax.tree.map(jnp.asarray, fn(a, b))
-        if len(jax.tree.leaves(result)) == len(leaves):  # As in JAX, a tuple will do for a list.
+        if _dict_keys(result) == _dict_keys(elems):  # As in JAX, a tuple will do for a list.
             result = jax.tree.unflatten(structure, jax.tree.leaves(result))
         _checks.check_alike("fn(a, b)", result, "a", a)
         return to_leaves(result)
@@ -106,20 +108,28 @@ def _check_elems(elems: Any, axis: int) -> None:
         raise ValueError(f"The leaves of elems must have one length along axis {axis}: {lengths}.")
 
 
+def _dict_keys(tree: Any) -> list[list[Any]]:
+    """For each leaf, the dictionary keys on the way to it."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
+    return [[key for key in path if isinstance(key, jax.tree_util.DictKey)] for path in paths]
+
+
 def _scan(combine: Combine, xs: Leaves, reverse: bool, schedule: str) -> Leaves:
     length = len(xs[0])
     if length < 2:
         return xs
     xs, step = _settle_types(combine, xs)
-    cpu = accelerator = Plan(schedule)
-    if schedule == "auto":
-        cpu, accelerator = plan_for_cpu(step, length), plan_for_accelerator(step, length)
-    if cpu == accelerator:
-        return run_plan(cpu, combine, reverse, xs)
+
+    def run(plan: Plan, xs: Leaves) -> Leaves:
+        if holds_tracers(step) or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return run_plan(plan, combine, reverse, xs)
+        return call_compiled(lambda *xs: run_plan(plan, combine, reverse, list(xs)), *xs)
+
+    cpu, other = (choose_plan(schedule, step, length, platform) for platform in ("cpu", None))
+    if cpu == other:
+        return run(cpu, xs)
     return lax.platform_dependent(
-        xs,
-        cpu=functools.partial(run_plan, cpu, combine, reverse),
-        default=functools.partial(run_plan, accelerator, combine, reverse),
+        xs, cpu=functools.partial(run, cpu), default=functools.partial(run, other)
     )
 
 

@@ -1,7 +1,10 @@
 """Chooses a schedule from the length, the size and cost of one step, and the platform."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from branchax._compat import AnyJaxpr
 from branchax._lanes.cost import estimate_cost
@@ -27,18 +30,32 @@ class Plan(NamedTuple):
     expand_products: bool = False
 
 
-def plan_for_cpu(step: AnyJaxpr, length: int) -> Plan:
+def choose_plan(schedule: str, step: AnyJaxpr, length: int, platform: str | None) -> Plan:
+    if schedule != "auto":
+        return Plan(schedule)
+    arrays = _arrays(step)
+    is_symbolic = not all(isinstance(aval.size, int) for aval in arrays)
+    if is_symbolic or any(is_narrow_float(aval.dtype) for aval in step.out_avals):
+        return Plan("brent_kung")  # JAX's own, which needs no sizes and rounds like a tree.
+    return (_plan_for_cpu if platform == "cpu" else _plan_for_accelerator)(step, length)
+
+
+def is_narrow_float(dtype: DTypeLike) -> bool:
+    """A running sum of these soon stalls: in bfloat16, 256 + 1 is 256."""
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
+
+
+def _plan_for_cpu(step: AnyJaxpr, length: int) -> Plan:
     """A loop does half the work of any parallel schedule, and passes over memory once."""
     expand = find_eqn(step, {"dot_general"}) is not None
     mostly_calls = find_eqn(step, _LIBRARY_CALLS) and _cost(step) < _DWARFS_A_CALL
     if mostly_calls and length >= _WORTH_BLOCKS:
         return Plan("blocked", expand_products=expand)
-    made = [y.aval for eqn in all_eqns(step) for y in eqn.outvars]
-    is_tiny = _bytes([*step.in_avals, *made]) <= _UNROLLED_BYTES
+    is_tiny = _bytes(_arrays(step)) <= _UNROLLED_BYTES
     return Plan("sequential", 4 if is_tiny else 1, expand)
 
 
-def plan_for_accelerator(step: AnyJaxpr, length: int) -> Plan:
+def _plan_for_accelerator(step: AnyJaxpr, length: int) -> Plan:
     """Trades work for fewer launches, as long as the device has work to spare."""
     work, levels = length * _cost(step), math.ceil(math.log2(length))
     times = {
@@ -53,5 +70,11 @@ def _cost(step: AnyJaxpr) -> float:
     return estimate_cost(step).total + ACCELERATOR.byte * _bytes(step.in_avals)
 
 
-def _bytes(avals: list) -> int:
-    return sum(aval.size * aval.dtype.itemsize for aval in avals if hasattr(aval, "dtype"))
+def _arrays(step: AnyJaxpr) -> list[Any]:
+    """The types of a step's operands, and of every array that it makes."""
+    made = [y.aval for eqn in all_eqns(step) for y in eqn.outvars]
+    return [aval for aval in (*step.in_avals, *made) if hasattr(aval, "dtype")]
+
+
+def _bytes(avals: list[Any]) -> int:
+    return sum(aval.size * aval.dtype.itemsize for aval in avals)

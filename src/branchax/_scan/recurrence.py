@@ -6,7 +6,8 @@ primitive also defers the choice of schedule until the platform and every `vmap`
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +18,10 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from branchax import _checks
-from branchax._compat import AnyJaxpr
 from branchax._lanes.varying import vary, varying_axes
 from branchax._scan.associative import check_axis, run_plan
-from branchax._scan.plan import SCHEDULES, Plan, plan_for_accelerator, plan_for_cpu
-from branchax._scan.sequential import Leaves, evenly, trace_step
+from branchax._scan.plan import SCHEDULES, choose_plan, is_narrow_float
+from branchax._scan.sequential import Leaves, delayed, trace_step
 
 
 def linear_recurrence(
@@ -40,7 +40,7 @@ def linear_recurrence(
     Array([2., 2., 4.], dtype=float32)
 
     Args:
-        a: The gates. They may be negative, complex or zero; a zero starts afresh.
+        a: The gates. They may be negative, complex or zero; a zero forgets a finite state.
         b: The values. `a` and `b` broadcast against each other, along time too.
         initial: The state before the first step, broadcast to `h` without `axis`. Zero by default.
         reverse: Run from the end: `h[t] = a[t] * h[t + 1] + b[t]`.
@@ -51,7 +51,8 @@ def linear_recurrence(
         An array of the broadcast shape, in the common dtype of `a`, `b` and `initial`.
     """
     _checks.check_choice("schedule", schedule, SCHEDULES)
-    a, b, initial = map(jnp.asarray, (a, b, False if initial is None else initial))
+    a, b = jnp.asarray(a), jnp.asarray(b)
+    initial = jnp.zeros((), jnp.result_type(a, b)) if initial is None else jnp.asarray(initial)
     _check_shapes(a, b, initial, axis)
     return _recur(a, b, initial, axis, _Form(bool(reverse), gate_first=True, schedule=schedule))
 
@@ -93,7 +94,7 @@ def _broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
 def _recur(a: Array, b: Array, initial: Array, axis: int, form: _Form) -> Array:
     dtype, rank = jnp.result_type(a, b, initial), max(a.ndim, b.ndim)
     a, b = (jnp.moveaxis(lax.broadcast_to_rank(x, rank), axis, 0) for x in (a, b))
-    like_h = a * b  # Only its shape and sharding are used.
+    like_h = a * b * lax.broadcast_to_rank(initial, rank)  # Only its shape and sharding are used.
     # The gates are broadcast along time alone: the primitive spreads them over the other axes.
     a = jnp.broadcast_to(a, (len(like_h), *a.shape[1:]))
     operands = a, _broadcast_like(b, like_h), _broadcast_like(initial, like_h.sum(0))
@@ -105,15 +106,15 @@ def _broadcast_like(x: Array, other: Array) -> Array:
     return jnp.broadcast_to(x, other.shape, out_sharding=jax.typeof(other).sharding)
 
 
-def _execute(
-    a: Array, b: Array, initial: Array, *, form: _Form, planner: Callable[[AnyJaxpr, int], Plan]
-) -> Array:
-    plan = Plan(form.schedule)
-    if form.schedule == "auto":
-        plan = planner(trace_step(_compose, [a, b]), len(b))
+def _execute(a: Array, b: Array, initial: Array, *, form: _Form, platform: str | None) -> Array:
+    if is_narrow_float(b.dtype):
+        widened = (x.astype(jnp.float32) for x in (a, b, initial))
+        return _execute(*widened, form=form, platform=platform).astype(b.dtype)
+    plan = choose_plan(form.schedule, trace_step(_compose, [a, b]), len(b), platform)
     if plan.schedule == "sequential":
-        return _loop(a, b, initial, form, evenly(plan.unroll, len(b)))
-    gates = a if form.gate_first else _delayed(a, jnp.ones_like(a[0]), form)
+        # XLA would copy whole arrays for the turns that unrolling leaves over.
+        return _loop(a, b, initial, form, math.gcd(plan.unroll, len(b)))
+    gates = a if form.gate_first else delayed(a, jnp.ones_like(a[0]), form.reverse)
     values = b.at[form.start].set(gates[form.start] * initial + b[form.start])
     return run_plan(plan, _compose, form.reverse, [gates, values])[1]
 
@@ -132,19 +133,14 @@ def _compose(earlier: Leaves, later: Leaves) -> Leaves:
     return [later[0] * earlier[0], later[0] * earlier[1] + later[1]]
 
 
-def _delayed(x: Array, first: Array, form: _Form) -> Array:
-    """Returns, for each step, the `x` of the step before it."""
-    return jnp.concatenate([x[1:], first[None]] if form.reverse else [first[None], x[:-1]])
-
-
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, form: _Form) -> tuple[Array, Array]:
     (a, _, initial), (da, db, dinitial) = primals, tangents
     h = recurrence_p.bind(*primals, form=form)
     if not isinstance(da, ad.Zero):
         if form.gate_first:
-            moved = da * _delayed(h, initial, form)
+            moved = da * delayed(h, initial, form.reverse)
         else:
-            moved = _delayed(da * h, jnp.zeros_like(initial), form)
+            moved = delayed(da * h, jnp.zeros_like(initial), form.reverse)
         db = moved if isinstance(db, ad.Zero) else db + moved
     return h, recurrence_p.bind(a, *map(ad.instantiate_zeros, (db, dinitial)), form=form)
 
@@ -161,9 +157,8 @@ def _transpose(cotangent: Any, a: Array, b: Any, initial: Any, *, form: _Form) -
 
 def _batch(args: Sequence[Array], dims: Sequence[Any], *, form: _Form) -> tuple[Array, int]:
     """The new axis goes just after time, so that a step reads one stretch of memory."""
-    size = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
-    a, b, initial = map(batching.bdim_at_front, args, dims, (1, size, size))
-    return recurrence_p.bind(a.swapaxes(0, 1), b.swapaxes(0, 1), initial, form=form), 1
+    a, b, initial = (batching.bdim_at_front(x, dim, 1) for x, dim in zip(args, dims))
+    return _recur(a.swapaxes(0, 1), b.swapaxes(0, 1), initial, 0, form), 1
 
 
 @functools.partial(jax.jit, static_argnames="form")
@@ -183,8 +178,8 @@ recurrence_p.def_abstract_eval(lambda a, b, initial, *, form: b)
 ad.primitive_jvps[recurrence_p] = _jvp
 ad.primitive_transposes[recurrence_p] = _transpose
 batching.primitive_batchers[recurrence_p] = _batch
-for _platform, _planner in (("cpu", plan_for_cpu), (None, plan_for_accelerator)):
+for _platform in ("cpu", None):
     _lowering = mlir.lower_fun(
-        functools.partial(_execute, planner=_planner), multiple_results=False
+        functools.partial(_execute, platform=_platform), multiple_results=False
     )
     mlir.register_lowering(recurrence_p, _lowering, platform=_platform)

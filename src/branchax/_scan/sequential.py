@@ -7,7 +7,6 @@ in quadratic time, so it has a rule of its own.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +29,7 @@ def sequential(combine: Combine, xs: Leaves, reverse: bool = False, unroll: int 
     if len(xs[0]) < 2:
         return xs
     step, consts = split_consts(trace_step(combine, xs))
-    return _sweep(step, reverse, unroll, consts, xs)[0]
+    return _sweep(step, reverse, unroll, consts, xs)
 
 
 def trace_step(combine: Combine, xs: Leaves) -> AnyJaxpr:
@@ -39,9 +38,9 @@ def trace_step(combine: Combine, xs: Leaves) -> AnyJaxpr:
     return jax.make_jaxpr(combine)(one, one)
 
 
-def evenly(unroll: int, num_turns: int) -> int:
-    """Returns an unroll factor that leaves no turns over, for which XLA would copy whole arrays."""
-    return math.gcd(unroll, num_turns)
+def delayed(x: Array, first: Array, reverse: bool) -> Array:
+    """Returns, for each step, the `x` of the step before it."""
+    return jnp.concatenate([x[1:], first[None]] if reverse else [first[None], x[:-1]])
 
 
 def _read(xs: Leaves, index: Any) -> Leaves:
@@ -56,51 +55,49 @@ def _write(xs: Leaves, index: Any, rows: Leaves) -> Leaves:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _sweep(
-    step: AnyJaxpr, reverse: bool, unroll: int, consts: Leaves, xs: Leaves
-) -> tuple[Leaves, Leaves]:
-    """Returns the scan, and each step's left operand, which XLA drops if no derivative reads it."""
+def _sweep(step: AnyJaxpr, reverse: bool, unroll: int, consts: Leaves, xs: Leaves) -> Leaves:
     last = len(xs[0]) - 1
 
     def place(count: Any) -> Any:
         return last - count if reverse else count
 
-    def turn(count: Array, state: tuple[Leaves, Leaves, Leaves]) -> tuple[Leaves, Leaves, Leaves]:
-        left, ys, lefts = state
+    def turn(count: Array, state: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
+        left, ys = state
         y = jax.core.eval_jaxpr(step, [], *consts, *left, *_read(xs, place(count)))
-        return y, _write(ys, place(count), y), _write(lefts, place(count), left)
+        return y, _write(ys, place(count), y)
 
     first = _read(xs, place(0))
-    start = _write([jnp.zeros_like(x) for x in xs], place(0), first)
-    _, ys, lefts = lax.fori_loop(1, last + 1, turn, (first, start, start), unroll=unroll)
-    return ys, lefts
+    ys = _write([jnp.zeros_like(x) for x in xs], place(0), first)
+    return lax.fori_loop(1, last + 1, turn, (first, ys), unroll=unroll)[1]
 
 
 @functools.partial(_sweep.defjvp, symbolic_zeros=True)
 def _sweep_jvp(
     step: AnyJaxpr, reverse: bool, unroll: int, primals: Any, tangents: Any
-) -> tuple[Any, Any]:
+) -> tuple[Leaves, list[Any]]:
+    """Scans all n tangents, so that none is copied, and passes the first one through."""
     consts, xs = primals
     dconsts, dxs = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
+    ys = _sweep(step, reverse, 1, consts, xs)  # Unrolling either loop slows a gradient.
     length = len(xs[0])
-    ys, lefts = _sweep(step, reverse, evenly(unroll, length - 1), consts, xs)
     first, second = (length - 1, length - 2) if reverse else (0, 1)
-    second_x = _read(xs, second)
+    lefts, second_x = [delayed(y, y[first], reverse) for y in ys], _read(xs, second)
 
     # Without the checkpoint, a gradient would store a second copy of the operands.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def turn(dleft: _Tangents, row: Any) -> tuple[_Tangents, tuple[_Tangents, _Tangents]]:
+    def turn(dleft: _Tangents, row: Any) -> tuple[_Tangents, _Tangents]:
         is_first, (left, x, dx) = row[0], jax.tree.map(lambda leaf: leaf[None], row[1:])
         # The first turn's result is discarded, yet must be finite: give it the second's operands.
         x = [lax.select(is_first, *pair) for pair in zip(second_x, x)]
-        dy = _push_forward(step, [*consts, *left, *x], [*dconsts, *dleft, *dx])
+        # Its zero cotangent would still come back as NaN from an infinite slope.
+        dright = [_select(is_first, None, tangent) for tangent in dx]
+        dy = _push_forward(step, [*consts, *left, *x], [*dconsts, *dleft, *dright])
         dy = [_select(is_first, *pair) for pair in zip(dx, dy)]
-        return dy, jax.tree.map(lambda leaf: leaf[0], (dy, dleft))
+        return dy, jax.tree.map(lambda leaf: leaf[0], dy)
 
     rows = (jnp.arange(length) == first, lefts, xs, dxs)
-    carry = _zero_carry(turn, rows)
-    _, moved = lax.scan(turn, carry, rows, reverse=reverse, unroll=evenly(unroll, length))
-    return (ys, lefts), tuple([_or_zero(*pair) for pair in zip(ds, ys)] for ds in moved)
+    _, dys = lax.scan(turn, _zero_carry(turn, rows), rows, reverse=reverse)
+    return ys, [_or_zero(*pair) for pair in zip(dys, ys)]
 
 
 def _push_forward(jaxpr: AnyJaxpr, primals: Sequence[Array], tangents: _Tangents) -> _Tangents:
