@@ -182,6 +182,32 @@ def test_dot_sums_half_precision_and_integer_weights_as_a_matmul_would():
     assert_close(bx.indicator_dot(x, jnp.ones((600, 2), jnp.int8)), jnp.float32(600))
 
 
+@pytest.mark.parametrize("fun", [bx.indicator_dot, bx.indicator_log_lookup])
+def test_half_precision_gradient_counts_every_row(fun):
+    gradient = jax.jit(jax.grad(lambda w: fun(np.zeros((600, 1), int), w).sum()))
+    assert gradient(jnp.ones((1, 2), jnp.bfloat16)).tolist() == [[600, 0]]
+
+
+def every_function(x, weights):
+    results = bx.indicator_dot(x, weights), bx.indicator_log_lookup(x, weights)
+    return jnp.sin(bx.indicators(x, 3)).sum() + sum(jnp.sin(y).sum() for y in results)
+
+
+def test_explicit_sharding():
+    x, weights = sample([3, 3], (4,)), normal(0, 2, 3, 2)
+    run = jax.jit(jax.value_and_grad(every_function, 1))
+    expected = run(x, weights)
+    with jax.set_mesh(jax.make_mesh((2,), ("shards",), (jax.sharding.AxisType.Explicit,))):
+        assert_close(run(jax.device_put(x, P("shards")), weights), expected)
+        run.trace(x, jax.device_put(weights, P(None, None, "shards")))
+
+
+def test_symbolic_rows_and_strict_promotion():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 2"), jnp.int32)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        jax.export.export(jax.jit(every_function))(x, np.ones((2, WIDE), np.float32))
+
+
 def test_log_lookup_of_impossible_values_has_no_nan():
     x = np.array([[0, 0], [1, 1], [-1, -1]])
     log_weights = jnp.log(jnp.array([[0.0, 1.0], [0.0, 0.0]]))
@@ -200,6 +226,8 @@ def test_no_variables():
     ("error", "message", "call"),
     [
         (TypeError, "x must hold integers.*complex", lambda: bx.indicators([1j], 3)),
+        (TypeError, "masked array", lambda: bx.indicators(np.ma.masked_equal([1], 1), 3)),
+        (TypeError, "has it", lambda: bx.indicators([0], 2, log=True, dtype=jnp.float8_e4m3fn)),
         (ValueError, "got a scalar", lambda: bx.indicators(1, 3)),
         (ValueError, "num_values must be at least 1", lambda: bx.indicators([0], 0)),
         (TypeError, r"num_values\[0\] must be an integer", lambda: bx.indicators([0], [2.5])),

@@ -18,7 +18,6 @@ from jaxtyping import Bool, Float, Inexact, Int, Shaped
 
 from branchax import _checks
 from branchax._lanes.loops import largest
-from branchax._lanes.rows import take_rows
 from branchax._lanes.varying import vary, varying_axes
 
 _NumValues = int | Sequence[int] | np.ndarray | Array
@@ -49,8 +48,8 @@ def indicators(
         `[..., V * K]`, or `[..., sum(num_values)]`.
     """
     dtype = jnp.result_type(float if dtype is None else dtype)
-    if log and not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"log=True gives -inf, so dtype must be a float; got {dtype}.")
+    if log and not (jnp.issubdtype(dtype, jnp.floating) and dtype.type(-np.inf) == -np.inf):
+        raise TypeError(f"log=True gives -inf, so dtype must be a float that has it; got {dtype}.")
     x = _rows(x)
     counts = _counts(num_values, x.shape[-1])
     return _build(_checked(x, counts), counts, bool(log), dtype)
@@ -101,6 +100,8 @@ def indicator_log_lookup(
 
 def _rows(x: ArrayLike) -> Any:
     """Leaves host data in NumPy, since JAX would wrap or round 64-bit values into valid ones."""
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError("x is a masked array. Pass x.filled(-1): a negative value is unobserved.")
     is_on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x))
     rows = jnp.asarray(x) if is_on_device else np.asarray(x)
     if not any(jnp.issubdtype(rows.dtype, kind) for kind in (jnp.integer, jnp.floating, jnp.bool)):
@@ -136,7 +137,8 @@ def _operands(x: ArrayLike, name: str, weights: ArrayLike, num_values: Any) -> t
             f"num_values must be at most {table.shape[1]}, the size of axis 1 of {name}; "
             f"got {max(counts)}."
         )
-    return _checked(x, counts), table.astype(jnp.result_type(table, float)), counts
+    dtype = table.dtype if jnp.issubdtype(table.dtype, jnp.inexact) else jnp.result_type(float)
+    return _checked(x, counts), table.astype(dtype), counts
 
 
 def _checked(x: Any, counts: _Counts) -> Any:
@@ -161,7 +163,7 @@ def _decode(x: Any, counts: _Counts) -> tuple[Int[Any, "*rows V"], Bool[Any, "*r
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     if x.dtype.itemsize < 4:  # A narrow type cannot hold the number of values.
         x = x.astype(np.float32 if is_float else np.int32)
-    invalid = x >= np.array(counts, x.dtype)
+    invalid = x >= np.array(counts, x.dtype, ndmin=x.ndim)
     if is_float:
         invalid |= xp.floor(x) < x
     observed = (x >= 0) & ~invalid
@@ -184,7 +186,7 @@ def _build(x: Array, counts: _Counts, log: bool, dtype: np.dtype) -> Array:
         codes = codes[..., variables]
         values = jnp.array([value for count in counts for value in range(count)], jnp.int32)
     on, off = jnp.array([0, -jnp.inf] if log else [1, 0], dtype)
-    result = jnp.where((codes == values) | (codes < 0), on, off)
+    result = jnp.where((codes == lax.broadcast_to_rank(values, codes.ndim)) | (codes < 0), on, off)
     return _spoil_rows(result.reshape(*x.shape[:-1], sum(counts)), invalid)
 
 
@@ -192,26 +194,44 @@ def _build(x: Array, counts: _Counts, log: bool, dtype: np.dtype) -> Array:
 def _dot(x: Array, weights: Array, counts: _Counts) -> Array:
     codes, invalid = _decode(x, counts)
     # Each shard takes its own branch below, so no gradient may be summed over shards inside one.
-    codes, weights = (vary(operand, varying_axes([x, weights])) for operand in (codes, weights))
+    axes = varying_axes([x, weights])
+    codes, table = vary(codes, axes), vary(_widened(weights), axes)
 
     def with_totals() -> Array:
-        return _sum_rows(*_append_totals(codes, weights, counts, jnp.sum, 0))
+        return _sum_rows(*_append_totals(codes, table, counts, jnp.sum, 0))
 
     num_rows = math.prod(x.shape[:-1])
-    if weights.size <= _SMALL_TABLE or num_rows >= _ROWS_PER_VALUE * weights.shape[1]:
+    has_many_rows = isinstance(num_rows, int) and num_rows >= _ROWS_PER_VALUE * table.shape[1]
+    if has_many_rows or table.size <= _SMALL_TABLE:
         result = with_totals()
     else:  # The totals would be much of the work, so they are taken only if they are needed.
         any_unobserved = largest((codes < 0).astype(jnp.int32)) > 0
-        result = lax.cond(any_unobserved, with_totals, lambda: _sum_rows(codes, weights))
-    return _spoil_rows(result, invalid)
+        result = lax.cond(any_unobserved, with_totals, lambda: _sum_rows(codes, table))
+    return _spoil_rows(result.astype(weights.dtype), invalid)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _log_lookup(x: Array, log_weights: Array, counts: _Counts) -> Array:
     codes, invalid = _decode(x, counts)
-    codes, table = _append_totals(codes, log_weights, counts, _logsumexp, -jnp.inf)
+    codes, table = _append_totals(codes, _widened(log_weights), counts, _logsumexp, -jnp.inf)
     starts = jnp.arange(len(table), dtype=jnp.int32) * table.shape[1]
-    return _spoil_rows(take_rows(lax.collapse(table, 0, 2), starts + codes), invalid)
+    leaves = _take(lax.collapse(table, 0, 2), lax.broadcast_to_rank(starts, x.ndim) + codes)
+    return _spoil_rows(leaves.astype(log_weights.dtype), invalid)
+
+
+def _widened(table: Array) -> Array:
+    """Long sums in half precision stall, and the gradient of a look-up is such a sum too."""
+    return table.astype(jnp.float32) if table.dtype.itemsize < 4 else table
+
+
+def _take(table: Array, rows: Array) -> Array:
+    """Returns `table[rows]`. If either is explicitly sharded, JAX must be told the result's way."""
+    of_rows, of_table = jax.typeof(rows).sharding, jax.typeof(table).sharding
+    spec = jax.P(*of_rows.spec, *of_table.spec[1:])
+    sharding = (of_rows if any(of_rows.spec) else of_table).update(spec=spec) if any(spec) else None
+    return table.at[rows].get(
+        mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=sharding
+    )
 
 
 def _append_totals(
@@ -219,7 +239,7 @@ def _append_totals(
 ) -> tuple[Array, Array]:
     """Makes "unobserved" one more value of each variable, whose weight is the others' total."""
     size = table.shape[1]
-    in_use = jnp.arange(size) < np.array(counts, np.int32)[:, None]
+    in_use = jnp.arange(size, dtype=jnp.int32)[None] < np.array(counts, np.int32)[:, None]
     used = jnp.where(lax.broadcast_in_dim(in_use, table.shape, (0, 1)), table, identity)
     table = jnp.concatenate([table, total(used, axis=1)[:, None]], axis=1)
     # The barrier stops XLA from redoing the concatenation inside every look-up.
@@ -228,15 +248,13 @@ def _append_totals(
 
 def _sum_rows(codes: Int[Array, "*rows V"], table: Inexact[Array, "V K *outputs"]) -> Array:
     """One gather for each variable, where a single gather would build `[*rows, V, *outputs]`."""
-    # Sums of many half-precision terms stall, so they are kept in float32 as a matmul's are.
-    dtype = jnp.promote_types(table.dtype, jnp.float32)
 
     def add(total: Array, variable: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + take_rows(*variable), None
+        return total + _take(*variable), None
 
-    zeros = jnp.zeros_like(table, dtype, shape=codes.shape[:-1] + table.shape[2:])
-    variables = table.astype(dtype), jnp.moveaxis(codes, -1, 0)
-    return lax.scan(add, zeros, variables, unroll=_FUSED_VARIABLES)[0].astype(table.dtype)
+    like_result = _take(table.sum(0), codes.max(-1, initial=0))  # Only its type is used.
+    variables = table, jnp.moveaxis(codes, -1, 0)
+    return lax.scan(add, jnp.zeros_like(like_result), variables, unroll=_FUSED_VARIABLES)[0]
 
 
 def _logsumexp(terms: Array, axis: int) -> Array:
