@@ -249,6 +249,8 @@ def _append_totals(
 def _sum_rows(codes: Int[Array, "*rows V"], table: Inexact[Array, "V K *outputs"]) -> Array:
     """One gather for each variable, where a single gather would build `[*rows, V, *outputs]`."""
 
+    # The gradient needs only the codes. JAX 0.10 cannot store explicitly sharded gather indices.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def add(total: Array, variable: tuple[Array, Array]) -> tuple[Array, None]:
         return total + _take(*variable), None
 
