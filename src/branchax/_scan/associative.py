@@ -121,7 +121,7 @@ def _scan(combine: Combine, xs: Leaves, reverse: bool, schedule: str) -> Leaves:
     xs, step = _settle_types(combine, xs)
 
     def run(plan: Plan, xs: Leaves) -> Leaves:
-        if holds_tracers(step) or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if holds_tracers(step) or jax.config.jax_disable_jit:
             return run_plan(plan, combine, reverse, xs)
         return call_compiled(lambda *xs: run_plan(plan, combine, reverse, list(xs)), *xs)
 
