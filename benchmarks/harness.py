@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -27,8 +28,9 @@ class Result:
 def race(contenders: dict[str, Callable], *args, seconds=4.0) -> dict[str, Result]:
     """Times jitted functions of the same arguments side by side.
 
-    They take turns, so that a slow spell of the machine hits all alike. One that has used its
-    share of the time sits out, once it has three samples. Compile time includes tracing.
+    They take turns in shuffled order, so that neither a slow spell of the machine nor the one
+    before them favours any. One that has used its share of the time sits out, once it has three
+    samples. Compile time includes tracing.
     """
     compiled, results = {}, {}
     for name, fun in contenders.items():
@@ -43,8 +45,9 @@ def race(contenders: dict[str, Callable], *args, seconds=4.0) -> dict[str, Resul
     def wants_more(result):
         return len(result.samples) < 3 or sum(result.samples) < seconds / len(contenders)
 
+    shuffler = random.Random(0)
     while running := [name for name, result in results.items() if wants_more(result)]:
-        for name in running:
+        for name in shuffler.sample(running, len(running)):
             start = time.perf_counter()
             jax.block_until_ready(compiled[name](*args))
             results[name].samples.append(time.perf_counter() - start)

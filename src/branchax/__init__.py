@@ -8,11 +8,12 @@ from branchax._indicators import indicator_dot, indicator_log_lookup, indicators
 from branchax._lanes.explain import explain
 from branchax._lanes.switch import batched_cond, batched_switch
 from branchax._lanes.vmap import vmap
+from branchax._nested import nested
 from branchax._scan.associative import associative_scan
 from branchax._scan.recurrence import linear_recurrence
 
 if TYPE_CHECKING:
-    from branchax import agents, mcts
+    from branchax import agents, mcts, ode
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "indicators",
     "linear_recurrence",
     "mcts",
+    "nested",
+    "ode",
     "vmap",
 ]
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
@@ -34,3 +35,7 @@ def with_eqns(jaxpr: AnyJaxpr, eqns: list[core.JaxprEqn]) -> AnyJaxpr:
 def in_plain_primitives(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """Expands the "high" primitives with which JAX 0.12 stages some of `jax.numpy`."""
     return partial_eval.lower_jaxpr2(jaxpr) if _ONE_JAXPR_CLASS and jaxpr.is_high else jaxpr
+
+
+# The `inline` parameter of a `jit` equation that is dissolved when traced: a flag, then an enum.
+INLINE = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True

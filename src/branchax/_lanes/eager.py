@@ -6,7 +6,7 @@ would compile again. Here programs are compared by what they compute.
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import jax
@@ -15,7 +15,9 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from branchax._compat import AnyJaxpr, is_jaxpr, split_consts
-from branchax._lanes.jaxprs import inner_jaxprs
+from branchax._lanes.jaxprs import find_eqn, inner_jaxprs
+
+_CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 
 
 def call_compiled(fun: Callable[..., list[Array]], *args: Any) -> list[Array]:
@@ -58,12 +60,16 @@ def _fingerprint(jaxpr: AnyJaxpr) -> Hashable:
 
 def _params(eqn: JaxprEqn) -> Hashable:
     name = eqn.primitive.name
-    if name in ("custom_jvp_call", "custom_vjp_call"):
+    if name in _CUSTOM_RULES:
         # Their rules are fresh objects in each trace, and concrete values are not differentiated.
         return _value(eqn.params["call_jaxpr"])
     if name == "batched_switch":
         switch = eqn.params["switch"]
         return switch.strategy, switch.in_roles, switch.out_roles, _value(inner_jaxprs(eqn))
+    if name == "per_lane":
+        # Tracing the program is slow, but only that shows the custom rules that it has applied.
+        has_rules = any(find_eqn(j, _CUSTOM_RULES) for j in eqn.params["batch"].program.jaxprs)
+        return _value(inner_jaxprs(eqn) if has_rules else eqn.params["batch"])
     return tuple((key, _value(value)) for key, value in eqn.params.items())
 
 
@@ -74,9 +80,9 @@ def _value(value: Any) -> Hashable:
         return type(value), *map(_value, value)
     if isinstance(value, jax.Array):
         return id(value)  # Immutable, and kept alive by the jaxpr beside this fingerprint.
-    if isinstance(
-        value, (float, complex, np.generic, np.ndarray)
-    ):  # NaN and -0.0 go by their bits.
-        array = np.asarray(value)
+    if is_dataclass(value) and type(value).__eq__ not in (object.__eq__, type.__eq__):
+        return _value([type(value), *(getattr(value, each.name) for each in fields(value))])
+    if isinstance(value, (float, complex, np.generic, np.ndarray)):
+        array = np.asarray(value)  # NaN and -0.0 go by their bits.
         return array.dtype, array.shape, array.tobytes()
     return value

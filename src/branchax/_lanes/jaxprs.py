@@ -18,7 +18,7 @@ COLLECTIVES = frozenset(
 FOREIGN_CALLS = frozenset({"ffi_call", "pallas_call", "pure_callback"})
 # These turn until their input satisfies them, so they may never end on input not meant for them.
 OPEN_ENDED = frozenset(
-    {"while", "ode_solve", "random_gamma", "igamma", "igammac", "eig", "eigh", "schur", "svd"}
+    {"while", "random_gamma", "igamma", "igammac", "eig", "eigh", "schur", "svd"}
 )
 
 # Source lines are to be those of our callers.

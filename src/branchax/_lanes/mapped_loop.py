@@ -10,6 +10,7 @@ from branchax._compat import AnyJaxpr
 from branchax._lanes.cost import duration, estimate_cost
 from branchax._lanes.eager import call_compiled
 from branchax._lanes.jaxprs import find_eqn
+from branchax._lanes.live_loop import is_live_loop
 from branchax._lanes.notes import Step, note
 from branchax._lanes.obstacles import find_obstacle
 from branchax._lanes.plan import machine_for, plan_loop
@@ -23,7 +24,8 @@ def batch_while(site: Site) -> Any:
         return site.leave_to_jax("it carries nothing")
     batched, carry_dims = _as_jax_batches_it(site)
     in_lockstep = batched.params["cond_jaxpr"].out_avals[0].shape == cond.out_avals[0].shape
-    if in_lockstep and not (_is_equinox_loop(cond, body) and carry_dims[1] is not None):
+    live_at = _live_position(cond, body) if in_lockstep else None
+    if in_lockstep and (live_at is None or carry_dims[live_at] is None):
         return site.leave_to_jax("all lanes take the same number of turns")
     if site.options.strategy == "select":
         return site.leave_to_jax("strategy='select'")
@@ -36,8 +38,8 @@ def batch_while(site: Site) -> Any:
     machine = machine_for(jax.default_backend())
     stages = plan_loop(site.num_lanes, cost, site.options.strategy, machine)
     mapped = [dim is not None for dim in (*site.dims[: -len(carry_dims)], *carry_dims)]
-    kind = LockstepLoop if in_lockstep else MaskedLoop
-    loop = kind(cond, body, site.params["cond_nconsts"], tuple(mapped))
+    parts = cond, body, site.params["cond_nconsts"], tuple(mapped)
+    loop = MaskedLoop(*parts) if live_at is None else LockstepLoop(*parts, live_at)
     if len(stages) == 1 and not loop.spares_copies:
         return site.leave_to_jax("a turn costs too little to gain from fewer lanes")
 
@@ -59,6 +61,11 @@ def _as_jax_batches_it(site: Site) -> tuple[JaxprEqn, list[int | None]]:
 
     eqns = jax.make_jaxpr(apply_rule)().eqns
     return next(eqn for eqn in eqns if eqn.primitive is site.stock), carry_dims
+
+
+def _live_position(cond: AnyJaxpr, body: AnyJaxpr) -> int | None:
+    """Returns which carry tells the live lanes, in a loop that masks the others itself."""
+    return 0 if is_live_loop(cond) else 1 if _is_equinox_loop(cond, body) else None
 
 
 def _is_equinox_loop(cond: AnyJaxpr, body: AnyJaxpr) -> bool:

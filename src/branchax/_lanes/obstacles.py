@@ -30,8 +30,8 @@ _KNOWN = {
     ),
     *AXIS_RULES,
     *("empty", "platform_index", "stage", "symmetric_product"),
-    *("batched_switch", "largest", "linear_recurrence", "nested", "note", "ode_solve"),
-    "relabel_varying",
+    *("any_live", "batched_switch", "largest", "linear_recurrence", "note", "per_lane"),
+    *("relabel_varying", "spoil"),
 } - _ACROSS_LANES
 
 # Equinox's ways to look across the batch, and the check that raises its errors.

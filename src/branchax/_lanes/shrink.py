@@ -72,15 +72,18 @@ class Loop:
         )
 
 
+@dataclass(frozen=True)
 class LockstepLoop(Loop):
-    """Equinox's kind: its body masks finished lanes, and carries which they are in second place."""
+    """A loop whose body masks finished lanes itself, and carries which lanes are live."""
+
+    live_at: int
 
     def run(
         self, consts: Arrays, carry: Arrays, floor: int, stride: int, options: Options
     ) -> State:
         cond, body = self._functions(consts, options, cond_axis=None)
-        carry = lax.while_loop(lambda c: cond(c)[0] & _exceeds(c[1], floor), body, carry)
-        return carry, _as_mask(carry[1])
+        carry = lax.while_loop(lambda c: cond(c)[0] & _exceeds(c[self.live_at], floor), body, carry)
+        return carry, _as_mask(_any_in_lane(carry[self.live_at]))
 
 
 class MaskedLoop(Loop):
@@ -125,7 +128,7 @@ class MaskedLoop(Loop):
             return lax.fori_loop(0, stride, lambda _, state: turn(state), state)
 
         carry, live = lax.while_loop(lambda state: _exceeds(state[1], floor), turns, state)
-        return carry, live.reshape(len(live), -1).any(axis=1)
+        return carry, _any_in_lane(live)
 
     def _setting_rows_aside(self, turn: Any, state: Any, floor: int) -> State:
         def until_a_lane_finishes(outer: tuple[Any, Arrays]) -> tuple[Any, Arrays]:
@@ -167,10 +170,13 @@ def _as_mask(live: Array) -> Array:
     return relabel(live, frozenset())
 
 
+def _any_in_lane(live: Array) -> Array:
+    """An inner vmap gives each lane several conditions."""
+    return live.reshape(len(live), -1).any(axis=1) if live.ndim > 1 else live
+
+
 def _exceeds(live: Array, floor: int) -> Array:
-    if live.ndim > 1:  # An inner vmap has given each lane several conditions.
-        live = live.reshape(len(live), -1).any(axis=1)
-    return largest(live.sum(dtype=jnp.int32)) > floor
+    return largest(_any_in_lane(live).sum(dtype=jnp.int32)) > floor
 
 
 def _where_live(live: Array, new: Array, old: Array) -> Array:

@@ -7,17 +7,16 @@ in quadratic time, so it has a rule of its own.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
 from branchax._compat import AnyJaxpr, split_consts
-from branchax._lanes.branch import fill, pick
+from branchax._jacobians import sparse_jvp
 
 Leaves = list[Array]  # Each has the scanned axis first.
 Combine = Callable[[Leaves, Leaves], Leaves]
@@ -82,6 +81,7 @@ def _sweep_jvp(
     length = len(xs[0])
     first, second = (length - 1, length - 2) if reverse else (0, 1)
     lefts, second_x = [delayed(y, y[first], reverse) for y in ys], _read(xs, second)
+    combine = functools.partial(jax.core.eval_jaxpr, step, [])
 
     # Without the checkpoint, a gradient would store a second copy of the operands.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -91,29 +91,13 @@ def _sweep_jvp(
         x = [lax.select(is_first, *pair) for pair in zip(second_x, x)]
         # Its zero cotangent would still come back as NaN from an infinite slope.
         dright = [_select(is_first, None, tangent) for tangent in dx]
-        dy = _push_forward(step, [*consts, *left, *x], [*dconsts, *dleft, *dright])
+        _, dy = sparse_jvp(combine, [*consts, *left, *x], [*dconsts, *dleft, *dright])
         dy = [_select(is_first, *pair) for pair in zip(dx, dy)]
         return dy, jax.tree.map(lambda leaf: leaf[0], dy)
 
     rows = (jnp.arange(length) == first, lefts, xs, dxs)
     _, dys = lax.scan(turn, _zero_carry(turn, rows), rows, reverse=reverse)
     return ys, [_or_zero(*pair) for pair in zip(dys, ys)]
-
-
-def _push_forward(jaxpr: AnyJaxpr, primals: Sequence[Array], tangents: _Tangents) -> _Tangents:
-    """A JVP in which zeros stay symbolic, so that none meets an infinite slope."""
-    perturbed = [tangent is not None for tangent in tangents]
-
-    def moved_outputs(*values: Array) -> _Tangents:
-        outputs = jax.core.eval_jaxpr(jaxpr, [], *fill(perturbed, values, primals))
-        return [y if _is_moving(y) else None for y in outputs]
-
-    return jax.jvp(moved_outputs, pick(perturbed, primals), pick(perturbed, tangents))[1]
-
-
-def _is_moving(y: Any) -> bool:
-    is_inexact = jnp.issubdtype(y.dtype, jnp.inexact)
-    return is_inexact and isinstance(y, ad.JVPTracer) and not isinstance(y.tangent, ad.Zero)
 
 
 def _zero_carry(turn: Callable[..., Any], rows: Any) -> _Tangents:

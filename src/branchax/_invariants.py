@@ -1,0 +1,73 @@
+"""Splits a function into what its fixed arguments decide, done once, and the rest.
+
+XLA leaves most such work inside a loop.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+
+from branchax._compat import INLINE, AnyJaxpr
+from branchax._lanes.jaxprs import map_eqns, without_dead_code
+
+# These cost nothing where they are used, and a pass over memory if they are stored.
+_FREE = {"broadcast_in_dim", "iota"}
+
+Arrays = list[Array]
+
+
+def split_invariants(
+    fun: Callable[..., Arrays], fixed: Sequence[Any], *args: Any
+) -> tuple[Callable[..., Arrays], Callable[..., Arrays]]:
+    """Returns `before` and `rest`, where `rest(before(*fixed), *args) == fun(fixed, *args)`."""
+    jaxpr, consts = without_dead_code(_inlined(jax.make_jaxpr(fun)(fixed, *args)))
+    num_fixed = len(consts) + len(fixed)
+    moving = jaxpr.invars[num_fixed:]
+    early, late = _split(jaxpr.eqns, moving)
+    read = _variables([*(atom for eqn in late for atom in eqn.invars), *jaxpr.outvars])
+    made_late = {*moving, *(var for eqn in late for var in eqn.outvars)}
+    handed = [var for var in dict.fromkeys(read) if var not in made_late]
+    before = _part(jaxpr, jaxpr.invars[:num_fixed], early, handed)
+    rest = _part(jaxpr, [*handed, *moving], late, jaxpr.outvars)
+    return (
+        lambda *fixed: jax.core.eval_jaxpr(before, [], *consts, *fixed),
+        lambda values, *args: jax.core.eval_jaxpr(rest, [], *values, *jax.tree.leaves(args)),
+    )
+
+
+def _split(eqns: list[JaxprEqn], moving: Sequence[Any]) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
+    reached, early, late = set(moving), [], []
+    for eqn in eqns:
+        is_moving = bool(eqn.effects) or not reached.isdisjoint(_variables(eqn.invars))
+        if is_moving:
+            reached.update(eqn.outvars)
+        else:
+            early.append(eqn)
+        if is_moving or eqn.primitive.name in _FREE:
+            late.append(eqn)
+    return early, late
+
+
+def _inlined(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Opens every `jit`, since much of `jax.numpy` mixes fixed and moving work inside one."""
+
+    def opened(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive.name != "jit":
+            return eqn
+        inner = _inlined(eqn.params["jaxpr"])
+        return eqn.replace(params={**eqn.params, "jaxpr": inner, "inline": INLINE})
+
+    marked = map_eqns(opened, jaxpr)
+    return jaxpr if marked is jaxpr else jax.make_jaxpr(jaxpr_as_fun(marked))(*jaxpr.in_avals)
+
+
+def _part(jaxpr: AnyJaxpr, invars: list[Any], eqns: list[JaxprEqn], outvars: list[Any]) -> AnyJaxpr:
+    debug_info = jaxpr.debug_info.with_unknown_names()
+    return jaxpr.replace(invars=invars, eqns=eqns, outvars=outvars, debug_info=debug_info)
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]

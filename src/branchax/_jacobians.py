@@ -1,0 +1,119 @@
+"""Whole Jacobians by forward mode. Each has a last axis with a column per real input number."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad
+
+from branchax._lanes.branch import fill, pick
+
+MAX_SIZE = 10_000_000
+Columns = list[Any]  # For each value, its Jacobian, or None for zero.
+
+
+def coordinates(values: Sequence[Array]) -> Array:
+    """Returns all the real numbers in `values`, as one vector."""
+    parts = [part for x in values for part in ((x.real, x.imag) if _is_complex(x) else (x,))]
+    return jnp.concatenate([part.ravel() for part in parts])
+
+
+def from_coordinates(vector: Array, like: Sequence[Any]) -> list[Array]:
+    """Undoes `coordinates` along the last axis, into leaves with the shapes of `like`."""
+    sizes = [size for x in like for size in [x.size] * (1 + _is_complex(x))]
+    parts = iter(lax.split(vector, sizes, vector.ndim - 1))
+    leaves = [
+        lax.complex(next(parts), next(parts)) if _is_complex(x) else next(parts) for x in like
+    ]
+    return [leaf.reshape(vector.shape[:-1] + x.shape) for leaf, x in zip(leaves, like)]
+
+
+def count_columns(values: Sequence[Any]) -> int:
+    return sum(x.size * (1 + _is_complex(x)) for x in values)
+
+
+def identity(values: Sequence[Array], perturbed: Sequence[bool]) -> Columns:
+    """Returns the Jacobian of each value in those that are `perturbed`."""
+    total, offset, columns = count_columns(pick(perturbed, values)), 0, []
+    for x in pick(perturbed, values):
+        ones = jnp.eye(x.size, total, offset, x.dtype)
+        if _is_complex(x):
+            ones += 1j * jnp.eye(x.size, total, offset + x.size, x.dtype)
+        columns.append(ones.reshape(*x.shape, total))
+        offset += count_columns([x])
+    return fill(perturbed, columns)
+
+
+def push(
+    fun: Callable[..., list[Array]], primals: Sequence[Array], columns: Columns
+) -> tuple[list[Array], Columns]:
+    """Returns `fun(*primals)` and its Jacobians, given those of the primals."""
+    along = jax.vmap(lambda tangents: sparse_jvp(fun, primals, tangents), -1, (None, -1))
+    return along(list(columns))
+
+
+def sparse_jvp(
+    fun: Callable[..., list[Array]], primals: Sequence[Array], tangents: Sequence[Any]
+) -> tuple[list[Array], list[Any]]:
+    """A JVP in which None stands for zero, which costs nothing and meets no infinite slope."""
+    perturbed = [tangent is not None for tangent in tangents]
+
+    def split_outputs(*values: Array) -> tuple[list[Any], list[Array]]:
+        outputs = fun(*fill(perturbed, values, primals))
+        return [y if _is_moving(y) else None for y in outputs], outputs
+
+    moving = pick(perturbed, primals), pick(perturbed, tangents)
+    _, moved, outputs = jax.jvp(split_outputs, *moving, has_aux=True)
+    return outputs, moved
+
+
+def moving_outputs(fun: Callable[..., list[Array]], primals: Sequence[Array]) -> list[bool]:
+    """Tells which outputs have a derivative in any of the primals."""
+    tangents = jax.eval_shape(lambda *xs: sparse_jvp(fun, xs, xs)[1], *primals)
+    return [tangent is not None for tangent in tangents]
+
+
+def contract(jacobian: Array, direction: Array) -> Array:
+    """Returns the tangent along `direction`, which is the `coordinates` of the inputs' tangents."""
+    return jnp.sum(jacobian * direction.astype(jacobian.dtype), axis=-1)
+
+
+def check_size(
+    name: str, moving: Sequence[Any], outputs: Sequence[Any], limit: int, or_else: str
+) -> None:
+    """Counts the identity that starts the pass too, which dominates if outputs are few."""
+    columns, rows = count_columns(moving), sum(math.prod(y.shape) for y in outputs)
+    if (size := columns * (columns + rows)) > limit:
+        raise ValueError(
+            f"{name} would need the Jacobian of {rows:,} numbers in {columns:,}, which takes "
+            f"{size:,} entries; max_jacobian_size is {limit:,}. Raise it, differentiate fewer "
+            f"values, or {or_else}."
+        )
+
+
+@contextlib.contextmanager
+def forward_mode_only(name: str, or_else: str) -> Iterator[None]:
+    """Explains JAX's complaint about a forward pass that the user never asked for."""
+    try:
+        yield
+    except TypeError as error:
+        if "to a custom_vjp function" not in str(error):
+            raise
+        raise TypeError(
+            f"{name} differentiates in forward mode, even under jax.grad, and has met a "
+            f"jax.custom_vjp function, which has no forward rule. Give that function a "
+            f"jax.custom_jvp rule instead, or {or_else}."
+        ) from error
+
+
+def _is_complex(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.complexfloating)
+
+
+def _is_moving(y: Any) -> bool:
+    is_inexact = jnp.issubdtype(y.dtype, jnp.inexact)
+    return is_inexact and isinstance(y, ad.JVPTracer) and not isinstance(y.tangent, ad.Zero)

@@ -1,0 +1,119 @@
+"""A primitive for programs that have a derivative rule of their own, for one lane.
+
+`jax.custom_jvp` would nearly do, but JAX 0.10's `scan` drops its rule at second order, and its body
+would be batched by whichever `vmap` came. Here a `vmap` is only recorded. The rule is then applied
+to each lane apart, and the program is batched by our `vmap` when it is compiled.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
+from jax.interpreters import ad, batching, mlir
+
+from branchax._compat import AnyJaxpr
+from branchax._lanes.eager import call_compiled
+from branchax._lanes.varying import axes_of, relabel, vary, varying_axes, with_axes
+from branchax._lanes.vmap import vmap
+
+
+class Program(Protocol):
+    """A frozen dataclass that holds no tracer."""
+
+    @property
+    def out_avals(self) -> Sequence[ShapedArray]: ...
+
+    @property
+    def jaxprs(self) -> Sequence[AnyJaxpr]:
+        """The user's code that it runs."""
+
+    def run(self, *args: Array) -> list[Array]:
+        """Computes the outputs. Under `shard_map`, no value here is typed as varying."""
+
+    def jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
+        """Returns the outputs and their tangents. None stands for zero."""
+
+
+def call_per_lane(program: Program, *args: Any) -> list[Array]:
+    # Marking shared values as varying here leaves JAX to sum their cotangents over shards, outside.
+    axes = varying_axes(args)
+    return per_lane_p.bind(*(vary(x, axes) for x in args), batch=_Batch(program))
+
+
+class _Level(NamedTuple):
+    size: int
+    in_axes: tuple[int | None, ...]
+    mesh_axis: Any
+
+
+@dataclass(frozen=True, repr=False)
+class _Batch:
+    program: Program
+    levels: tuple[_Level, ...] = ()  # The enclosing vmaps, innermost first.
+
+    def __repr__(self) -> str:
+        return f"<{type(self.program).__name__} on {[level.size for level in self.levels]} lanes>"
+
+    def __call__(self, *args: Array) -> list[Array]:
+        fun: Callable[..., list[Array]] = self.program.run
+        widest = max(self.levels, key=lambda level: level.size, default=None)
+        for level in self.levels:
+            mapper: Any = vmap if level is widest else jax.vmap
+            fun = mapper(fun, level.in_axes, axis_size=level.size)
+        outputs = fun(*(relabel(x, frozenset()) for x in args))
+        return [relabel(y, varying_axes(args)) for y in outputs]
+
+    def inner_jaxprs(self, eqn: JaxprEqn) -> list[AnyJaxpr]:
+        return [jax.make_jaxpr(self)(*(atom.aval for atom in eqn.invars))]
+
+
+def _abstract_eval(*avals: Any, batch: _Batch) -> tuple[Any, Any]:
+    axes = frozenset().union(*map(axes_of, avals))
+    outputs: list[Any] = [with_axes(aval, axes) for aval in batch.program.out_avals]
+    for level in batch.levels:
+        outputs = [unmapped_aval(level.size, 0, aval, level.mesh_axis) for aval in outputs]
+    return outputs, frozenset().union(*(jaxpr.effects for jaxpr in batch.program.jaxprs))
+
+
+def _run_eagerly(*args: Array, batch: _Batch) -> list[Array]:
+    return call_compiled(functools.partial(per_lane_p.bind, batch=batch), *args)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: _Batch) -> tuple[Any, Any]:
+    rule = batch.program.jvp
+    for level in batch.levels:
+        rule = jax.vmap(rule, (list(level.in_axes),) * 2, axis_size=level.size)
+    moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
+    outputs, moved = rule(*jax.tree.map(_as_array, (list(primals), moving)))
+    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
+    return outputs, [zero if t is None else t for t, zero in zip(moved, zeros)]
+
+
+def _as_array(x: Any) -> Any:
+    """JAX hands a rule Python numbers as they are."""
+    return x if isinstance(x, Array) else jnp.asarray(x)
+
+
+def _batch(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], *, batch: _Batch) -> Any:
+    if all(dim is None for dim in dims):
+        return per_lane_p.bind(*args, batch=batch), [None] * len(batch.program.out_avals)
+    in_axes = tuple(None if dim is None else 0 for dim in dims)
+    level = _Level(axis_data.size, in_axes, axis_data.explicit_mesh_axis)
+    fronted = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+    outputs = per_lane_p.bind(*fronted, batch=replace(batch, levels=(*batch.levels, level)))
+    return outputs, [0] * len(outputs)
+
+
+per_lane_p = Primitive("per_lane")
+per_lane_p.multiple_results = True
+per_lane_p.def_impl(_run_eagerly)
+per_lane_p.def_effectful_abstract_eval(_abstract_eval)
+ad.primitive_jvps[per_lane_p] = _jvp
+batching.fancy_primitive_batchers[per_lane_p] = _batch
+mlir.register_lowering(per_lane_p, mlir.lower_fun(lambda *args, batch: batch(*args)))

@@ -1,0 +1,100 @@
+"""`nested`: a function's derivative, taken in an inner pass and handed outward as a Jacobian."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import jax
+from jax import Array
+
+from branchax import _checks, _jacobians
+from branchax._closures import Hoister
+from branchax._compat import AnyJaxpr, split_consts
+from branchax._lanes.branch import fill, pick
+from branchax._lanes.jaxprs import used_inputs
+from branchax._lanes.per_lane import call_per_lane
+from branchax._lanes.varying import call_in_shard, with_axes
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def nested(fun: F, *, max_jacobian_size: int = _jacobians.MAX_SIZE) -> F:
+    """Returns `fun`, with its derivative taken in an inner pass of forward mode.
+
+    That pass covers only the arguments and closed-over values that are being differentiated, and
+    the outer derivative sees nothing but its Jacobian. So reverse mode works through
+    `lax.while_loop`, and stores nothing for its turns.
+
+    >>> def root(a):  # Newton's iteration.
+    ...     far, step = lambda x: abs(x * x - a) > 1e-5, lambda x: (x + a / x) / 2
+    ...     return jax.lax.while_loop(far, step, a)
+    >>> round(float(jax.grad(nested(root))(4.0)), 4)
+    0.25
+
+    Args:
+        fun: A function that can be traced, as for `jax.jit`, and differentiated in forward mode.
+        max_jacobian_size: Refuses a derivative in `P` numbers of `N` outputs if `P * (P + N)` is
+            more than this.
+    """
+    if not callable(fun):
+        raise TypeError(f"fun must be a function, got {type(fun).__name__}.")
+    limit = _checks.check_count("max_jacobian_size", max_jacobian_size)
+
+    @functools.wraps(fun, updated=())
+    def nested_fun(*args: Any, **kwargs: Any) -> Any:
+        return _call(lambda: fun(*args, **kwargs), limit)
+
+    return cast(F, nested_fun)
+
+
+def _call(thunk: Callable[[], Any], limit: int) -> Any:
+    """Leaves of the result that are not JAX arrays, such as a string, pass by."""
+    results: list[Any] = []
+
+    def arrays() -> list[Array]:
+        results.append(jax.tree.flatten(thunk()))
+        return [leaf for leaf in results[0][0] if isinstance(leaf, Array)]
+
+    hoister = Hoister()
+    closure = hoister.trace("nested's function", arrays)
+    outputs = call_per_lane(Nested(closure.jaxpr, limit), *hoister.inputs)
+    ((leaves, structure),) = results
+    return structure.unflatten(fill([isinstance(x, Array) for x in leaves], outputs, leaves))
+
+
+@dataclass(frozen=True)
+class Nested:
+    jaxpr: AnyJaxpr
+    limit: int
+
+    @property
+    def out_avals(self) -> list[Any]:
+        return [with_axes(var.aval, frozenset()) for var in self.jaxpr.outvars]
+
+    @property
+    def jaxprs(self) -> list[AnyJaxpr]:
+        return [self.jaxpr]
+
+    def run(self, *inputs: Array) -> list[Array]:
+        return call_in_shard(self.jaxpr, inputs, frozenset())
+
+    def jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
+        used = used_inputs(self.jaxpr)
+        perturbed = [is_used and t is not None for is_used, t in zip(used, tangents)]
+        moving = pick(perturbed, primals)
+        if not _jacobians.count_columns(moving):
+            return call_per_lane(self, *primals), [None] * len(self.out_avals)
+        _jacobians.check_size("nested", moving, self.out_avals, self.limit, "do without nested")
+
+        def inner_pass(*inputs: Array) -> tuple[list[Array], list[Any]]:
+            return _jacobians.push(self.run, inputs, _jacobians.identity(inputs, perturbed))
+
+        avals = [with_axes(jax.typeof(x), frozenset()) for x in primals]
+        with _jacobians.forward_mode_only("nested", "move it out of the nested function"):
+            traced, shapes = jax.make_jaxpr(inner_pass, return_shape=True)(*avals)
+        jaxpr, consts = split_consts(traced)
+        results = call_per_lane(Nested(jaxpr, self.limit), *consts, *primals)
+        outputs, jacobians = jax.tree.unflatten(jax.tree.structure(shapes), results)
+        direction = _jacobians.coordinates(pick(perturbed, tangents))
+        return outputs, [j if j is None else _jacobians.contract(j, direction) for j in jacobians]

@@ -1,0 +1,50 @@
+"""`odeint`, with the signature of `jax.experimental.ode.odeint`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from branchax import _checks
+from branchax.ode.solve import solve
+
+_MAX_STEPS = 1_000_000
+
+
+def odeint(
+    func: Callable[..., Any],
+    y0: Any,
+    t: ArrayLike,
+    *args: Any,
+    rtol: ArrayLike = 1.4e-8,
+    atol: Any = 1.4e-8,
+    mxstep: float = math.inf,
+    hmax: ArrayLike = math.inf,
+    **options: Any,
+) -> Any:
+    """Returns the solution of `dy/dt = func(y, t, *args)` at times `t`, from `y0` at `t[0]`.
+
+    Unlike JAX's, it has forward-mode derivatives too, and a solve that fails gives NaN.
+
+    >>> [round(y, 4) for y in odeint(lambda y, t, k: -k * y, 1.0, [0.0, 1.0], 2.0).tolist()]
+    [1.0, 0.1353]
+
+    Args:
+        mxstep: The steps allowed for each interval of `t`. They are pooled over all intervals.
+            By default a solve fails after a million.
+        hmax: The largest step.
+        options: Further keywords for `solve`, such as `method` or `sensitivity`.
+    """
+    if not callable(func):
+        raise TypeError(f"func must be a function of (y, t, *args), got {type(func).__name__}.")
+    intervals = max(len(t) - 1, 1) if hasattr(t, "__len__") else 1
+    steps = (
+        _MAX_STEPS
+        if mxstep == math.inf
+        else intervals * _checks.check_count("mxstep", int(mxstep), 1)
+    )
+    options = {"max_steps": steps, "max_step_size": hmax, **options}
+    return solve(
+        lambda t, y, args: func(y, t, *args), y0, t, args, rtol=rtol, atol=atol, **options
+    ).ys

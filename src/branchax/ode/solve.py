@@ -1,0 +1,185 @@
+"""`solve`: checks a problem, traces it, and hands it to the integrator."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.typing import ArrayLike
+
+from branchax import _checks, _jacobians
+from branchax._closures import Hoister
+from branchax._lanes.per_lane import call_per_lane
+from branchax._lanes.varying import varying_axes, with_axes
+from branchax.ode.adjoint import call_with_adjoint
+from branchax.ode.arguments import Layout, check_not_nan, check_range, check_times, real_array
+from branchax.ode.control import Limits
+from branchax.ode.explicit import dop853, tsit5
+from branchax.ode.failure import spoil
+from branchax.ode.forward import Solve
+from branchax.ode.method import Method
+from branchax.ode.records import Doses, Solution, Stats, Status
+from branchax.ode.rosenbrock import rodas5p
+from branchax.ode.system import Problem
+
+_METHODS: dict[str, Callable[[], Method]] = {"tsit5": tsit5, "dop853": dop853, "rodas5p": rodas5p}
+_SENSITIVITIES = {"forward": call_per_lane, "adjoint": call_with_adjoint}
+_TIGHT = 1e-9  # From this rtol down, the higher order pays for its stages.
+
+
+def solve(
+    f: Callable[[Any, Any, Any], Any],
+    y0: Any,
+    ts: ArrayLike,
+    args: Any = None,
+    *,
+    t0: ArrayLike | None = None,
+    method: str = "nonstiff",
+    rtol: ArrayLike = 1e-6,
+    atol: Any = 1e-6,
+    max_steps: int = 100_000,
+    max_step_size: ArrayLike = math.inf,
+    doses: Doses | None = None,
+    discontinuities: ArrayLike | None = None,
+    sensitivity: str = "forward",
+    max_jacobian_size: int = _jacobians.MAX_SIZE,
+) -> Solution:
+    """Solves `dy/dt = f(t, y, args)` from `y(t0) = y0`, and returns the states at `ts`.
+
+    It can be differentiated in `args`, values that `f` closes over, `y0`, and every time and dose.
+
+    >>> def decayed(rate):
+    ...     return solve(lambda t, y, k: -k * y, 1.0, [0.0, 1.0], rate).ys[-1]
+    >>> [round(float(x), 4) for x in jax.value_and_grad(decayed)(1.0)]
+    [0.3679, -0.3679]
+
+    Args:
+        f: Returns a pytree like `y`.
+        y0: A pytree of real or complex arrays, which are solved in their common precision.
+        ts: `[T]` times that never turn back. They may repeat, and may decrease from `t0`.
+        args: Any pytree. Its Python floats become arrays.
+        t0: The time of `y0`; `ts[0]` by default.
+        method: "tsit5", "dop853" or "rodas5p". "nonstiff" is the first, or the second at an
+            `rtol` of 1e-9 or less in float64. "stiff" is the third.
+        rtol: With `atol`, bounds each step's estimated error in every number and its derivatives.
+        atol: One number, or a pytree like `y0` with a number or an array for each leaf.
+        max_steps: The solve fails after this many steps, rejected ones included.
+        max_step_size: Keeps the solver from stepping over a brief event.
+        doses: Added to the state at their times. An output at such a time includes the dose.
+        discontinuities: Times at which `f` jumps. No step crosses one.
+        sensitivity: "forward" integrates the Jacobian with the state. "adjoint" is for many
+            parameters: it gives one reverse derivative, and controls the state's error alone.
+        max_jacobian_size: Refuses forward sensitivities of `N` outputs in `P` numbers if
+            `P * (P + N)` is more than this.
+
+    Returns:
+        A `Solution`. If it is not `ok`, its `ys` are NaN from where the solve failed.
+    """
+    if not callable(f):
+        raise TypeError(f"f must be a function of (t, y, args), got {type(f).__name__}.")
+    _checks.check_choice("sensitivity", sensitivity, _SENSITIVITIES)
+    layout = Layout(y0)
+    clock = _Clock(t0, ts, doses, discontinuities, layout.dtype)
+    limits = _limits(rtol, atol, max_step_size, layout, clock.ts.dtype)
+    problem, inputs = _trace(f, y0, args, doses, layout, clock)
+    program = Solve(
+        problem,
+        _choose_method(method, rtol, layout.dtype),
+        min(_checks.check_count("max_steps", max_steps, 1), 2**30),
+        _checks.check_count("max_jacobian_size", max_jacobian_size),
+        (ShapedArray((len(clock.ts), layout.size), layout.dtype),),
+    )
+    call = _SENSITIVITIES[sensitivity]
+    ys, reached, status, *stats = call(program, clock.direction * clock.ts, *limits, *inputs)
+    ys = spoil((jnp.arange(len(ys)) >= reached)[:, None], ys)
+    return Solution(layout.unflatten(ys), status == Status.OK, status, Stats(*stats))
+
+
+class _Clock:
+    """The times of a problem. Multiplied by `direction`, they run forward."""
+
+    def __init__(self, t0: Any, ts: Any, doses: Any, discontinuities: Any, dtype: Any) -> None:
+        if doses is not None and not (isinstance(doses, tuple) and len(doses) == 2):
+            raise TypeError(f"doses must be ode.Doses(times, amounts), got {type(doses).__name__}.")
+        breaks = {"discontinuities": discontinuities, "doses.times": doses and doses[0]}
+        self.breaks = [
+            real_array(name, [] if x is None else x, ("K",)) for name, x in breaks.items()
+        ]
+        self.ts = real_array("ts", ts, ("T",))
+        check_times(t0, ts)
+        self.t0 = self.ts[0] if t0 is None else real_array("t0", t0, ())
+        for name, times in breaks.items():
+            check_not_nan(name, [] if times is None else times)
+        self.ts = self.ts.astype(jnp.result_type(self.t0, self.ts, dtype))
+        self.direction = jnp.where(self.ts[-1] < self.t0, -1, 1).astype(self.ts.dtype)
+        # Stable, so that a discontinuity comes before a dose at its time.
+        self.order = jnp.argsort(self._unsorted(), stable=True)
+
+    def times(self) -> list[Array]:
+        return [self.direction * self.t0.astype(self.ts.dtype), self._unsorted()[self.order]]
+
+    def _unsorted(self) -> Array:
+        return self.direction * jnp.concatenate([x.astype(self.ts.dtype) for x in self.breaks])
+
+
+def _limits(rtol: Any, atol: Any, max_step_size: Any, layout: Layout, time_dtype: Any) -> Limits:
+    check_range("rtol", rtol, zero=True)
+    check_range("atol", atol)
+    check_range("max_step_size", max_step_size, infinite=True)
+    return lax.stop_gradient(
+        Limits(
+            real_array("rtol", rtol, ()).astype(layout.dtype),
+            layout.spread("atol", atol),
+            real_array("max_step_size", max_step_size, ()).astype(time_dtype),
+        )
+    )
+
+
+def _choose_method(name: str, rtol: Any, dtype: Any) -> Method:
+    _checks.check_choice("method", name, ["nonstiff", "stiff", *_METHODS])
+    is_tight = dtype == jnp.float64 and not isinstance(rtol, jax.core.Tracer) and rtol <= _TIGHT
+    families = {"nonstiff": "dop853" if is_tight else "tsit5", "stiff": "rodas5p"}
+    return _METHODS[families.get(name, name)]()
+
+
+def _trace(
+    f: Callable[..., Any], y0: Any, args: Any, doses: Any, layout: Layout, clock: _Clock
+) -> tuple[Problem, list[Array]]:
+    # As constants, floats would make a solve outside jit compile again for each of their values.
+    y0, args = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, (y0, args))
+    dose = _dose_function(doses, args, layout, len(clock.breaks[1]))
+
+    def slope(t: Array, y: Array) -> list[Array]:
+        dy = layout.flatten("f(t, y, args)", f(clock.direction * t, layout.unflatten(y), args))
+        return [clock.direction.astype(y.dtype) * dy]
+
+    def jump(k: Array, y: Array) -> list[Array]:
+        if dose is None:
+            return [y]
+        index = clock.order[k] - len(clock.breaks[0])
+        amount = layout.flatten("doses.amounts", dose(jnp.maximum(index, 0), layout.unflatten(y)))
+        return [jnp.where(index >= 0, y + clock.direction.astype(y.dtype) * amount, y)]
+
+    axes = varying_axes(x for x in jax.tree.leaves((y0, args, clock.ts)) if isinstance(x, Array))
+    t, k = ShapedArray((), clock.ts.dtype), ShapedArray((), jnp.int32)
+    t, k, y = (with_axes(x, axes) for x in (t, k, ShapedArray((layout.size,), layout.dtype)))
+    hoister = Hoister()
+    problem = Problem(
+        hoister.trace("ts", clock.times),
+        hoister.trace("y0", lambda: [layout.flatten("y0", y0)]),
+        hoister.trace("f", slope, t, y),
+        hoister.trace("doses.amounts", jump, k, y),
+    )
+    return problem, hoister.inputs
+
+
+def _dose_function(doses: Any, args: Any, layout: Layout, count: int) -> Callable[..., Any] | None:
+    if not count:
+        return None
+    if callable(amounts := doses[1]):
+        return lambda k, y: amounts(k, y, args)
+    leaves = layout.rows("doses.amounts", amounts, count)
+    return lambda k, y: layout.structure.unflatten([leaf[k] for leaf in leaves])
