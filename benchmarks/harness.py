@@ -1,6 +1,7 @@
 """The one way that every benchmark is timed and reported."""
 
 import argparse
+import inspect
 import os
 import platform
 import random
@@ -84,18 +85,24 @@ def compile_times(*results):
     return " / ".join(f"{result.compile_seconds:.2f}" for result in results)
 
 
-def main(description, sections):
-    """Runs the sections that are named on the command line, or all of them."""
+def main(description, sections, **folders):
+    """Runs the sections that are named on the command line, or all of them.
+
+    Each of `folders` is a flag, with its help. A section gets those that it has as parameters.
+    """
     by_name = {section.__name__: section for section in sections}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(by_name)}")
-    names = parser.parse_args().sections or list(by_name)
+    for flag, text in folders.items():
+        parser.add_argument(f"--{flag}", type=Path, metavar="DIR", help=text)
+    options = vars(parser.parse_args())
+    names = options["sections"] or list(by_name)
     if unknown := set(names) - set(by_name):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(by_name)}")
     print(f"JAX {jax.__version__}, Python {platform.python_version()}, {_hardware()}")
     jax.jit(lambda x: x + 1)(0)  # The first contender must not pay for starting the compiler.
     for name in names:
-        by_name[name]()
+        by_name[name](*(options[flag] for flag in inspect.signature(by_name[name]).parameters))
 
 
 def _hardware():

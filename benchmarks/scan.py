@@ -82,9 +82,7 @@ def compare(title, cases, transform=lambda fun: fun):
         "compile s, ours / lax.scan / lax.associative_scan",
     )
     for label, contenders, elems in cases:
-        # The first call of each round also wakes XLA's thread, so a spare loop takes that place.
-        entrants = {"spare": contenders["loop"], **contenders}
-        results = race({name: transform(fun) for name, fun in entrants.items()}, elems, seconds=3)
+        results = race({name: transform(fun) for name, fun in contenders.items()}, elems, seconds=3)
         ours, loop, stock = results["ours"], results["loop"], results["stock"]
         for result in results.values():
             for actual, expected in zip(*map(jax.tree.leaves, (result.output, loop.output))):

@@ -30,17 +30,17 @@ def reference(ts, y0=(1.0, 0.5)):
 )
 def test_order(method, h, order, dense_order):
     """Halving a step divides its error by two to the power of one more than the order."""
-    f, t, y = Field(lambda t, y: [forced(t, y[0])], [(2,)]), jnp.array(0.3), jnp.array([[1], [0.5]])
+    f, t, y = Field(lambda t, y: [forced(t, y[0])], [(2,)]), jnp.array(0.3), jnp.array([1, 0.5])
 
     @jax.jit
     def step(h):
         trial = method().attempt(f, t, h, y, f(t, y), lambda error, _: abs(error).max())
-        return interpolate(method().bends, y, trial, jnp.array(0.3)), trial.y, trial.error
+        return interpolate(method().bends, y, h, trial, jnp.array(0.3)), trial.y, trial.error
 
     def errors(h):
         inside, end, estimate = step(h)
         exact = reference([0.3 + 0.3 * h, 0.3 + h])
-        return np.array([*abs(np.hstack([inside, end]).T - exact).max(1), estimate])
+        return np.array([*abs(np.stack([inside, end]) - exact).max(1), estimate])
 
     measured = np.log2(errors(h) / errors(h / 2))
     np.testing.assert_allclose(

@@ -39,7 +39,7 @@ class Backward:
     def __init__(
         self, integrator: Integrator, perturbed: Sequence[bool], tape: Tape, to_ys: Array
     ) -> None:
-        self._solver, self._tape, self._to_ys = integrator, tape, to_ys[..., None]
+        self._solver, self._tape, self._to_ys = integrator, tape, to_ys
         self._perturbed, self._moving = perturbed, pick(perturbed, integrator.inputs)
         self._moves = moving_outputs(
             self._in_moving(lambda x: integrator.prepare(*x)), self._moving
@@ -49,15 +49,13 @@ class Backward:
         solver, tape, index = self._solver, self._tape, jnp.arange(len(self._to_ys))
         last = jnp.where(tape.num_moves > 0, row(tape.times, tape.num_moves - 1), solver.t0)
         interpolated = jnp.sum((solver.ts[:-1] < last) & (index < reached), dtype=jnp.int32)
-        to_y = self._to_ys.sum(
-            0, where=((index >= interpolated) & (index < reached))[:, None, None]
-        )
+        to_y = self._to_ys.sum(0, where=((index >= interpolated) & (index < reached))[:, None])
         others = pick(self._moves, solver.invariants), self._moving, solver.breaks
         to = _Cotangents(to_y, *jax.tree.map(jnp.zeros_like, others))
         start = _Sweep(tape.num_moves, interpolated, tape.lap, to)
         to = while_live(lambda sweep: sweep.moves_left > 0, self._turn, start).to
         # Zero, or NaN if the loss reads an output that the solve did not reach.
-        unreached = self._to_ys.sum(where=(index >= reached)[:, None, None])
+        unreached = self._to_ys.sum(where=(index >= reached)[:, None])
         is_read = (self._to_ys != 0).any()
         return [
             jnp.where(is_read, x + unreached.astype(x.dtype), 0) for x in self._through_start(to)
@@ -139,12 +137,12 @@ class Backward:
 
         to_t0 = -self._along(solver.t0 + nudge(solver.t0), solver.origin.y, to.y)
         _, pull = jax.vjp(self._in_moving(set_up), *self._moving)
-        return _add(to.inputs, list(pull(([to.y[:, 0]], [to_t0, to.breaks], to.invariants))))
+        return _add(to.inputs, list(pull(([to.y], [to_t0, to.breaks], to.invariants))))
 
     def _along(self, t: Array, y: State, to_y: State) -> Array:
         """The cotangent of a time for which the state follows its slope."""
-        (slope,) = self._solver.slope(self._solver.invariants, t, [y[:, 0]])
-        return jnp.sum(slope * to_y[:, 0]).astype(t.dtype)
+        (slope,) = self._solver.slope(self._solver.invariants, t, [y])
+        return jnp.sum(slope * to_y).astype(t.dtype)
 
 
 def _add(tree: Any, other: Any) -> Any:

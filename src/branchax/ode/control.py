@@ -40,7 +40,11 @@ def smallest_step(t: Array) -> Array:
 def first_pace(
     f: Field, limits: Limits, order: int, t: Array, span: Array, y: State, slope: State
 ) -> Pace:
-    """Takes a small Euler step to see how fast the slope changes."""
+    """Takes a small Euler step to see how fast the slope changes.
+
+    It looks at the state alone. Sensitivities start at zero, which would make the step tiny.
+    """
+    limits = limits._replace(atol=limits.atol.at[f.shapes[0][0] :].set(jnp.inf))
     size, speed = limits.norm(y, abs(y)), limits.norm(slope, abs(y))
     probe = jnp.where((size > 1) & (speed > 0), 0.01 * size / speed, 1e-6 * span)
     probe = jnp.minimum(probe, span).astype(y.dtype)

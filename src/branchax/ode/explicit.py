@@ -13,27 +13,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax.ode.method import Field, Norm, State, Trial, weighted
+from branchax.ode.method import Field, Norm, State, Trial, tainted, weighted
 
 
 @dataclass(frozen=True, eq=False)
 class RungeKutta:
     rows: Sequence[Sequence[float]]  # For each stage after the first, the earlier stages' weights.
-    result: int  # The row that gives the new state. Later ones serve the dense output.
+    result: int  # The stage that is taken at the new state. Later ones serve the dense output.
     errors: Sequence[Sequence[float]]  # The estimate, and maybe a cruder one that sharpens it.
     error_order: int
     bends: np.ndarray
 
     def attempt(self, f: Field, t: Array, h: Array, y: State, slope: State, norm: Norm) -> Trial:
-        size = h.astype(y.dtype)
-        stages, points = [size * slope], []
+        size, points, stages = h.astype(y.dtype), [y], [slope]
         for row in self.rows:
-            point = y + weighted(row, stages)
-            points.append((point, f(t + round(float(sum(row)), 15) * h, point)))
-            stages.append(size * points[-1][1])
-        new, new_slope = points[self.result]
-        errors = [norm(weighted(weights, stages), new) for weights in self.errors]
-        return Trial(new, new_slope, stages, _sharpened(*errors))
+            points.append(y + size * weighted(row, stages))
+            stages.append(f(t + round(float(sum(row)), 15) * h, points[-1]))
+        new, late = points[self.result], stages[self.result :]
+        errors = [norm(tainted(size * weighted(e, stages), new, *late), new) for e in self.errors]
+        return Trial(new, late[0], stages, _sharpened(*errors))
 
 
 def _sharpened(error: Array, crude: Array | None = None) -> Array:
@@ -63,7 +61,7 @@ def tsit5() -> RungeKutta:
              -88.1789048947664, 65.09189467479366, -4.0]
     # fmt: on
     off_the_chord = np.eye(7)[0] - [*rows[-1], 0]
-    return RungeKutta(rows, 5, [error], 5, np.cumsum([off_the_chord, squares, cubes], axis=0))
+    return RungeKutta(rows, 6, [error], 5, np.cumsum([off_the_chord, squares, cubes], axis=0))
 
 
 @functools.cache
@@ -77,4 +75,4 @@ def dop853() -> RungeKutta:
     s = np.polynomial.Polynomial([0, 1])
     factors = [s ** ((j + 1) // 2) * (1 - s) ** (j // 2) for j in range(6)]
     powers = np.array([np.pad(factor.coef, (0, 6 - len(factor))) for factor in factors])
-    return RungeKutta(rows, 11, [DOP853.E5, DOP853.E3], 8, powers.T @ terms)
+    return RungeKutta(rows, 12, [DOP853.E5, DOP853.E3], 8, powers.T @ terms)

@@ -28,7 +28,7 @@ class Point(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    ys: Float[Array, "T+1 n columns"]  # Rows from `filled` on are scratch.
+    ys: Float[Array, "T+1 size"]  # Rows from `filled` on are scratch.
     filled: Int[Array, ""]
 
 
@@ -116,12 +116,12 @@ class Integrator:
         (t, y, _), (ys, filled), ts = walk.point, walk.outputs, self.ts[:-1]
         is_finite, index = jnp.isfinite(y).all(), jnp.arange(len(ts))
         reached = filled + jnp.sum((ts == t) & is_finite & self.is_valid, dtype=jnp.int32)
-        last = jnp.where((index < reached)[:, None, None], y, 0)
+        last = jnp.where((index < reached)[:, None], y, 0)
         ending = jnp.where(
             is_finite, jnp.where(t < self.end, Status.MAX_STEPS, 0), Status.NON_FINITE
         )
         status = jnp.where(walk.status == Status.OK, ending, walk.status).astype(jnp.int32)
-        return jnp.where((index < filled)[:, None, None], ys[:-1], last), reached, status
+        return jnp.where((index < filled)[:, None], ys[:-1], last), reached, status
 
     def attempt(self, f: Field, point: Point, slope: State, t_next: Array) -> Trial:
         def norm(error: State, new: State) -> Array:
@@ -130,8 +130,10 @@ class Integrator:
         return self.method.attempt(f, point.t, t_next - point.t, point.y, slope, norm)
 
     def output(self, point: Point, trial: Trial, t_next: Array, index: Array) -> State:
-        fraction = (row(self.ts, index) - point.t) / (t_next - point.t)
-        return interpolate(self.method.bends, point.y, trial, fraction)
+        h = t_next - point.t
+        return interpolate(
+            self.method.bends, point.y, h, trial, (row(self.ts, index) - point.t) / h
+        )
 
     def jump(self, point: Point, inputs: Inputs | None = None) -> Point:
         y = self.system.jump(inputs or self.inputs, point.next_break, unpack(point.y, self.shapes))
@@ -158,10 +160,9 @@ class Integrator:
         step = jnp.fmax(jnp.minimum(walk.pace.step, self.limits.max_step_size), floor)
         t_next = jnp.where(point.t + 1.01 * step >= stop, stop, point.t + step)
         trial = self.attempt(self.field(point.next_break), point, walk.slope, t_next)
-        is_finite = jnp.isfinite(trial.y + trial.slope + trial.stages[-1]).all()
-        error = jnp.where(is_finite, trial.error, jnp.nan)
+        error = trial.error
         accepted, rejected = is_live & (error <= 1), is_live & ~(error <= 1)
-        failure = jnp.where(is_finite, Status.STEP_TOO_SMALL, Status.NON_FINITE)
+        failure = jnp.where(jnp.isnan(error), Status.NON_FINITE, Status.STEP_TOO_SMALL)
         return Walk(
             choose(accepted, Point(t_next, trial.y, point.next_break), point),
             jnp.where(accepted, trial.slope, walk.slope),

@@ -14,18 +14,19 @@ from jaxtyping import Float
 
 from branchax.ode.system import Blocks
 
-State = Float[Array, "n columns"]  # The blocks, side by side.
+State = Float[Array, "size"]  # The blocks, one after another.
 Norm = Callable[[State, State], Array]  # The size of an error in a new state; 1 is the tolerance.
 
 
 def pack(blocks: Blocks) -> State:
-    return jnp.concatenate([x.reshape(len(x), math.prod(x.shape[1:])) for x in blocks], axis=1)
+    # Fused into a join or a split, arithmetic would be done a number at a time, with branches.
+    return jnp.concatenate([block.ravel() for block in lax.optimization_barrier(blocks)])
 
 
 def unpack(state: Array, shapes: Sequence[tuple[int, ...]]) -> Blocks:
     """Undoes `pack`, keeping any leading axes."""
-    parts = lax.split(state, [math.prod(shape[1:]) for shape in shapes], state.ndim - 1)
-    return [x.reshape(*state.shape[:-2], *shape) for x, shape in zip(parts, shapes)]
+    parts = lax.split(state, list(map(math.prod, shapes)), state.ndim - 1)
+    return [x.reshape(*state.shape[:-1], *shape) for x, shape in zip(parts, shapes)]
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Field:
     shapes: Sequence[tuple[int, ...]]
 
     def __call__(self, t: Array, y: State) -> State:
-        return pack(self.on_blocks(t, unpack(y, self.shapes)))
+        return pack(self.on_blocks(t, unpack(lax.optimization_barrier(y), self.shapes)))
 
 
 class Trial(NamedTuple):
@@ -44,8 +45,8 @@ class Trial(NamedTuple):
 
     y: State
     slope: State
-    stages: list[State]  # In the units of the state.
-    error: Float[Array, ""]
+    stages: list[State]  # Slopes that the dense output is made from.
+    error: Float[Array, ""]  # NaN if any of these is not finite.
 
 
 class Method(Protocol):
@@ -67,10 +68,18 @@ def weighted(weights: Iterable[float], stages: Sequence[State]) -> State:
     return functools.reduce(operator.add, terms)
 
 
-def interpolate(bends: np.ndarray, y: State, trial: Trial, fraction: Array) -> State:
-    """The chord of a step, plus `s (1 - s) sum(bends[j, i] s^j stages[i])` at a fraction `s`."""
+def tainted(error: State, *others: State) -> State:
+    """Makes an error NaN wherever one of the others is not finite."""
+    return functools.reduce(
+        lambda error, x: jnp.where(jnp.isfinite(x), error, jnp.nan), others, error
+    )
+
+
+def interpolate(bends: np.ndarray, y: State, h: Array, trial: Trial, fraction: Array) -> State:
+    """The chord of a step, plus `h s (1 - s) sum(bends[j, i] s^j stages[i])` at a fraction `s`."""
     s = fraction.astype(y.dtype)
     rows = list(bends.astype(y.dtype))
-    weights = s * (1 - s) * functools.reduce(lambda total, row: total * s + row, reversed(rows))
+    polynomials = functools.reduce(lambda total, row: total * s + row, reversed(rows))
+    weights = h.astype(y.dtype) * s * (1 - s) * polynomials
     bent = (weights[i] * stage for i, stage in enumerate(trial.stages) if bends[:, i].any())
     return sum(bent, y + s * (trial.y - y))

@@ -16,7 +16,17 @@ from jax import Array
 
 from branchax._jacobians import sparse_jvp
 from branchax.ode.linear import factorize
-from branchax.ode.method import Field, Norm, State, Trial, interpolate, pack, unpack, weighted
+from branchax.ode.method import (
+    Field,
+    Norm,
+    State,
+    Trial,
+    interpolate,
+    pack,
+    tainted,
+    unpack,
+    weighted,
+)
 from branchax.ode.system import Blocks
 
 # fmt: off
@@ -64,17 +74,18 @@ class Rodas5P:
         size = h.astype(y.dtype)
         solve = _stage_solver(f, t, y, _GAMMA * size)
         drift = size * _finite(jax.jvp(lambda t: f(t, y), (t,), (jnp.ones_like(t),))[1])
-        stages = [solve(_GAMMA * size * (slope + _GAMMA * drift))]
+        stages = [solve(_GAMMA * (slope + _GAMMA * drift))]
         for node, point, feedback, late in zip(_NODES, _POINTS, _FEEDBACK, _TIME_WEIGHTS):
-            pull = f(t + node * h, y + weighted(point, stages)) + late * drift
-            stages.append(solve(_GAMMA * (size * pull + weighted(feedback, stages))))
-        new = y + weighted(_WEIGHTS, stages)
-        trial = Trial(new, f(t + h, new), stages, norm(stages[-1], new))
+            pull = f(t + node * h, y + size * weighted(point, stages)) + late * drift
+            stages.append(solve(_GAMMA * (pull + weighted(feedback, stages))))
+        new = y + size * weighted(_WEIGHTS, stages)
+        trial = Trial(new, f(t + h, new), stages, error=jnp.zeros(()))
         # A very stiff step ends on the solution however long it is, so its middle is checked too.
-        middle = interpolate(_BENDS, y, trial, jnp.array(0.5))
-        rise = new - y + weighted((_BENDS[1] + _BENDS[2]) / 4, stages)
-        astray = solve(_GAMMA * (size * f(t + h / 2, middle) - rise))
-        return trial._replace(error=jnp.maximum(trial.error, norm(astray, new)))
+        middle = interpolate(_BENDS, y, h, trial, jnp.array(0.5))
+        middle_slope = weighted(_WEIGHTS + (_BENDS[1] + _BENDS[2]) / 4, stages)
+        astray = solve(_GAMMA * (f(t + h / 2, middle) - middle_slope))
+        error = size * jnp.maximum(abs(stages[-1]), abs(astray))
+        return trial._replace(error=norm(tainted(error, new, trial.slope), new))
 
 
 @functools.cache
@@ -86,7 +97,7 @@ def _stage_solver(f: Field, t: Array, y: State, scale: Array) -> Callable[[State
     """Returns the function that solves `(1 - scale * Jacobian) k = b` for `k`, block by block."""
     blocks = unpack(y, f.shapes)
     jacobian = jax.jacfwd(lambda state: f.on_blocks(t, [state, *blocks[1:]])[0])(blocks[0])
-    solve_block = factorize(jnp.eye(len(y), dtype=y.dtype) - scale * _finite(jacobian))
+    solve_block = factorize(jnp.eye(len(jacobian), dtype=y.dtype) - scale * _finite(jacobian))
 
     def coupling(solved: Blocks) -> Array | None:
         tangents = [*solved, *[None] * (len(blocks) - len(solved))]
