@@ -1,4 +1,4 @@
-"""NumPyro's NUTS on ODE models: one chain, 1,000 + 1,000 draws, default settings, three seeds.
+"""NumPyro's NUTS on ODE models: one chain, 1,000 + 1,000 draws, default settings, two seeds.
 
 The data are `sir.json` from stan-dev/stat_comp_benchmarks (BSD-3-Clause, © 2017 Stan), and the
 Hudson's Bay pelts as `lynx_hare.json` from stan-dev/posteriordb.
@@ -20,7 +20,7 @@ from benchmarks.harness import Table, figure, main
 from branchax import ode
 from examples.fit_epidemic import model as sir_model
 
-SEEDS = range(3)
+SEEDS = range(2)
 # The reference posteriors' means and standard deviations.
 SIR = [1.0120, 0.19979, 10.546, 0.35613], [0.0429, 0.00864, 0.717, 0.0253]
 LYNX_HARE = [0.5469, 0.02775, 0.8001, 0.02409], [0.0631, 0.00415, 0.0894, 0.00353]

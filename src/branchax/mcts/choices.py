@@ -17,6 +17,8 @@ STRIDE = 4
 # Most nodes have a child or two. Until all of its likeliest few actions have been tried, a rule
 # that follows the prior chooses one of them, so the others need no score.
 SHORTLIST = 4
+# In a tree this small, most paths have one node to renew, and a larger chunk would be padding.
+_FEW_NODES = 20
 
 
 def choose_at_roots(forest: Forest, rule: NodeRule, seed: Array) -> Leaf:
@@ -76,7 +78,8 @@ def renew_choices(
         return _in_chunks(among_all, forest, take_rows(rows, order), exhausted, len(rows) // 4)
 
     renew = among_shortlist if kind == 0 and forest.shortlist is not None else among_all
-    size = 2 * forest.num_lanes // len(forest.fans) ** 2
+    is_shallow = len(forest.visits) <= _FEW_NODES * forest.num_lanes
+    size = (1 if is_shallow else 2) * forest.num_lanes // len(forest.fans) ** 2
     return _in_chunks(renew, forest, queue, span, max(size, 8))
 
 

@@ -175,6 +175,8 @@ class _Engine:
 
         forest, rows = state.forest.expanded(leaf, expansion, node, existing)
         forest, queue, bounds = back_up(forest, state.queue, rows, expansion.value, leaf.depth)
+        # No walk follows the last simulation, so it leaves no choice to renew.
+        bounds = jnp.where(node + 1 < len(forest.visits) // forest.num_lanes, bounds, 0)
         for kind, rule in enumerate((self._interior_rule, CHANCE_RULE)[: len(forest.fans)]):
             if rule is not None:
                 span = bounds[kind : kind + 2]
