@@ -1,5 +1,4 @@
 import json
-import signal
 
 import numpy as np
 import pytest
@@ -42,7 +41,7 @@ def test_a_terminal_gets_a_live_board_and_a_report(capsys, monkeypatch):
 def test_ctrl_c_prints_what_has_finished(capsys, monkeypatch, finished, flags, expected):
     def interrupted(*args):
         yield Games(np.ones((2, 16), int), np.array([1200, 8]), np.ones(2), np.array(finished))
-        signal.raise_signal(signal.SIGINT)
+        raise KeyboardInterrupt  # Not a real signal: a job in the background ignores those.
 
     monkeypatch.setattr(play_module, "play_2048", interrupted)
     assert main([*QUICK, *flags]) == 130
