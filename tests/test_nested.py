@@ -124,6 +124,19 @@ def test_shared_parameters_under_shard_map():
     assert_close(jax.jit(jax.grad(jax.grad(loss)))(4.0), -total / 32, 1e-4)
 
 
+def test_explicit_sharding_and_strict_checks():
+    def loss(w, xs, wrap):
+        ys = wrap(lambda: jnp.sin(w * xs))()
+        assert jax.typeof(ys).sharding.spec == P("x")
+        return jax.vmap(wrap(lambda y: w * y))(ys).sum()
+
+    gradient = jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh), jax.numpy_rank_promotion("raise"), jax.checking_leaks():
+        xs = jax.device_put(jnp.arange(4.0), P("x"))
+        assert_close(gradient(2.0, xs, bx.nested), gradient(2.0, xs, lambda f: f))
+
+
 def test_an_inner_gradient_leaves_the_outer_one_alone():
     def outer(x):
         return x * jax.grad(bx.nested(lambda y: x * y + x + y))(1.0)

@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding, PartitionSpec
 
 from branchax._compat import AnyJaxpr, split_consts
 from branchax._lanes.jaxprs import COLLECTIVES, inner_jaxprs, source_line
@@ -25,14 +27,20 @@ class Closure:
 
 
 class Hoister:
-    """Collects every array and tracer that its functions close over, once each."""
+    """Collects every array and tracer that its functions close over, once each.
+
+    No input is split over an explicit mesh axis, since a Jacobian runs all their numbers together.
+    """
 
     def __init__(self) -> None:
         self.inputs: list[Any] = []
         self._places: dict[int, int] = {}
+        self._whole: dict[int, tuple[Any, Array]] = {}  # Holds each original, to reserve its id.
 
     def trace(self, name: str, fun: Callable[..., list[Array]], *avals: Any) -> Closure:
         jaxpr, consts = split_consts(jax.make_jaxpr(fun)(*avals))
+        if any(map(_is_split, consts)):
+            jaxpr, consts = self._on_whole_values(jaxpr, consts, avals)
         if collective := _find_collective(jaxpr):
             raise ValueError(
                 f"{name} uses the collective `{collective.primitive.name}` at "
@@ -43,6 +51,37 @@ class Hoister:
             if self._places.setdefault(id(value), len(self.inputs)) == len(self.inputs):
                 self.inputs.append(value)
         return Closure(jaxpr, tuple(self._places[id(value)] for value in consts))
+
+    def _on_whole_values(
+        self, jaxpr: AnyJaxpr, consts: list[Any], avals: Sequence[Any]
+    ) -> tuple[AnyJaxpr, list[Any]]:
+        """Splits them again inside, where the function's own types call for it."""
+        wholes = [self._whole.setdefault(id(x), (x, replicated(x)))[1] for x in consts]
+
+        def fun(*args: Array) -> list[Array]:
+            return jax.core.eval_jaxpr(jaxpr, [], *map(sharded_like, wholes, consts), *args)
+
+        return split_consts(jax.make_jaxpr(fun)(*avals))
+
+
+def replicated(x: Array) -> Array:
+    """Gathers a value that is split over an explicit mesh axis. Lanes stay where they are."""
+    if not _is_split(x):
+        return x
+    return jax.sharding.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec()))
+
+
+def sharded_like(x: Array, like: Any) -> Array:
+    """Undoes `replicated`."""
+    return jax.sharding.reshard(x, _sharding(like)) if _is_split(like) else x
+
+
+def _is_split(x: Any) -> bool:
+    return any(axis is not None for axis in _sharding(x).spec)
+
+
+def _sharding(x: Any) -> NamedSharding:
+    return (x if isinstance(x, ShapedArray) else jax.typeof(x)).sharding
 
 
 def _find_collective(jaxpr: AnyJaxpr) -> JaxprEqn | None:

@@ -13,6 +13,7 @@ from jax.interpreters import ad
 from branchax._lanes.branch import fill, pick
 
 MAX_SIZE = 10_000_000
+ALWAYS_FORWARD = "differentiates in forward mode, even under jax.grad"
 Columns = list[Any]  # For each value, its Jacobian, or None for zero.
 
 
@@ -79,7 +80,12 @@ def moving_outputs(fun: Callable[..., list[Array]], primals: Sequence[Array]) ->
 
 def contract(jacobian: Array, direction: Array) -> Array:
     """Returns the tangent along `direction`, which is the `coordinates` of the inputs' tangents."""
-    return jnp.sum(jacobian * direction.astype(jacobian.dtype), axis=-1)
+    return jnp.sum(jacobian * along_last(direction, jacobian), axis=-1)
+
+
+def along_last(vector: Array, like: Array) -> Array:
+    """Readies a number for each column to meet a Jacobian, even under strict promotion."""
+    return lax.broadcast_to_rank(vector.astype(like.dtype), like.ndim)
 
 
 def check_size(
@@ -96,7 +102,7 @@ def check_size(
 
 
 @contextlib.contextmanager
-def forward_mode_only(name: str, or_else: str) -> Iterator[None]:
+def forward_mode_only(reason: str, or_else: str) -> Iterator[None]:
     """Explains JAX's complaint about a forward pass that the user never asked for."""
     try:
         yield
@@ -104,9 +110,8 @@ def forward_mode_only(name: str, or_else: str) -> Iterator[None]:
         if "to a custom_vjp function" not in str(error):
             raise
         raise TypeError(
-            f"{name} differentiates in forward mode, even under jax.grad, and has met a "
-            f"jax.custom_vjp function, which has no forward rule. Give that function a "
-            f"jax.custom_jvp rule instead, or {or_else}."
+            f"{reason}, and has met a jax.custom_vjp function, which has no forward rule. "
+            f"Give that function a jax.custom_jvp rule instead, or {or_else}."
         ) from error
 
 

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import jax
 from jax import Array
 
 from branchax import _checks, _jacobians
-from branchax._closures import Hoister
+from branchax._closures import Hoister, replicated, sharded_like
 from branchax._compat import AnyJaxpr, split_consts
 from branchax._lanes.branch import fill, pick
 from branchax._lanes.jaxprs import used_inputs
@@ -53,20 +53,25 @@ def _call(thunk: Callable[[], Any], limit: int) -> Any:
     results: list[Any] = []
 
     def arrays() -> list[Array]:
-        results.append(jax.tree.flatten(thunk()))
-        return [leaf for leaf in results[0][0] if isinstance(leaf, Array)]
+        leaves, structure = jax.tree.flatten(thunk())
+        is_array = [isinstance(leaf, Array) for leaf in leaves]
+        untraced = [jax.typeof(x) if flag else x for x, flag in zip(leaves, is_array)]
+        results.append((untraced, structure, is_array))
+        return list(map(replicated, pick(is_array, leaves)))
 
     hoister = Hoister()
     closure = hoister.trace("nested's function", arrays)
     outputs = call_per_lane(Nested(closure.jaxpr, limit), *hoister.inputs)
-    ((leaves, structure),) = results
-    return structure.unflatten(fill([isinstance(x, Array) for x in leaves], outputs, leaves))
+    ((leaves, structure, is_array),) = results
+    outputs = list(map(sharded_like, outputs, pick(is_array, leaves)))
+    return structure.unflatten(fill(is_array, outputs, leaves))
 
 
 @dataclass(frozen=True)
 class Nested:
     jaxpr: AnyJaxpr
     limit: int
+    takes_split_lanes: ClassVar[bool] = True
 
     @property
     def out_avals(self) -> list[Any]:
@@ -91,7 +96,8 @@ class Nested:
             return _jacobians.push(self.run, inputs, _jacobians.identity(inputs, perturbed))
 
         avals = [with_axes(jax.typeof(x), frozenset()) for x in primals]
-        with _jacobians.forward_mode_only("nested", "move it out of the nested function"):
+        reason = f"nested {_jacobians.ALWAYS_FORWARD}"
+        with _jacobians.forward_mode_only(reason, "move it out of the nested function"):
             traced, shapes = jax.make_jaxpr(inner_pass, return_shape=True)(*avals)
         jaxpr, consts = split_consts(traced)
         results = call_per_lane(Nested(jaxpr, self.limit), *consts, *primals)

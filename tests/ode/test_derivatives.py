@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import branchax as bx
 from branchax import ode
-from tests.support import assert_close, normal
+from tests.support import assert_close
 
 TIGHT = {"rtol": 1e-8, "atol": 1e-8}
 SENSITIVITIES = ["forward", "adjoint"]
@@ -127,25 +127,23 @@ def test_doses_from_a_function_of_the_state(sensitivity):
     )
 
 
-def neural(weights, ts, **options):
-    def f(t, y, _):
-        return jnp.tanh(y @ weights["in"] + t) @ jnp.exp(weights["out"] / 4) / 8 - y
-
-    return (ode.solve(f, jnp.ones(2), ts, **TIGHT, **options).ys ** 2).sum()
-
-
 def test_the_adjoint_replays_laps():
-    weights, ts = {"in": normal(0, 2, 8), "out": normal(1, 8, 2)}, jnp.linspace(0, 6, 7)
-    doses = ode.Doses(jnp.array([1.0, 1.0, 2.5]), jnp.ones((3, 2)))
+    ts = np.array([0, 0.5, 2, 6])
 
-    def gradients(**options):
-        # Laps of 15 moves: the sizes of step make the count fall on both sides of a multiple.
-        def gradient(size):
-            return jax.grad(neural)(weights, ts, doses=doses, max_step_size=size, **options)
+    def ours(k, size):
+        options = {"sensitivity": "adjoint", "max_steps": 200, "max_step_size": size, **TIGHT}
+        doses = ode.Doses([1.0, 1.0], [0.25, 0.75])
+        return ode.solve(lambda t, y, _: -jnp.exp(k) * y**2, 1.0, ts, doses=doses, **options).ys
 
-        return jax.jit(jax.vmap(gradient))(6 / jnp.arange(80.0, 96))
+    def exact(k):
+        dosed = 1 / (1 + jnp.exp(k)) + 1
+        return 1 / jnp.where(ts < 1, 1 + jnp.exp(k) * ts, 1 / dosed + jnp.exp(k) * (ts - 1))
 
-    assert_close(gradients(sensitivity="adjoint", max_steps=200), gradients(), 1e-6)
+    gradients = jax.jit(jax.vmap(jax.grad(lambda *x: ours(*x).sum()), (None, 0)))
+    expected = jax.jit(jax.jacfwd(exact))(-1.0).sum()
+    # Laps of 15 moves: the sizes of step make the count fall on both sides of a multiple.
+    for count in np.arange(80.0, 100):
+        np.testing.assert_allclose(gradients(-1.0, 6 / np.array([count, 40])), expected, 1e-6)
 
 
 @pytest.mark.parametrize("sensitivity", SENSITIVITIES)
@@ -195,6 +193,11 @@ def test_a_custom_vjp_needs_the_adjoint_which_has_no_second_derivative():
     assert jax.grad(final)(0.5, "adjoint") == pytest.approx(-2 / np.e, 1e-4)
     with pytest.raises(TypeError, match=r"custom_vjp.*sensitivity='adjoint'"):
         jax.grad(final)(0.5, "forward")
+    doses = ode.Doses([0.5], lambda k, y, _: double(y))
+    with pytest.raises(TypeError, match=r"custom_vjp.*sensitivity='adjoint'"):
+        jax.grad(lambda y0: ode.solve(lambda t, y, _: y, y0, [0, 1], doses=doses).ys[-1])(1.0)
+    with pytest.raises(TypeError, match=r"stiff method.*custom_vjp"):
+        ode.solve(lambda t, y, _: double(y), 1.0, [0, 1], method="stiff")
     for outer in (jax.jacfwd, jax.jacrev):
         with pytest.raises(TypeError, match="one derivative"):
             outer(jax.grad(final))(0.5, "adjoint")
@@ -225,16 +228,29 @@ def test_nested_batches_under_shard_map(sensitivity):
     assert_close(gradients(ours), gradients(exact_oscillation), 1e-5)
 
 
-@pytest.mark.parametrize("vmap", [jax.vmap, bx.vmap])
-def test_either_vmap_sheds_finished_solves(vmap):
+def test_either_vmap_sheds_finished_solves():
     own = jnp.ones(256).at[7].set(30)
+    # A sum's cotangent is shared between the lanes.
+    slope = jax.grad(lambda own: oscillation(1.0, own).sum())
+    for vmap in (jax.vmap, bx.vmap):
+        (step,) = [step for step in bx.explain(vmap(slope), own) if step.compacted]
+        assert "batches of 256, 64" in step.action
+    exact = -np.sin(own / 2) / 2 - np.sin(own)
+    np.testing.assert_allclose(jax.jit(jax.vmap(slope))(own), exact, atol=1e-5)
 
-    def loss(shared, fun):
-        return vmap(fun, (None, 0))(shared, own).sum()
 
-    ours, exact = (
-        functools.partial(jax.grad(loss), fun=f) for f in (oscillation, exact_oscillation)
-    )
-    assert_close(jax.jit(ours)(1.0), exact(1.0), 1e-5)
-    (step,) = [step for step in bx.explain(ours, jnp.array(1.0)) if step.compacted]
-    assert "batches of 256, 64" in step.action
+def test_explicit_sharding_of_lanes_states_and_parameters():
+    def final(own, y0, shared):
+        return ode.solve(lambda t, y, _: -own * shared * y, y0, [0, 1]).ys[-1].sum()
+
+    with jax.set_mesh(jax.make_mesh((2, 1), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)):
+        own, ones = jax.device_put(np.array([1.0, 2]), P("x")), jax.device_put(np.ones(2), P("y"))
+        slopes = jax.jit(jax.vmap(jax.grad(final, 2), (0, None, None)))(own, ones, ones)
+    assert jax.typeof(slopes).sharding.spec == P("x", "y")
+    np.testing.assert_allclose(slopes, [[-np.exp(-1)] * 2, [-2 * np.exp(-2)] * 2], 1e-4)
+
+
+@pytest.mark.parametrize("options", [{"method": "stiff"}, {"sensitivity": "adjoint"}])
+def test_strict_rank_promotion(options):
+    with jax.numpy_rank_promotion("raise"):
+        jax.jit(jax.grad(lambda x: infused(x, **options).sum())).lower(regimen())

@@ -125,6 +125,22 @@ def test_a_masked_loss_has_the_gradient_of_what_it_keeps(sensitivity):
     assert np.isnan(gradient(1.0, nothing.at[1, 2].set(True)))
 
 
+@pytest.mark.parametrize("sensitivity", ["forward", "adjoint"])
+def test_nan_slopes_that_the_loss_does_not_read_add_nothing(sensitivity):
+    def loss(k, ts, wall, mask):
+        def f(t, y, _):  # Past the wall its value is finite, and its derivative NaN.
+            return -jnp.sqrt(k) * y + jnp.where(t < wall, 0 * jnp.sqrt(wall - t * k), 0)
+
+        ys = ode.solve(f, 1.0, ts, t0=0, sensitivity=sensitivity).ys
+        return jnp.where(mask, ys, 0).sum()
+
+    gradient, ts = jax.jit(jax.grad(loss, (0, 1))), np.array([0.0, 1, 3])
+    to_k, to_ts = gradient(1.0, ts, 2.0, np.array([False, True, False]))
+    np.testing.assert_allclose([to_k, *to_ts], np.array([-0.5, 0, -1, 0]) / np.e, 1e-4)
+    to_k, to_ts = gradient(-1.0, ts, 2.0, np.zeros(3, bool))  # NaN from the start.
+    np.testing.assert_array_equal([to_k, *to_ts], 0)
+
+
 def test_a_masked_hessian_and_the_tangent_of_a_failure():
     def finals(shared):
         solution = jax.vmap(lambda lane: troubled(shared, lane))(
@@ -161,6 +177,7 @@ def test_traced_bad_input_and_non_finite_states_fail():
         ({"ts": [0, 2, 1, 3]}, ValueError, r"ts\[1\] is 2.0 and ts\[2\] is 1.0"),
         ({"t0": 0.5}, ValueError, r"t0 is 0.5 and ts\[0\] is 0.0"),
         ({"ts": [0, np.nan]}, ValueError, r"finite, but ts\[1\] is nan"),
+        ({"y0": np.float32(1), "ts": [2**31 - 3, 2**31 - 1]}, ValueError, "off by 3 in float32"),
         ({"ts": []}, ValueError, "at least one time"),
         ({"ts": 1.0}, ValueError, r"ts must have shape \[T\]"),
         ({"rtol": -1e-3}, ValueError, "rtol must be zero or positive and finite, got -0.001"),
@@ -186,6 +203,17 @@ def test_bad_input(changes, error, message):
     for call in (solve, jax.jit(solve)):
         with pytest.raises(error, match=message):
             call()
+
+
+def test_numpy_tables_a_concrete_rtol_and_an_empty_state_are_good_input():
+    rtol = jnp.array(1e-5)
+
+    def solves():
+        ode.solve(lambda t, y, table: table[t.astype(int)], 0.0, [0, 1], np.ones(2), rtol=rtol)
+        ode.odeint(lambda y, t, table: table[t.astype(int)], 0.0, [0, 1], np.arange(2))
+        return ode.solve(decay, jnp.zeros(0), [0, 1], method="stiff")
+
+    jax.jit(solves).lower()
 
 
 def test_repeated_calls_outside_jit_compile_once(caplog):

@@ -23,9 +23,8 @@ def while_live(is_live: Callable[[S], Array], turn: Callable[[S], S], state: S) 
         state = turn(carry[1])
         return is_live(state), state
 
-    return lax.while_loop(lambda carry: _any_live_p.bind(carry[0]), body, (is_live(state), state))[
-        1
-    ]
+    start = is_live(state), state
+    return lax.while_loop(lambda carry: _any_live_p.bind(carry[0]), body, start)[1]
 
 
 def is_live_loop(cond: AnyJaxpr) -> bool:

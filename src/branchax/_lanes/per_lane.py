@@ -8,7 +8,7 @@ to each lane apart, and the program is batched by our `vmap` when it is compiled
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,9 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
 
+from branchax._closures import replicated, sharded_like
 from branchax._compat import AnyJaxpr
 from branchax._lanes.eager import call_compiled
 from branchax._lanes.varying import axes_of, relabel, vary, varying_axes, with_axes
@@ -25,6 +27,9 @@ from branchax._lanes.vmap import vmap
 
 class Program(Protocol):
     """A frozen dataclass that holds no tracer."""
+
+    # Whether it can run on lanes that an explicit mesh axis splits. JAX cannot index by those.
+    takes_split_lanes: ClassVar[bool]
 
     @property
     def out_avals(self) -> Sequence[ShapedArray]: ...
@@ -60,7 +65,18 @@ class _Batch:
     def __repr__(self) -> str:
         return f"<{type(self.program).__name__} on {[level.size for level in self.levels]} lanes>"
 
+    @property
+    def is_split(self) -> bool:
+        """Whether any lanes lie along an explicit mesh axis."""
+        return any(level.mesh_axis for level in self.levels)
+
     def __call__(self, *args: Array) -> list[Array]:
+        if self.program.takes_split_lanes or not self.is_split:
+            return self._run(*args)
+        types, _ = _abstract_eval(*map(jax.typeof, args), batch=self)
+        return list(map(sharded_like, self._run(*map(replicated, args)), types))
+
+    def _run(self, *args: Array) -> list[Array]:
         fun: Callable[..., list[Array]] = self.program.run
         widest = max(self.levels, key=lambda level: level.size, default=None)
         for level in self.levels:
@@ -76,6 +92,8 @@ class _Batch:
 def _abstract_eval(*avals: Any, batch: _Batch) -> tuple[Any, Any]:
     axes = frozenset().union(*map(axes_of, avals))
     outputs: list[Any] = [with_axes(aval, axes) for aval in batch.program.out_avals]
+    for mesh in {aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes}:
+        outputs = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in outputs]
     for level in batch.levels:
         outputs = [unmapped_aval(level.size, 0, aval, level.mesh_axis) for aval in outputs]
     return outputs, frozenset().union(*(jaxpr.effects for jaxpr in batch.program.jaxprs))
@@ -90,7 +108,10 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: _Batch) ->
     for level in batch.levels:
         rule = jax.vmap(rule, (list(level.in_axes),) * 2, axis_size=level.size)
     moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
-    outputs, moved = rule(*jax.tree.map(_as_array, (list(primals), moving)))
+    args = jax.tree.map(_as_array, (list(primals), moving))
+    if batch.is_split:
+        args = jax.tree.map(_on_the_mesh, args)
+    outputs, moved = rule(*args)
     zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
     return outputs, [zero if t is None else t for t, zero in zip(moved, zeros)]
 
@@ -98,6 +119,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: _Batch) ->
 def _as_array(x: Any) -> Any:
     """JAX hands a rule Python numbers as they are."""
     return x if isinstance(x, Array) else jnp.asarray(x)
+
+
+def _on_the_mesh(x: Array) -> Array:
+    """JAX cannot join split lanes with a shared value that has no mesh, such as a constant."""
+    return jax.sharding.reshard(x, PartitionSpec()) if jax.typeof(x).sharding.mesh.empty else x
 
 
 def _batch(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], *, batch: _Batch) -> Any:

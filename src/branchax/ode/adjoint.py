@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ def call_with_adjoint(solve: Solve, *args: Array) -> list[Array]:
 class _Pass:
     solve: Solve
     out_avals: tuple[Any, ...]
+    takes_split_lanes: ClassVar[bool] = False
 
     @property
     def jaxprs(self) -> list[AnyJaxpr]:

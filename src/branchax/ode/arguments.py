@@ -8,6 +8,9 @@ import numpy as np
 from jax import Array
 
 from branchax import _checks, _jacobians
+from branchax._closures import replicated
+
+_MOST_ROUNDING = 1e-3  # Of a time, as a share of the whole span.
 
 
 class Layout:
@@ -42,7 +45,9 @@ class Layout:
             if np.ndim(value):
                 _checks.check_shape(name, jnp.asarray(value), like.shape)
             copies = 2 if jnp.iscomplexobj(like) else 1
-            parts += [jnp.broadcast_to(jnp.asarray(value, self.dtype), like.shape)] * copies
+            parts += [
+                jnp.broadcast_to(_numbers(name, value).astype(self.dtype), like.shape)
+            ] * copies
         return _jacobians.coordinates(parts)
 
     def rows(self, name: str, tree: Any, count: int) -> list[Array]:
@@ -86,9 +91,10 @@ def _is_flat_sequence(structure: Any, length: int) -> bool:
 
 def _numbers(name: str, value: Any) -> Array:
     try:
-        return jnp.asarray(value)
+        array = jnp.asarray(value)
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be a number or an array of them, got {value!r}.") from None
+    return replicated(array)
 
 
 def real_array(name: str, value: Any, shape: tuple[str, ...]) -> Array:
@@ -117,6 +123,20 @@ def check_times(t0: Any, ts: Any) -> None:
         raise ValueError(
             f"Times must run one way, from t0 through ts, but {names[i]} is {values[i]} and "
             f"{names[i + 1]} is {values[i + 1]}, on the way from {values[0]} to {values[-1]}."
+        )
+
+
+def check_precision(t0: Any, ts: Any, dtype: Any) -> None:
+    """Timestamps in float32 would merge, and the solve would return its start."""
+    known = [x for x in map(_concrete, [ts] if t0 is None else [t0, ts]) if x is not None]
+    if _concrete(ts) is None or not (span := np.ptp(values := np.hstack(known))):
+        return
+    with np.errstate(over="ignore"):
+        rounding = abs(values.astype(dtype) - values)
+    if rounding.max() > _MOST_ROUNDING * span:
+        raise ValueError(
+            f"The time {values[rounding.argmax()]} is off by {rounding.max():.3g} in {dtype}, on a "
+            f"span of {span:.3g}. Measure times from the start, or use float64."
         )
 
 

@@ -40,6 +40,9 @@ class Backward:
         self, integrator: Integrator, perturbed: Sequence[bool], tape: Tape, to_ys: Array
     ) -> None:
         self._solver, self._tape, self._to_ys = integrator, tape, to_ys
+        # Later steps serve no output that the loss reads, and may be on their way to a failure.
+        is_read = (to_ys != 0).any(axis=1)
+        self._last_read = jnp.max(integrator.ts[:-1], where=is_read, initial=-jnp.inf)
         self._perturbed, self._moving = perturbed, pick(perturbed, integrator.inputs)
         self._moves = moving_outputs(
             self._in_moving(lambda x: integrator.prepare(*x)), self._moving
@@ -88,7 +91,8 @@ class Backward:
         )
         more_to_y, to_invariants = pull(to_trial)
         stepped = to._replace(y=to_y + more_to_y, invariants=_add(to.invariants, to_invariants))
-        return _Sweep(move, outputs_left, tape.lap, choose(is_step, stepped, to))
+        is_read = is_step & (point.t <= self._last_read)
+        return _Sweep(move, outputs_left, tape.lap, choose(is_read, stepped, to))
 
     def _through_outputs(
         self,
@@ -131,13 +135,17 @@ class Backward:
     def _through_start(self, to: _Cotangents) -> Arrays:
         solver = self._solver
 
-        def set_up(inputs: Arrays) -> tuple[Arrays, ...]:
-            invariants = pick(self._moves, solver.prepare(*inputs))
-            return solver.system.initial(inputs), solver.system.times(inputs), invariants
+        def pull(fun: Callable[[Arrays], Arrays], cotangents: Arrays) -> Arrays:
+            return list(jax.vjp(self._in_moving(fun), *self._moving)[1](cotangents))
 
         to_t0 = -self._along(solver.t0 + nudge(solver.t0), solver.origin.y, to.y)
-        _, pull = jax.vjp(self._in_moving(set_up), *self._moving)
-        return _add(to.inputs, list(pull(([to.y], [to_t0, to.breaks], to.invariants))))
+        direct = _add(
+            pull(solver.system.initial, [to.y]), pull(solver.system.times, [to_t0, to.breaks])
+        )
+        # An output at the start does not depend on f, whose work may be NaN.
+        by_f = pull(lambda x: pick(self._moves, solver.prepare(*x)), to.invariants)
+        direct = choose(self._last_read > solver.t0, _add(direct, by_f), direct)
+        return _add(to.inputs, direct)
 
     def _along(self, t: Array, y: State, to_y: State) -> Array:
         """The cotangent of a time for which the state follows its slope."""

@@ -4,8 +4,9 @@ That system holds the whole Jacobian, so steps never depend on a tangent, the ta
 product that JAX can transpose, and a second derivative only applies the same rule again.
 """
 
+import functools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,9 @@ from branchax._lanes.per_lane import call_per_lane
 from branchax._lanes.varying import with_axes
 from branchax.ode.control import Limits
 from branchax.ode.integrator import Integrator, Walk
-from branchax.ode.method import Method, unpack
-from branchax.ode.system import Blocks, System, WithSensitivities, nudge
+from branchax.ode.method import Method, pack, unpack
+from branchax.ode.records import Status
+from branchax.ode.system import Blocks, Inputs, System, WithSensitivities, nudge
 
 NUM_SETTINGS = 1 + len(Limits._fields)  # The arguments are `ts`, the limits, and the inputs.
 _NUM_COUNTS = 4  # The outputs end with how many times were reached, the status and the stats.
@@ -38,6 +40,7 @@ class Solve:
     max_jacobian_size: int
     blocks: tuple[ShapedArray, ...]  # Each with a leading axis for the times.
     num_orders: int = 1
+    takes_split_lanes: ClassVar[bool] = False
 
     @property
     def out_avals(self) -> list[ShapedArray]:
@@ -59,8 +62,10 @@ class Solve:
     def results(self, integrator: Integrator, walk: Walk) -> list[Array]:
         packed, reached, status = integrator.finish(walk)
         ys = unpack(packed, integrator.shapes)
-        derivatives = _time_derivatives(integrator, ys, reached, self.num_orders - 1)
-        return [*ys, *derivatives, reached, status, *walk.stats]
+        if self.num_orders > 1:
+            ys += _time_derivatives(integrator, ys, self.num_orders - 1)
+            ys, reached, status = _while_finite(ys, reached, status)
+        return [*ys, reached, status, *walk.stats]
 
     def jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
         dts, dinputs = tangents[0], tangents[NUM_SETTINGS:]
@@ -77,7 +82,8 @@ class Solve:
                 direction = _jacobians.coordinates(pick(perturbed, dinputs))
                 terms.append(_jacobians.contract(flat[place + size], direction))
             if dts is not None:
-                terms.append((flat[place + stride].T * dts.astype(flat[0].dtype)).T)
+                slopes = flat[place + stride].T
+                terms.append((slopes * _jacobians.along_last(dts, slopes)).T)
             values.append(flat[place])
             moved.append(sum(terms[1:], terms[0]) if terms else None)
         return [*values, *flat[-_NUM_COUNTS:]], [*moved, *[None] * _NUM_COUNTS]
@@ -87,14 +93,20 @@ class Solve:
         moving = pick(perturbed, inputs)
         _jacobians.check_size("This solve", moving, self.blocks, self.max_jacobian_size, _ADJOINT)
         system, width = WithSensitivities(self.system, perturbed), _jacobians.count_columns(moving)
-        with _jacobians.forward_mode_only("A solve", _ADJOINT):
-            jax.eval_shape(lambda x: system.slope(x, system.times(x)[0], system.initial(x)), inputs)
+        with _jacobians.forward_mode_only(f"A solve {_jacobians.ALWAYS_FORWARD}", _ADJOINT):
+            jax.eval_shape(functools.partial(_rehearse, system), inputs)
         jacobians = [ShapedArray((*block.shape, width), block.dtype) for block in self.blocks]
         return replace(self, system=system, blocks=(*self.blocks, *jacobians))
 
 
-def _time_derivatives(integrator: Integrator, ys: Blocks, reached: Array, count: int) -> Blocks:
-    """Reads them off the right-hand side, after any break, and gives zero where a solve failed."""
+def _rehearse(system: System, inputs: Inputs) -> Blocks:
+    """Meets the errors in the user's functions now, instead of when the solve is compiled."""
+    (t0, breaks), y = system.times(inputs), system.initial(inputs)
+    return system.slope(inputs, t0, system.jump(inputs, jnp.int32(0), y) if len(breaks) else y)
+
+
+def _time_derivatives(integrator: Integrator, ys: Blocks, count: int) -> Blocks:
+    """Reads them off the right-hand side, after any break."""
 
     def slope(t: Array, y: Blocks) -> Blocks:
         return integrator.slope(integrator.invariants, t, y)
@@ -105,9 +117,17 @@ def _time_derivatives(integrator: Integrator, ys: Blocks, reached: Array, count:
         along = jnp.ones_like(t), slope(t, y)
         return jax.jvp(lambda t, y: derivative(order - 1, t, y), (t, y), along)[1]
 
-    def at_output(index: Array, t: Array, y: Blocks) -> Blocks:
+    def at_output(t: Array, y: Blocks) -> Blocks:
         t = jnp.where((t == integrator.bounds).any(), t + nudge(t), t)
-        blocks = [x for order in range(1, count + 1) for x in derivative(order, t, y)]
-        return [jnp.where(index < reached, x, 0) for x in blocks]
+        return [x for order in range(1, count + 1) for x in derivative(order, t, y)]
 
-    return jax.vmap(at_output)(jnp.arange(len(ys[0])), integrator.ts[:-1], ys) if count else []
+    return jax.vmap(at_output)(integrator.ts[:-1], ys)
+
+
+def _while_finite(blocks: Blocks, reached: Array, status: Array) -> tuple[Blocks, Array, Array]:
+    """Fails from the first time with a NaN, which would spoil even a zero cotangent."""
+    index = jnp.arange(len(blocks[0]), dtype=reached.dtype)
+    is_finite = jax.vmap(lambda row: jnp.isfinite(pack(row)).all())(blocks)
+    kept = jnp.min(index, where=~is_finite, initial=reached)
+    blocks = [jax.vmap(lambda i, x: jnp.where(i < kept, x, 0))(index, x) for x in blocks]
+    return blocks, kept, jnp.where(kept < reached, jnp.int32(Status.NON_FINITE), status)

@@ -16,11 +16,13 @@ def factorize(matrix: Array) -> Callable[[Array], Array]:
     matrix is inverted in plain operations.
     """
     size = len(matrix)
+    if not size:
+        return lambda b: b
     if size > _SMALL:
         factors = lu_factor(matrix)
         return lambda b: lu_solve(factors, b.reshape(size, -1)).reshape(b.shape)
     inverse = _inverse(matrix)
-    return lambda b: jnp.sum(inverse[..., None] * b.reshape(size, -1), axis=1).reshape(b.shape)
+    return lambda b: jnp.sum(inverse[..., None] * b.reshape(1, size, -1), axis=1).reshape(b.shape)
 
 
 def _inverse(matrix: Array) -> Array:
@@ -29,8 +31,8 @@ def _inverse(matrix: Array) -> Array:
 
     def eliminate(k: Array, rows: Array) -> Array:
         best = jnp.argmax(jnp.where(index >= k, jnp.abs(rows[:, k]), -1))
-        pivot_row = rows[best] / rows[best, k]
-        rows = jnp.where((index == best)[:, None], rows[k], rows)
+        pivot_row = rows[best, None] / rows[best, k]
+        rows = jnp.where((index == best)[:, None], rows[k, None], rows)
         return jnp.where((index == k)[:, None], pivot_row, rows - rows[:, k, None] * pivot_row)
 
     both = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)], axis=1)

@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from branchax import _checks
@@ -44,6 +47,8 @@ def odeint(
         if mxstep == math.inf
         else intervals * _checks.check_count("mxstep", int(mxstep), 1)
     )
+    # JAX's is jitted, so `func` may index any NumPy array with a traced value.
+    args = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, args)
     options = {"max_steps": steps, "max_step_size": hmax, **options}
     return solve(
         lambda t, y, args: func(y, t, *args), y0, t, args, rtol=rtol, atol=atol, **options

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax._jacobians import sparse_jvp
+from branchax._jacobians import forward_mode_only, sparse_jvp
 from branchax.ode.linear import factorize
 from branchax.ode.method import (
     Field,
@@ -72,8 +72,9 @@ class Rodas5P:
 
     def attempt(self, f: Field, t: Array, h: Array, y: State, slope: State, norm: Norm) -> Trial:
         size = h.astype(y.dtype)
-        solve = _stage_solver(f, t, y, _GAMMA * size)
-        drift = size * _finite(jax.jvp(lambda t: f(t, y), (t,), (jnp.ones_like(t),))[1])
+        with forward_mode_only("The stiff method differentiates f", "use method='nonstiff'"):
+            solve = _stage_solver(f, t, y, _GAMMA * size)
+            drift = size * _finite(jax.jvp(lambda t: f(t, y), (t,), (jnp.ones_like(t),))[1])
         stages = [solve(_GAMMA * (slope + _GAMMA * drift))]
         for node, point, feedback, late in zip(_NODES, _POINTS, _FEEDBACK, _TIME_WEIGHTS):
             pull = f(t + node * h, y + size * weighted(point, stages)) + late * drift

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
@@ -15,7 +16,14 @@ from branchax._closures import Hoister
 from branchax._lanes.per_lane import call_per_lane
 from branchax._lanes.varying import varying_axes, with_axes
 from branchax.ode.adjoint import call_with_adjoint
-from branchax.ode.arguments import Layout, check_not_nan, check_range, check_times, real_array
+from branchax.ode.arguments import (
+    Layout,
+    check_not_nan,
+    check_precision,
+    check_range,
+    check_times,
+    real_array,
+)
 from branchax.ode.control import Limits
 from branchax.ode.explicit import dop853, tsit5
 from branchax.ode.failure import spoil
@@ -60,7 +68,7 @@ def solve(
         f: Returns a pytree like `y`.
         y0: A pytree of real or complex arrays, which are solved in their common precision.
         ts: `[T]` times that never turn back. They may repeat, and may decrease from `t0`.
-        args: Any pytree. Its Python floats become arrays.
+        args: Any pytree. Its floats, Python's or NumPy's, become JAX arrays.
         t0: The time of `y0`; `ts[0]` by default.
         method: "tsit5", "dop853" or "rodas5p". "nonstiff" is the first, or the second at an
             `rtol` of 1e-9 or less in float64. "stiff" is the third.
@@ -114,6 +122,7 @@ class _Clock:
         for name, times in breaks.items():
             check_not_nan(name, [] if times is None else times)
         self.ts = self.ts.astype(jnp.result_type(self.t0, self.ts, dtype))
+        check_precision(t0, ts, self.ts.dtype)
         self.direction = jnp.where(self.ts[-1] < self.t0, -1, 1).astype(self.ts.dtype)
         # Stable, so that a discontinuity comes before a dose at its time.
         self.order = jnp.argsort(self._unsorted(), stable=True)
@@ -122,7 +131,7 @@ class _Clock:
         return [self.direction * self.t0.astype(self.ts.dtype), self._unsorted()[self.order]]
 
     def _unsorted(self) -> Array:
-        return self.direction * jnp.concatenate([x.astype(self.ts.dtype) for x in self.breaks])
+        return jnp.concatenate([self.direction * x.astype(self.ts.dtype) for x in self.breaks])
 
 
 def _limits(rtol: Any, atol: Any, max_step_size: Any, layout: Layout, time_dtype: Any) -> Limits:
@@ -140,7 +149,8 @@ def _limits(rtol: Any, atol: Any, max_step_size: Any, layout: Layout, time_dtype
 
 def _choose_method(name: str, rtol: Any, dtype: Any) -> Method:
     _checks.check_choice("method", name, ["nonstiff", "stiff", *_METHODS])
-    is_tight = dtype == jnp.float64 and not isinstance(rtol, jax.core.Tracer) and rtol <= _TIGHT
+    is_known = not isinstance(rtol, jax.core.Tracer)
+    is_tight = dtype == jnp.float64 and is_known and float(rtol) <= _TIGHT
     families = {"nonstiff": "dop853" if is_tight else "tsit5", "stiff": "rodas5p"}
     return _METHODS[families.get(name, name)]()
 
@@ -148,8 +158,7 @@ def _choose_method(name: str, rtol: Any, dtype: Any) -> Method:
 def _trace(
     f: Callable[..., Any], y0: Any, args: Any, doses: Any, layout: Layout, clock: _Clock
 ) -> tuple[Problem, list[Array]]:
-    # As constants, floats would make a solve outside jit compile again for each of their values.
-    y0, args = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, (y0, args))
+    y0, args = jax.tree.map(_as_input, (y0, args))
     dose = _dose_function(doses, args, layout, len(clock.breaks[1]))
 
     def slope(t: Array, y: Array) -> list[Array]:
@@ -174,6 +183,12 @@ def _trace(
         hoister.trace("doses.amounts", jump, k, y),
     )
     return problem, hoister.inputs
+
+
+def _as_input(x: Any) -> Any:
+    """A constant would compile again for each value, and NumPy cannot take a traced index."""
+    is_table = isinstance(x, np.ndarray) and np.issubdtype(x.dtype, np.inexact)
+    return jnp.asarray(x) if is_table or isinstance(x, float) else x
 
 
 def _dose_function(doses: Any, args: Any, layout: Layout, count: int) -> Callable[..., Any] | None:

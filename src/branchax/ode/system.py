@@ -101,7 +101,8 @@ class WithSensitivities:
         """A large input has small derivatives, so their tolerance is divided by its size."""
         inner = self.inner.tolerances(inputs, atol)
         sizes = jnp.fmax(jnp.abs(_jacobians.coordinates(pick(self.perturbed, inputs))), 1)
-        scaled = [block[..., None] / sizes.astype(atol.dtype) for block in inner]
+        columns = [block[..., None] for block in inner]
+        scaled = [column / _jacobians.along_last(sizes, column) for column in columns]
         return inner + [jnp.maximum(block, jnp.finfo(atol.dtype).tiny) for block in scaled]
 
     def _time_jacobians(self, inputs: Inputs) -> tuple[list[Array], list[Any]]:
@@ -125,7 +126,7 @@ class WithSensitivities:
         if dt is None:
             return dy
         slope = self.inner.slope(inputs, t, y)
-        return [dx + f[..., None] * dt.astype(f.dtype) for dx, f in zip(dy, slope)]
+        return [dx + f[..., None] * _jacobians.along_last(dt, dx) for dx, f in zip(dy, slope)]
 
 
 System = Problem | WithSensitivities
