@@ -251,6 +251,16 @@ def test_explicit_sharding_of_lanes_states_and_parameters():
 
 
 @pytest.mark.parametrize("options", [{"method": "stiff"}, {"sensitivity": "adjoint"}])
-def test_strict_rank_promotion(options):
-    with jax.numpy_rank_promotion("raise"):
+def test_strict_promotion(options):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         jax.jit(jax.grad(lambda x: infused(x, **options).sum())).lower(regimen())
+
+
+def test_a_rule_that_closes_over_a_traced_value_is_refused():
+    def final(y0, k):
+        scaled = jax.custom_jvp(lambda y: k * y)
+        scaled.defjvps(lambda dy, *_: k * dy)
+        return ode.solve(lambda t, y, _: scaled(y), y0, [0, 1]).ys[-1]
+
+    with pytest.raises(TypeError, match="rule in this solve closes over a traced value"):
+        jax.jit(jax.grad(final))(1.0, 1.0)

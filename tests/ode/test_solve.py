@@ -193,6 +193,7 @@ def test_traced_bad_input_and_non_finite_states_fail():
         ({"y0": {"a": 1.0}, "f": lambda t, y, _: y["a"]}, TypeError, "the structure of y0"),
         ({"y0": None}, ValueError, "y0 must hold at least one array"),
         ({"doses": ode.Doses([0.5], [1.0])}, ValueError, r"doses.amounts must have shape \[1, 2\]"),
+        ({"doses": ode.Doses(None, [1.0])}, TypeError, "doses.times must be a number"),
         ({"discontinuities": [np.nan]}, ValueError, r"discontinuities\[0\] is NaN"),
     ],
 )

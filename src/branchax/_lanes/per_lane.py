@@ -5,8 +5,9 @@ would be batched by whichever `vmap` came. Here a `vmap` is only recorded. The r
 to each lane apart, and the program is batched by our `vmap` when it is compiled.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -45,6 +46,13 @@ class Program(Protocol):
         """Returns the outputs and their tangents. None stands for zero."""
 
 
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """For programs that mix counts, flags and precisions, whatever the caller's setting."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def call_per_lane(program: Program, *args: Any) -> list[Array]:
     # Marking shared values as varying here leaves JAX to sum their cotangents over shards, outside.
     axes = varying_axes(args)
@@ -76,6 +84,7 @@ class _Batch:
         types, _ = _abstract_eval(*map(jax.typeof, args), batch=self)
         return list(map(sharded_like, self._run(*map(replicated, args)), types))
 
+    @standard_promotion()
     def _run(self, *args: Array) -> list[Array]:
         fun: Callable[..., list[Array]] = self.program.run
         widest = max(self.levels, key=lambda level: level.size, default=None)
@@ -103,6 +112,7 @@ def _run_eagerly(*args: Array, batch: _Batch) -> list[Array]:
     return call_compiled(functools.partial(per_lane_p.bind, batch=batch), *args)
 
 
+@standard_promotion()
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: _Batch) -> tuple[Any, Any]:
     rule = batch.program.jvp
     for level in batch.levels:

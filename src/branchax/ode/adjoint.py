@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from branchax._compat import AnyJaxpr
 from branchax._lanes.branch import fill, pick
-from branchax._lanes.per_lane import call_per_lane
+from branchax._lanes.per_lane import call_per_lane, standard_promotion
 from branchax._lanes.varying import call_in_shard, keep_sums_local, vary, varying_axes, with_axes
 from branchax.ode.backward import Backward
 from branchax.ode.forward import NUM_SETTINGS, Solve
@@ -71,6 +71,7 @@ def _call(solve: Solve, *args: Array) -> list[Array]:
     return call_per_lane(solve, *args)
 
 
+@standard_promotion()
 def _forward(solve: Solve, *primals: Any) -> tuple[list[Array], Any]:
     args = [primal.value for primal in primals]
     solve = replace(solve, num_orders=1 + primals[0].perturbed)
@@ -82,6 +83,7 @@ def _forward(solve: Solve, *primals: Any) -> tuple[list[Array], Any]:
     return outputs, (args, moving, tape, outputs[1], slopes)
 
 
+@standard_promotion()
 def _backward(solve: Solve, residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
     (args, moving, tape, reached, slopes), to_ys = residuals, cotangents[0]
     if isinstance(to_ys, SymbolicZero):

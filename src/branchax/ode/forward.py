@@ -16,6 +16,7 @@ from jax.core import ShapedArray
 from branchax import _jacobians
 from branchax._compat import AnyJaxpr
 from branchax._lanes.branch import pick
+from branchax._lanes.jaxprs import holds_tracers
 from branchax._lanes.live_loop import while_live
 from branchax._lanes.per_lane import call_per_lane
 from branchax._lanes.varying import with_axes
@@ -94,7 +95,12 @@ class Solve:
         _jacobians.check_size("This solve", moving, self.blocks, self.max_jacobian_size, _ADJOINT)
         system, width = WithSensitivities(self.system, perturbed), _jacobians.count_columns(moving)
         with _jacobians.forward_mode_only(f"A solve {_jacobians.ALWAYS_FORWARD}", _ADJOINT):
-            jax.eval_shape(functools.partial(_rehearse, system), inputs)
+            rehearsal = jax.make_jaxpr(functools.partial(_rehearse, system))(inputs)
+        if holds_tracers(rehearsal):
+            raise TypeError(
+                "A jax.custom_jvp rule in this solve closes over a traced value, which will be "
+                "gone when the solve is compiled. Make that value an argument of its function."
+            )
         jacobians = [ShapedArray((*block.shape, width), block.dtype) for block in self.blocks]
         return replace(self, system=system, blocks=(*self.blocks, *jacobians))
 

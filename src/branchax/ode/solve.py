@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from branchax import _checks, _jacobians
 from branchax._closures import Hoister
-from branchax._lanes.per_lane import call_per_lane
+from branchax._lanes.per_lane import call_per_lane, standard_promotion
 from branchax._lanes.varying import varying_axes, with_axes
 from branchax.ode.adjoint import call_with_adjoint
 from branchax.ode.arguments import (
@@ -38,6 +38,7 @@ _SENSITIVITIES = {"forward": call_per_lane, "adjoint": call_with_adjoint}
 _TIGHT = 1e-9  # From this rtol down, the higher order pays for its stages.
 
 
+@standard_promotion()
 def solve(
     f: Callable[[Any, Any, Any], Any],
     y0: Any,
@@ -112,15 +113,16 @@ class _Clock:
     def __init__(self, t0: Any, ts: Any, doses: Any, discontinuities: Any, dtype: Any) -> None:
         if doses is not None and not (isinstance(doses, tuple) and len(doses) == 2):
             raise TypeError(f"doses must be ode.Doses(times, amounts), got {type(doses).__name__}.")
-        breaks = {"discontinuities": discontinuities, "doses.times": doses and doses[0]}
-        self.breaks = [
-            real_array(name, [] if x is None else x, ("K",)) for name, x in breaks.items()
-        ]
+        breaks = {
+            "discontinuities": [] if discontinuities is None else discontinuities,
+            "doses.times": [] if doses is None else doses[0],
+        }
+        self.breaks = [real_array(name, x, ("K",)) for name, x in breaks.items()]
         self.ts = real_array("ts", ts, ("T",))
         check_times(t0, ts)
         self.t0 = self.ts[0] if t0 is None else real_array("t0", t0, ())
         for name, times in breaks.items():
-            check_not_nan(name, [] if times is None else times)
+            check_not_nan(name, times)
         self.ts = self.ts.astype(jnp.result_type(self.t0, self.ts, dtype))
         check_precision(t0, ts, self.ts.dtype)
         self.direction = jnp.where(self.ts[-1] < self.t0, -1, 1).astype(self.ts.dtype)
