@@ -5,6 +5,7 @@ import jax.experimental.ode
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 from branchax import ode
 from tests.support import assert_close
@@ -70,6 +71,14 @@ def test_a_largest_step_finds_a_brief_pulse():
 def test_f_is_not_read_beyond_the_last_time():
     solution = ode.solve(lambda t, y, _: jnp.sqrt(1 - t), 0.0, [0, 1])
     assert solution.ys[-1] == pytest.approx(2 / 3, 1e-4)
+
+
+def test_a_guard_on_a_singular_start_is_met():
+    def f(t, y, _):
+        return jnp.where(t == 0, 1, jnp.sin(t) ** 2 / t**2)
+
+    solution = ode.solve(f, jnp.float32(0), jnp.float32([0, 1]))
+    assert solution.ys[-1] == pytest.approx(scipy.special.sici(2)[0] - np.sin(1) ** 2, 1e-5)
 
 
 def troubled(shared, lane, **options):

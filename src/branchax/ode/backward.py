@@ -13,7 +13,7 @@ from branchax._lanes.live_loop import while_live
 from branchax._lanes.loops import largest
 from branchax.ode.integrator import Integrator, Point, choose, row
 from branchax.ode.method import State, Trial
-from branchax.ode.system import nudge, sides
+from branchax.ode.system import leaving, sides
 from branchax.ode.tape import Tape, load_lap
 
 Arrays = list[Array]
@@ -138,7 +138,7 @@ class Backward:
         def pull(fun: Callable[[Arrays], Arrays], cotangents: Arrays) -> Arrays:
             return list(jax.vjp(self._in_moving(fun), *self._moving)[1](cotangents))
 
-        to_t0 = -self._along(solver.t0 + nudge(solver.t0), solver.origin.y, to.y)
+        to_t0 = -self._along(leaving(solver.breaks, solver.t0), solver.origin.y, to.y)
         direct = _add(
             pull(solver.system.initial, [to.y]), pull(solver.system.times, [to_t0, to.breaks])
         )

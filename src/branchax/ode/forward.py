@@ -24,7 +24,7 @@ from branchax.ode.control import Limits
 from branchax.ode.integrator import Integrator, Walk
 from branchax.ode.method import Method, pack, unpack
 from branchax.ode.records import Status
-from branchax.ode.system import Blocks, Inputs, System, WithSensitivities, nudge
+from branchax.ode.system import Blocks, Inputs, System, WithSensitivities, leaving
 
 NUM_SETTINGS = 1 + len(Limits._fields)  # The arguments are `ts`, the limits, and the inputs.
 _NUM_COUNTS = 4  # The outputs end with how many times were reached, the status and the stats.
@@ -124,7 +124,7 @@ def _time_derivatives(integrator: Integrator, ys: Blocks, count: int) -> Blocks:
         return jax.jvp(lambda t, y: derivative(order - 1, t, y), (t, y), along)[1]
 
     def at_output(t: Array, y: Blocks) -> Blocks:
-        t = jnp.where((t == integrator.bounds).any(), t + nudge(t), t)
+        t = leaving(integrator.breaks, t)
         return [x for order in range(1, count + 1) for x in derivative(order, t, y)]
 
     return jax.vmap(at_output)(integrator.ts[:-1], ys)

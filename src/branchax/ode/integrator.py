@@ -81,11 +81,14 @@ class Integrator:
     def field(self, next_break: Array, invariants: Sequence[Array] | None = None) -> Field:
         """The right-hand side, which is never read on the far side of a break."""
         low, high = self._stretch(next_break)
+        after_break = (next_break > 0) & (low == row(self.bounds, next_break))
+        before_break = (next_break < len(self.breaks)) & (high == row(self.bounds, next_break + 1))
+        low = jnp.where(after_break, low + nudge(low), low)
+        high = jnp.where(before_break, high - nudge(high), high)
         values = self.invariants if invariants is None else invariants
 
         def on_blocks(t: Array, y: Blocks) -> Blocks:
-            inside = jnp.clip(t, low + nudge(low), high - nudge(high))
-            return self.slope(values, t + lax.stop_gradient(inside - t), y)
+            return self.slope(values, t + lax.stop_gradient(jnp.clip(t, low, high) - t), y)
 
         return Field(on_blocks, self.shapes)
 
@@ -117,9 +120,8 @@ class Integrator:
         is_finite, index = jnp.isfinite(y).all(), jnp.arange(len(ts))
         reached = filled + jnp.sum((ts == t) & is_finite & self.is_valid, dtype=jnp.int32)
         last = jnp.where((index < reached)[:, None], y, 0)
-        ending = jnp.where(
-            is_finite, jnp.where(t < self.end, Status.MAX_STEPS, 0), Status.NON_FINITE
-        )
+        ending = jnp.where(t < self.end, Status.MAX_STEPS, Status.OK)
+        ending = jnp.where(is_finite, ending, Status.NON_FINITE)
         status = jnp.where(walk.status == Status.OK, ending, walk.status).astype(jnp.int32)
         return jnp.where((index < filled)[:, None], ys[:-1], last), reached, status
 
@@ -131,9 +133,8 @@ class Integrator:
 
     def output(self, point: Point, trial: Trial, t_next: Array, index: Array) -> State:
         h = t_next - point.t
-        return interpolate(
-            self.method.bends, point.y, h, trial, (row(self.ts, index) - point.t) / h
-        )
+        fraction = (row(self.ts, index) - point.t) / h
+        return interpolate(self.method.bends, point.y, h, trial, fraction)
 
     def jump(self, point: Point, inputs: Inputs | None = None) -> Point:
         y = self.system.jump(inputs or self.inputs, point.next_break, unpack(point.y, self.shapes))
@@ -182,9 +183,8 @@ class Integrator:
 
         def write(outputs: Outputs) -> Outputs:
             y = self.output(point, trial, t_next, outputs.filled)
-            return Outputs(
-                with_row(outputs.ys, outputs.filled, y), outputs.filled + is_due(outputs)
-            )
+            ys = with_row(outputs.ys, outputs.filled, y)
+            return Outputs(ys, outputs.filled + is_due(outputs))
 
         return lax.while_loop(lambda outputs: largest(is_due(outputs)) > 0, write, outputs)
 

@@ -29,6 +29,11 @@ def nudge(t: Array) -> Array:
     return lax.stop_gradient(2 * jnp.finfo(t.dtype).eps * jnp.abs(t) + 1e-30)
 
 
+def leaving(breaks: Array, t: Array) -> Array:
+    """Returns the time at which to read the slope that leads away from `t`."""
+    return jnp.where((t == breaks).any(), t + nudge(t), t)
+
+
 def sides(times: Sequence[Array], k: Array) -> tuple[Array, Array]:
     """Returns times just before and after break `k`. Of breaks at one time, the first crosses."""
     t0, breaks = times
@@ -81,9 +86,10 @@ class WithSensitivities:
         return self.inner.times(inputs)
 
     def initial(self, inputs: Inputs) -> Blocks:
-        (t0, _), (moved, _) = self._time_jacobians(inputs)
+        (t0, breaks), (moved, _) = self._time_jacobians(inputs)
         y, dy = self._push(lambda inputs, _: self.inner.initial(inputs), inputs, [], [])
-        return y + self._shifted(dy, inputs, t0 + nudge(t0), y, None if moved is None else -moved)
+        earlier = None if moved is None else -moved
+        return y + self._shifted(dy, inputs, leaving(breaks, t0), y, earlier)
 
     def slope(self, inputs: Inputs, t: Array, state: Blocks) -> Blocks:
         slope, dslope = self._push(lambda x, y: self.inner.slope(x, t, y), inputs, *_halves(state))
