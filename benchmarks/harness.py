@@ -52,6 +52,9 @@ def race(contenders: dict[str, Callable], *args, seconds=4.0) -> dict[str, Resul
             start = time.perf_counter()
             jax.block_until_ready(compiled[name](*args))
             results[name].samples.append(time.perf_counter() - start)
+            if results[name].peak_bytes > 1e8:
+                # XLA frees its buffers after it has answered, in the next contender's time.
+                time.sleep(results[name].peak_bytes / 2e9)
     return results
 
 
