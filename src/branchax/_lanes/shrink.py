@@ -155,14 +155,19 @@ def run_shrinking(loop: Loop, stages: Sequence[Stage], options: Options, *args: 
     carry, live = loop.run(consts, carry, floor, stages[0].stride, options)
     if not floor:
         return carry
-    kept = group_lanes(jnp.stack([live, ~live]))[0][:floor]
-    fewer = [take_rows(x, kept) if mapped else x for x, mapped in zip(consts + carry, loop.mapped)]
-    # Inner loops shrink in the first stage only, or their stages would multiply with these.
-    rest = run_shrinking(loop, stages[1:], options._replace(fewest_lanes=math.inf), *fewer)
-    return [
-        put_rows(old, kept, new) if mapped else new
-        for old, new, mapped in zip(carry, rest, loop.mapped[loop.num_consts :])
-    ]
+
+    def go_on(carry: Arrays) -> Arrays:
+        kept = group_lanes(jnp.stack([live, ~live]))[0][:floor]
+        fewer = [take_rows(x, kept) if m else x for x, m in zip(consts + carry, loop.mapped)]
+        # Inner loops shrink in the first stage only, or their stages would multiply with these.
+        rest = run_shrinking(loop, stages[1:], options._replace(fewest_lanes=math.inf), *fewer)
+        return [
+            put_rows(old, kept, new) if mapped else new
+            for old, new, mapped in zip(carry, rest, loop.mapped[loop.num_consts :])
+        ]
+
+    # Lanes that end together then pay nothing for the stages that they do not need.
+    return lax.cond(_exceeds(live, 0), go_on, lambda done: done, carry)
 
 
 def _as_mask(live: Array) -> Array:
