@@ -158,8 +158,9 @@ def other_sizes():
 def growth():
     columns = "mctx ms", "ours ms", "mean depth", "ours, ns per lane and level", "peak MB, ours"
     table = Table("Growth with the simulations", "policy, lanes x actions, simulations", *columns)
-    for policy in ("stochastic", "Gumbel"):
-        for simulations in (100, 1_000, 10_000):
+    # On this model Gumbel's paths grow with the simulations, so it stops sooner.
+    for policy, sizes in (("stochastic", (100, 1_000, 10_000)), ("Gumbel", (100, 1_000))):
+        for simulations in sizes:
             workload = Workload(policy, 16, 4, simulations)
             # mctx is quadratic, and would take many minutes a sample at the largest size.
             results = workload.race((mcts, mctx) if simulations <= 1_000 else (mcts,))
