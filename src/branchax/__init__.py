@@ -13,7 +13,7 @@ from branchax._scan.associative import associative_scan
 from branchax._scan.recurrence import linear_recurrence
 
 if TYPE_CHECKING:
-    from branchax import agents, mcts, ode
+    from branchax import agents, circuits, mcts, ode
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "associative_scan",
     "batched_cond",
     "batched_switch",
+    "circuits",
     "explain",
     "indicator_dot",
     "indicator_log_lookup",

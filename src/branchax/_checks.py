@@ -1,5 +1,6 @@
 """Argument validation. Every message names the argument, the value and what was expected."""
 
+import math
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -78,3 +79,29 @@ def check_alike(name: str, tree: Any, other_name: str, other: Any, *, dtypes: bo
                 f"{path} is {describe(leaf)} but {other_path} is {describe(other_leaf)}. "
                 f"They must have the same {'shape and dtype' if dtypes else 'shape'}."
             )
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """Returns `value` as a finite Python float from `low` to `high`."""
+    if isinstance(value, str) or np.ndim(value) != 0 or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {value!r}.")
+    if not (low <= value <= high and math.isfinite(value)):
+        bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+        raise ValueError(f"{name} must be a finite number {bounds}, got {value}.")
+    return float(value)
+
+
+def check_key(name: str, key: Any) -> jax.Array:
+    """Returns one typed PRNG key, given that or a legacy one."""
+    if isinstance(key, (jax.Array, np.ndarray)):
+        if key.shape == (2,) and key.dtype == np.uint32:
+            return jax.random.wrap_key_data(jax.numpy.asarray(key))
+        if key.shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+            return jax.numpy.asarray(key)
+    got = describe(key) if hasattr(key, "dtype") else repr(key)
+    raise TypeError(f"{name} must be one PRNG key, such as jax.random.key(0); got {got}.")
+
+
+def is_concrete(value: Any) -> bool:
+    """Whether this process can read the value now."""
+    return not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True)

@@ -143,7 +143,7 @@ def _operands(x: ArrayLike, name: str, weights: ArrayLike, num_values: Any) -> t
 
 def _checked(x: Any, counts: _Counts) -> Any:
     """Raises on an invalid value that can be seen now, and returns `x` in a form safe for JAX."""
-    if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
+    if not _checks.is_concrete(x):
         return x
     values = np.asarray(x)
     codes, invalid = _decode(values, counts)

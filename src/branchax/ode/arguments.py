@@ -161,10 +161,6 @@ def check_range(name: str, tree: Any, *, zero: bool = False, infinite: bool = Fa
 
 
 def _concrete(value: Any) -> np.ndarray | None:
-    leaves = jax.tree.leaves(value)
-    if any(
-        isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True)
-        for x in leaves
-    ):
+    if not all(map(_checks.is_concrete, jax.tree.leaves(value))):
         return None
     return np.asarray(value, float)

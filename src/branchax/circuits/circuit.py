@@ -1,0 +1,151 @@
+"""A circuit, and the queries that users ask of it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Shaped
+
+from branchax import _checks
+from branchax.circuits import queries, tables
+from branchax.circuits.layers import Layers
+from branchax.circuits.leaves import Leaves
+from branchax.circuits.passes import Network
+from branchax.circuits.queries import Posterior
+from branchax.circuits.static import pytree, static
+from branchax.circuits.tables import Columns
+
+
+@pytree
+class Circuit:
+    """A smooth, decomposable probabilistic circuit over the V columns of a table.
+
+    It is a pytree of unconstrained floats, normalised at each use; its structure is static. Every
+    `x` is `[..., V]`: an array, lists or a data frame. NaN, or a negative category, is missing.
+    A cell that is out of range raises; under `jit`, its row's result is NaN, or -1 for integers.
+    """
+
+    leaves: tuple[Leaves, ...]
+    stacks: tuple[Layers, ...]
+    columns: Columns = static()
+
+    @property
+    def num_values(self) -> tuple[int | None, ...]:
+        """Each variable's number of values, or None if it is Gaussian."""
+        return self.columns.num_values
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        """The columns' names, if the circuit was built from a data frame."""
+        return self.columns.names
+
+    @property
+    def dtype(self) -> Any:
+        return self.stacks[0].logits.dtype
+
+    def log_prob(self, x: Any, *, given: Any = None) -> Float[Array, "*rows"]:
+        """The log-probability, or log-density, of the observed cells of each row.
+
+        With `given`, which broadcasts against `x`, it is conditional on the cells observed there:
+        -inf where the two disagree, and NaN where `given` is impossible.
+        """
+        if given is None:
+            return _log_prob(self, self._read("x", x))
+        x, given = self._read("x", x), self._read("given", given)
+        if any(a != b and 1 not in (a, b) for a, b in zip(x.shape[::-1], given.shape[::-1])):
+            raise ValueError(
+                f"given must be one row, or one for each row of x; "
+                f"got shapes {list(given.shape)} and {list(x.shape)}."
+            )
+        return _conditional(self, x, given)
+
+    def posterior(self, x: Any) -> Posterior:
+        """Every variable's distribution given its row's observed cells; NaN if those cannot be."""
+        return _posterior(self, self._read("x", x))
+
+    def mpe(self, x: Any) -> Shaped[Array, "*rows V"]:
+        """Fills the missing cells by max-product.
+
+        That gives the most probable completion if at most one input of each sum is nonzero for
+        any complete row. Otherwise it is the best completion together with the hidden choices.
+        """
+        return _complete(self, self._read("x", x), None)
+
+    def impute(self, x: Any, *, key: Array) -> Shaped[Array, "*rows V"]:
+        """Draws the missing cells of each row jointly, given its other cells."""
+        return _complete(self, self._read("x", x), _checks.check_key("key", key))
+
+    def sample(self, n: int, *, key: Array) -> Shaped[Array, "n V"]:
+        """Draws `n` rows: integers if every variable is categorical, and else floats."""
+        shape = _checks.check_count("n", n), len(self.columns)
+        nothing = jnp.full(shape, jnp.nan) if None in self.num_values else jnp.full(shape, -1)
+        return _complete(self, nothing, _checks.check_key("key", key))
+
+    def _read(self, argument: str, x: Any) -> Array:
+        """Checks a table, and leaves no 64-bit integer in it that JAX would wrap."""
+        cells = self.columns.check(tables.read(argument, x))
+        if None in self.num_values:
+            return cells.astype(self.dtype)
+        return cells.clip(-1) if cells.dtype == "int64" else cells
+
+    def __repr__(self) -> str:
+        layers = sum(len(stack.regions.array) for stack in self.stacks)
+        weights = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(self))
+        return f"Circuit({len(self.columns)} variables, {layers:,} layers, {weights:,} weights)"
+
+
+def check_circuit(name: str, value: Any) -> None:
+    if not isinstance(value, Circuit):
+        raise TypeError(f"{name} must be a Circuit, got {type(value).__name__}.")
+
+
+def _ask(query: Callable, circuit: Circuit, cells: Array, key: Array | None = None) -> Any:
+    """Runs `query(network, x, key)` on rows of any leading shape, and blanks the invalid ones."""
+    if circuit.stacks[0].logits.ndim != 3:
+        raise ValueError("These are several circuits stacked together. Query them under jax.vmap.")
+    network, columns = Network.of(circuit), circuit.columns
+
+    rows = cells.reshape(-1, len(columns))
+    is_valid = ~columns.invalid(rows).any(-1)
+    x = queries.blank_unless(is_valid, columns.encode(rows, circuit.dtype))
+    results = queries.map_rows(functools.partial(query, network), network, x, key)
+    results = queries.blank_unless(is_valid, results)
+    return jax.tree.map(lambda y: y.reshape(cells.shape[:-1] + y.shape[1:]), results)
+
+
+@jax.jit
+def _log_prob(circuit: Circuit, cells: Array) -> Array:
+    def query(network: Network, x: Array, _: None) -> Array:
+        return jnp.where(queries.has_data(x), queries.log_prob(network, x), 0)
+
+    return _ask(query, circuit, cells)
+
+
+@jax.jit
+def _conditional(circuit: Circuit, cells: Array, given: Array) -> Array:
+    columns = circuit.columns
+    x, known = jnp.broadcast_arrays(*(columns.encode(a, circuit.dtype) for a in (cells, given)))
+    joint = _log_prob(circuit, jnp.where(jnp.isnan(x), known, x))
+    disagrees = ((x < known) | (x > known)).any(-1)
+    return (
+        joint
+        + jnp.where(disagrees, -jnp.inf, 0)
+        - jnp.broadcast_to(_log_prob(circuit, given), joint.shape)
+    )
+
+
+@jax.jit
+def _posterior(circuit: Circuit, cells: Array) -> Posterior:
+    counts = circuit.columns.counts
+    return _ask(lambda network, x, _: queries.posterior(network, x, counts), circuit, cells)
+
+
+@jax.jit
+def _complete(circuit: Circuit, cells: Array, key: Array | None) -> Array:
+    filled = _ask(queries.complete, circuit, cells, key)
+    if jnp.issubdtype(cells.dtype, jnp.floating):
+        return filled
+    return jnp.nan_to_num(filled, nan=-1).astype(jnp.int32)

@@ -1,0 +1,96 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+from branchax import circuits
+from branchax.circuits import Categorical, Gaussian, Product, Sum
+from tests.circuits.oracle import KEY, table
+
+X = table(0, (2, 3, None), 20, missing=0.2)
+FRAME = pd.DataFrame(X, columns=["a", "b", "c"])
+CIRCUIT = circuits.hidden_chow_liu(FRAME, key=KEY, num_latents=2)
+A, B = Categorical(0, [0.5, 0.5]), Categorical(1, [0, 1])
+
+
+def test_every_kind_of_table_gives_one_answer():
+    assert (CIRCUIT.num_values, CIRCUIT.names) == ((2, 3, None), ("a", "b", "c"))
+    negative = np.where(np.isnan(X) & [True, True, False], -7, X)
+    nullable = FRAME.astype({"a": "boolean", "b": "Int8", "c": "Float64"})
+    lists = np.where(np.isnan(X), None, X).tolist()
+    masked = np.ma.array(np.nan_to_num(X), mask=np.isnan(X))
+    for x in FRAME, nullable, negative, lists, masked, jnp.asarray(X):
+        np.testing.assert_array_equal(CIRCUIT.log_prob(x), CIRCUIT.log_prob(X))
+    assert CIRCUIT.log_prob(X[:0]).shape == (0,)
+    assert CIRCUIT.mpe(X.reshape(4, 5, 3)).shape == (4, 5, 3)
+
+
+def test_a_bad_cell_under_jit_spoils_its_own_row():
+    x = np.array([[0, 1, 0.5], [0, 3, 0.5], [0.5, 1, 0.5], [0, 1, np.inf]])
+    assert np.isnan(jax.jit(CIRCUIT.log_prob)(x)).tolist() == [False, True, True, True]
+    filled = jax.jit(circuits.from_graph(Product([A, B])).mpe)(np.array([[1, -1], [2, -1]]))
+    assert filled.tolist() == [[1, 1], [-1, -1]]
+
+
+def fit(data=X, **options):
+    return circuits.fit(CIRCUIT, data, key=KEY, **options)
+
+
+def learn(data, **options):
+    return circuits.hidden_chow_liu(data, key=KEY, **options)
+
+
+def test_kinds_can_be_given_for_some_columns():
+    assert learn(FRAME, num_values={"a": None, 1: 5}).num_values == (None, 5, None)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: CIRCUIT.log_prob(X[:, :2]), r"x must have 3 columns.*\[20, 2\]"),
+        (lambda: CIRCUIT.mpe([[0, 0, 0], [0, 3, 0]]), r"x\[1, 1\] is 3, but column 'b' .* 0 to 2"),
+        (lambda: CIRCUIT.mpe([0, 2**32, 0]), r"x\[1\] is 4294967296"),
+        (lambda: CIRCUIT.log_prob(X, given=[0.5, 0, 0]), r"given\[0\] is 0.5"),
+        (lambda: CIRCUIT.log_prob(X, given=X[:3]), "given must be one row"),
+        (lambda: CIRCUIT.posterior([0, 0, 1e300]), "column 'c' takes finite"),
+        (lambda: CIRCUIT.log_prob(FRAME[["b", "a", "c"]]), "Column 0 of x is 'b'"),
+        (lambda: CIRCUIT.log_prob(FRAME.assign(b="text")), "Column 'b' of x must hold numbers"),
+        (lambda: CIRCUIT.sample(2, key=0), "key must be one PRNG key"),
+        (lambda: fit(X[:0]), "data is empty"),
+        (lambda: fit(validation=X[:, 1:]), "validation must have 3 columns"),
+        (lambda: fit(method="adam"), "method must be one of"),
+        (lambda: fit(method=optax.adam), "such as optax.adam"),
+        (lambda: fit(method=optax.adam(1), smoothing=1), "smoothing is for EM"),
+        (lambda: fit(smoothing=-1), "smoothing must be"),
+        (lambda: learn(pd.DataFrame()), "data is empty"),
+        (lambda: learn([[0, 1], [1]]), "same number of cells"),
+        (lambda: learn([[0, 1990], [1, 2020]]), r"num_values=\{1: None\}"),
+        (lambda: learn(X, num_values=[2, 2, None]), "column 1 takes whole numbers from 0 to 1"),
+        (lambda: learn(FRAME, num_values={"d": 2}), "'d', which is not a column"),
+        (lambda: circuits.rat_spn(key=KEY), "Pass data, or num_values"),
+        (lambda: circuits.dense_regions(key=KEY, num_values=[2] * 30, num_subsets=30), "weights"),
+        (lambda: circuits.mixture([CIRCUIT, circuits.from_graph(A)]), "same columns"),
+        (
+            lambda: circuits.from_graph(Sum([A, B], name="top")),
+            "Sum 'top' is not smooth: variable 0",
+        ),
+        (
+            lambda: circuits.from_graph(Product([B, Product([A, A])])),
+            r"Product at root.children\[1\] is not decomposable: variable 0",
+        ),
+        (lambda: circuits.from_graph(Sum([A, Gaussian(0)])), "makes variable 0 Gaussian"),
+        (lambda: circuits.from_graph(B), "Variable 0 has no leaf"),
+        (lambda: Sum([A, A], [1, 1], name="s"), "weights of Sum 's' must be at least 0 and sum"),
+        (lambda: Product([A, 1]), "Child 1 of a Product"),
+        (lambda: Gaussian(0, std=0), "must be positive"),
+        (
+            lambda: circuits.fit(circuits.from_graph(Product([A, B])), [[0, 1], [0, 0]], key=KEY),
+            r"data\[1\] is impossible",
+        ),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
