@@ -1,7 +1,7 @@
 """Times libcirkit, an optional peer that runs in an environment of its own.
 
 Usage: python cirkit_peer.py ROWS.npy. It prints the seconds that a pass over the rows takes, for
-`log_prob` and for stepwise EM, each with its best batch size and with or without `torch.compile`.
+`log_prob` and for stepwise EM, by batch size. The rows must number a multiple of 4,096.
 """
 
 import json
@@ -35,24 +35,22 @@ def hidden_chow_liu(x):
 
 
 def seconds(step, x, batch_size):
+    step(x[:batch_size])
     samples = []
-    for _ in range(6):
+    while sum(samples) < 2:
         start = time.perf_counter()
         for batch in x.split(batch_size):
             step(batch)
         samples.append(time.perf_counter() - start)
-    return statistics.median(samples[1:])
+    return statistics.median(samples)
 
 
 def main():
     x = torch.tensor(np.load(sys.argv[1]))
     circuit = hidden_chow_liu(x)
     with torch.no_grad():
-        eager = {size: seconds(circuit, x, size) for size in (128, 512, 2048, 8192)}
-        compiled = torch.compile(circuit, dynamic=False)
-        fused = (
-            seconds(compiled, x[: len(x) // 1024 * 1024], 1024) * len(x) / (len(x) // 1024 * 1024)
-        )
+        eager = {size: seconds(circuit, x, size) for size in (128, 512, 2048, 4096)}
+        compiled = seconds(torch.compile(circuit, dynamic=False), x, 1024)
         before = circuit(x).mean()
     optimizer = EM(circuit, lr=0.3, pseudocount=0.02)
 
@@ -63,7 +61,7 @@ def main():
 
     epoch = {size: seconds(learn, x, size) for size in (512, 2048)}
     assert circuit(x).mean() > before, "EM did not learn"
-    print(json.dumps({"eager": min(eager.values()), "compiled": fused, "epoch": epoch}))
+    print(json.dumps({"eager": min(eager.values()), "compiled": compiled, "epoch": epoch}))
 
 
 if __name__ == "__main__":

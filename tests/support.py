@@ -1,5 +1,7 @@
 """Helpers shared by the tests."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,3 +58,19 @@ class Spy:
     @property
     def rows(self):
         return np.concatenate(self.batches)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gets an entry for each program that XLA compiles."""
+    found = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            found.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

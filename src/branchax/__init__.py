@@ -13,7 +13,7 @@ from branchax._scan.associative import associative_scan
 from branchax._scan.recurrence import linear_recurrence
 
 if TYPE_CHECKING:
-    from branchax import agents, circuits, mcts, ode
+    from branchax import agents, circuits, learn, mcts, ode
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "indicator_dot",
     "indicator_log_lookup",
     "indicators",
+    "learn",
     "linear_recurrence",
     "mcts",
     "nested",

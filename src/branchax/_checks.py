@@ -96,10 +96,15 @@ def check_key(name: str, key: Any) -> jax.Array:
     if isinstance(key, (jax.Array, np.ndarray)):
         if key.shape == (2,) and key.dtype == np.uint32:
             return jax.random.wrap_key_data(jax.numpy.asarray(key))
-        if key.shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if key.shape == () and is_key(key):
             return jax.numpy.asarray(key)
     got = describe(key) if hasattr(key, "dtype") else repr(key)
     raise TypeError(f"{name} must be one PRNG key, such as jax.random.key(0); got {got}.")
+
+
+def is_key(array: Any) -> bool:
+    """Whether it holds typed PRNG keys. Theirs are the only dtypes that are not NumPy's."""
+    return not isinstance(array.dtype, np.dtype)
 
 
 def is_concrete(value: Any) -> bool:

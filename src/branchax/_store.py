@@ -13,9 +13,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
+
+from branchax import _checks
 
 VERSION = 1
 
@@ -44,6 +47,54 @@ def load(path: StrPath, kind: str) -> tuple[Arrays, Any]:
     if header.get("checksum") != _checksum(arrays, header.get("details")):
         raise ValueError(f"{path} is damaged: its checksum does not match its contents.")
     return arrays, header.get("details")
+
+
+def save_tree(path: StrPath, kind: str, tree: Any, details: Any = None) -> None:
+    """Saves a pytree of arrays, each under its path. Keys and the like are saved as raw bytes."""
+    leaves = _by_path(tree)
+    types = {name: _checks.describe(leaf) for name, leaf in leaves.items()}
+    arrays = {name: _storable(leaf) for name, leaf in leaves.items()}
+    save(path, kind, arrays, {"types": types, "details": details})
+
+
+def load_tree(path: StrPath, kind: str, like: Any) -> tuple[Any, Any]:
+    """Returns a pytree with the structure, shapes and dtypes of `like`, and the details."""
+    (arrays, saved), leaves = load(path, kind), _by_path(like)
+    with reading(path):
+        types = dict(saved["types"])
+    for name in leaves | types:
+        wanted = _checks.describe(leaves[name]) if name in leaves else "absent"
+        if (found := types.get(name, "absent")) != wanted:
+            raise ValueError(
+                f"{path} is for another {kind}: {name} is {found} there, and {wanted} here."
+            )
+    with reading(path):
+        restored = [_restored(arrays[name], leaf) for name, leaf in leaves.items()]
+        return jax.tree.unflatten(jax.tree.structure(like), restored), saved["details"]
+
+
+def _by_path(tree: Any) -> dict[str, Any]:
+    pairs = jax.tree.leaves_with_path(tree)
+    leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in pairs}
+    if len(leaves) < len(pairs):
+        raise ValueError("Two arrays would be saved under one name. Rename one.")
+    return leaves
+
+
+def _storable(leaf: Any) -> np.ndarray:
+    array = np.asarray(jax.random.key_data(leaf) if _checks.is_key(leaf) else leaf, order="C")
+    return (
+        array
+        if array.dtype.isbuiltin == 1 and array.dtype.kind != "c"
+        else array.reshape(-1).view(np.uint8)
+    )
+
+
+def _restored(array: np.ndarray, like: Any) -> Any:
+    if _checks.is_key(like):
+        keys = jax.random.wrap_key_data(jax.numpy.asarray(array), impl=jax.random.key_impl(like))
+        return keys.reshape(like.shape)
+    return array.reshape(-1).view(like.dtype).reshape(like.shape)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,154 @@
+"""Reads batches of any shape against one example, and pads them to a few sizes.
+
+Rows are cut and padded by NumPy, because JAX would compile even that for each new size.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from branchax import _checks
+from branchax._checks import is_key
+
+Shape = tuple[int, ...]
+
+
+class Example:
+    """The structure, shapes and dtypes of one input."""
+
+    def __init__(self, example: Any) -> None:
+        if isinstance(example, list) and all(np.isscalar(x) for x in example):
+            example = np.asarray(example)
+        named = _checks.named_leaves("x", example)
+        if not named:
+            raise ValueError(f"example must hold at least one array, got {example!r}.")
+        self.structure: Any = jax.tree.structure(example)
+        self.names = [name for name, _ in named]
+        self.leaves = [_example_leaf("example" + name[1:], leaf) for name, leaf in named]
+
+    def read(self, x: Any) -> tuple[Shape, list[Any]]:
+        """Returns the batch shape, and the leaves in the example's dtypes."""
+        try:
+            given = self.structure.flatten_up_to(x)
+        except (TypeError, ValueError):
+            raise TypeError(
+                f"x must have the example's structure, {self.structure}; "
+                f"got {jax.tree.structure(x)}."
+            ) from None
+        leaves = list(map(_like, self.names, given, self.leaves))
+        shapes = list(map(_batch_shape, self.names, leaves, self.leaves))
+        for name, shape in zip(self.names, shapes):
+            if shape != shapes[0]:
+                raise ValueError(
+                    f"{self.names[0]} is a batch of shape {list(shapes[0])}, but {name} is one of "
+                    f"shape {list(shape)}. Every array must have the same leading axes."
+                )
+        return shapes[0], leaves
+
+    def rows(self, leaves: list[Any], batch_shape: Shape) -> list[Any]:
+        """Flattens the batch axes. The example stands in for an empty batch."""
+        return self.repeated(1) if 0 in batch_shape else [as_rows(x, batch_shape) for x in leaves]
+
+    def repeated(self, count: int) -> list[Any]:
+        return [padded(on_host(lambda x: x[None], leaf), count) for leaf in self.leaves]
+
+
+def as_array(name: str, value: Any) -> Any:
+    """Leaves a JAX array where it is, and makes a NumPy array of anything else."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} must be an array, but its rows differ in length.") from None
+    if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.number):
+        raise TypeError(f"{name} must hold numbers, got {type(value).__name__} of {array.dtype}.")
+    return array
+
+
+def _example_leaf(name: str, leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        leaf = jnp.zeros(leaf.shape, leaf.dtype)
+    leaf = as_array(name, leaf)
+    return leaf if is_key(leaf) else np.array(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+
+
+def _like(name: str, value: Any, example: Any) -> Any:
+    """Casts to the example's dtype, which may round a float but not change a whole number."""
+    value = as_array(name, value)
+    if value.dtype == example.dtype:
+        return value
+    if not (
+        is_key(value) or is_key(example) or jnp.iscomplexobj(value) > jnp.iscomplexobj(example)
+    ):
+        if not _checks.is_concrete(value):
+            return value
+        value = np.asarray(value)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = value.astype(example.dtype)
+        if jnp.issubdtype(example.dtype, jnp.inexact) or (cast == value).all():
+            return cast
+    raise TypeError(
+        f"{name} is {value.dtype}, with values that the example's {example.dtype} cannot hold."
+    )
+
+
+def _batch_shape(name: str, value: Any, example: Any) -> Shape:
+    split = max(value.ndim - example.ndim, 0)
+    if value.shape[split:] != example.shape:
+        raise ValueError(
+            f"{name} has shape {list(value.shape)}, but must end in the example's shape, "
+            f"{list(example.shape)}."
+        )
+    return value.shape[:split]
+
+
+def on_host(change: Callable[..., np.ndarray], *arrays: Any) -> Any:
+    """Changes the leading axes of arrays in NumPy. Keys go there as their data."""
+    if not is_key(arrays[0]):
+        return change(*map(np.asarray, arrays))
+    data = change(*(np.asarray(jax.random.key_data(keys)) for keys in arrays))
+    return jax.random.wrap_key_data(jax.device_put(data), impl=jax.random.key_impl(arrays[0]))
+
+
+def as_rows(array: Any, batch_shape: Shape) -> Any:
+    count = math.prod(batch_shape)
+    return on_host(lambda x: x.reshape(count, *x.shape[len(batch_shape) :]), array)
+
+
+def padded(rows: Any, size: int, start: int = 0) -> Any:
+    """Takes `size` rows. Those lacking are copies of a real one, which any model can digest."""
+
+    def take(x: np.ndarray) -> np.ndarray:
+        x = x[start : start + size]
+        return x if len(x) == size else np.concatenate([x, x[:1].repeat(size - len(x), axis=0)])
+
+    return on_host(take, rows)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def pieces(count: int, most: int) -> Iterator[tuple[int, int]]:
+    """Covers the rows with batches of `most` or a power of two, each as its start and size."""
+    start = 0
+    while (left := count - start) > 0:
+        size = power_of_two(left)
+        if size >= 128 and 4 * left <= 3 * size:  # One more call costs less than this padding.
+            size //= 2
+        yield start, min(size, most)
+        start += min(size, most)
+
+
+def step_size(count: int) -> int:
+    """A step cannot be cut into pieces, so from 64 rows on, it has two sizes for each doubling."""
+    size = power_of_two(count)
+    return 3 * size // 4 if size >= 64 and 4 * count <= 3 * size else size
