@@ -33,6 +33,10 @@ class Logs:
         """The first dimension of each array in a value."""
         return num_units
 
+    def weights(self, weights: Weights) -> Any:
+        """A stack's weights as `layer` takes them."""
+        return weights
+
     def leaves(self, group: Any, x: Array) -> Any:
         return group.log_likelihoods(x)
 
@@ -91,6 +95,9 @@ class Scaled(Logs):
     def widths(self, num_units: Any) -> Any:
         return _Scaled(num_units, 1)
 
+    def weights(self, weights: Weights) -> Array:
+        return weights.ratios * jnp.exp(weights.log_peak)
+
     def leaves(self, group: Any, x: Array) -> _Scaled:
         units = group.likelihoods(x)
         return _Scaled(units, jnp.zeros_like(units[:, :1]))
@@ -111,9 +118,9 @@ class Scaled(Logs):
         units, log_scales = zip(*inputs)
         return outer(jnp.multiply, units), functools.reduce(jnp.add, log_scales)
 
-    def layer(self, weights: Weights, inputs: Sequence[_Scaled]) -> _Scaled:
+    def layer(self, weights: Any, inputs: Sequence[_Scaled]) -> _Scaled:
         terms, log_scale = self.terms(inputs)
-        return self._rescaled(matmul(weights.ratios * jnp.exp(weights.log_peak), terms), log_scale)
+        return self._rescaled(matmul(weights, terms), log_scale)
 
     def _rescaled(self, sums: Array, log_scale: Array) -> _Scaled:
         peak, precision = lax.stop_gradient(sums.max(0, keepdims=True)), jnp.finfo(sums.dtype)

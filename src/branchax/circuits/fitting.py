@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from branchax.circuits import starts, tables
 from branchax.circuits.circuit import Circuit, check_circuit
 from branchax.circuits.updates import ExpectationMaximisation, GradientDescent
 
-_BLOCK_ROWS = 4096
+_BLOCK_ROWS, _BLOCKS_AHEAD = 4096, 4
 # Full EM gets too little to lower the likelihood beyond rounding, but keeps unseen values possible.
 _SMOOTHING = {"stepwise": 0.02, "em": 1e-6, "hard": 0.02}
 
@@ -172,17 +173,19 @@ def _epochs(
         if num_batches > 1:
             rng.shuffle(order)
         score = 0.0
+        unread: deque[Any] = deque()  # To read a result at once would leave the device idle.
         for batch in (order[first::num_batches] for first in range(num_batches)):
             total = None
             for indices, x in rows.blocks(batch, len(order[::num_batches])):
                 log_probs, part = update.gather(circuit, x)
                 total = part if total is None else jax.tree.map(jnp.add, total, part)
-                score += rows.total(indices, x, log_probs) / len(rows)
+                unread.append((indices, x, log_probs))
+                score += rows.total(*unread.popleft()) if len(unread) > _BLOCKS_AHEAD else 0
             circuit, state = update.apply(
                 circuit, state, total, len(rows) / len(batch), next(rates)
             )
             on_step()
-        return circuit, score
+        return circuit, (score + sum(rows.total(*block) for block in unread)) / len(rows)
 
     return run
 

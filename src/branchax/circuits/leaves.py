@@ -46,9 +46,8 @@ class CategoricalLeaves:
         size = self.logits.shape[1]
         if size > _FUSED_VALUES:
             return jnp.exp(self.log_likelihoods(x))
-        ones = indicators(x[:, self.variables.array], size, dtype=x.dtype).T.reshape(
-            -1, size, len(x)
-        )
+        ones = indicators(x[:, self.variables.array], size, dtype=x.dtype).T
+        ones = ones.reshape(-1, size, len(x))
         # The barrier stops XLA from redoing these for each unit and row.
         probs, ones = lax.optimization_barrier((jnp.exp(self.logits), ones))
         return sum(probs[:, c, :, None] * ones[:, c, None] for c in range(size))  # type: ignore[return-value]
@@ -65,8 +64,8 @@ class CategoricalLeaves:
     def statistics(self, x: Array, flow: Units) -> Float[Array, "L C K"]:
         size, values = self.logits.shape[1], x.T[self.variables.array]
         if size <= _FUSED_VALUES:
-            counts = [jnp.where(values[:, None] == c, flow, 0).sum(-1) for c in range(size)]
-            return jnp.stack(counts, axis=1)
+            ones = values[:, None] == np.arange(size, dtype=x.dtype)[None, :, None]
+            return jnp.einsum("lcb,lkb->lck", ones.astype(x.dtype), flow, precision="highest")
         codes = jnp.nan_to_num(values, nan=size).astype(jnp.int32)
         return jax.vmap(lambda flow, codes: jax.ops.segment_sum(flow.T, codes, size))(flow, codes)
 

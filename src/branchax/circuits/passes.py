@@ -92,13 +92,20 @@ def _child(stack: Layers, index: Array) -> Array:
 
 
 def _inputs(arithmetic: Logs, values: Any, stack: Layers, layer: _Layer) -> Iterator[Any]:
+    sizes = np.diff(stack.bounds.array)
+    fewest = min(int(sizes.min()), 8)
     for start, stop, width in zip(layer.starts, layer.stops, stack.input_widths):
 
         def times_child(index: Array, product: Any, width: int = width) -> Any:
             return arithmetic.times(product, _read(values, _child(stack, index), width))
 
-        first = _read(values, _child(stack, start), width)
-        yield lax.fori_loop(start + 1, stop, times_child, first)
+        # As many children as every input has are multiplied in one kernel, the rest in a loop.
+        product = _read(values, _child(stack, start), width)
+        for offset in range(1, fewest):
+            product = times_child(start + offset, product)
+        if fewest < sizes.max():
+            product = lax.fori_loop(start + fewest, stop, times_child, product)
+        yield product
 
 
 def _to_children(
@@ -131,7 +138,8 @@ def upward(arithmetic: Logs, network: Network, x: Array) -> tuple[Float[Array, "
 
     leaves = [arithmetic.leaves(group, x) for group in network.leaves]
     values = jax.tree.map(with_room, arithmetic.widths(network.width), *leaves)
-    values, _ = _sweep(network, step, values)
+    weights = tuple(map(arithmetic.weights, network.weights))
+    values, _ = _sweep(network._replace(weights=weights), step, values)
     return arithmetic.log(jax.tree.map(lambda table: table[-1, :1], values))[0], values
 
 
