@@ -7,6 +7,7 @@ import platform
 import random
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,19 +44,36 @@ def race(contenders: dict[str, Callable], *args, seconds=4.0) -> dict[str, Resul
         peak = memory.temp_size_in_bytes + memory.output_size_in_bytes
         results[name] = Result(elapsed, peak, jax.block_until_ready(compiled[name](*args)))
 
-    def wants_more(result):
-        return len(result.samples) < 3 or sum(result.samples) < seconds / len(contenders)
+    for name, samples in _turns({name: r.samples for name, r in results.items()}, seconds):
+        start = time.perf_counter()
+        jax.block_until_ready(compiled[name](*args))
+        samples.append(time.perf_counter() - start)
+        if results[name].peak_bytes > 1e8:
+            # XLA frees its buffers after it has answered, in the next contender's time.
+            time.sleep(results[name].peak_bytes / 2e9)
+    return results
+
+
+def race_calls(contenders: dict[str, Callable], seconds=4.0) -> dict[str, float]:
+    """As `race`, for Python calls that wait for their own results. Returns each one's seconds."""
+    all_samples, repeats = {name: [] for name in contenders}, {}
+    for name, call in contenders.items():
+        call(), call()
+        repeats[name] = 1 + int(0.02 / timeit.timeit(call, number=1))
+    for name, samples in _turns(all_samples, seconds):
+        samples.append(timeit.timeit(contenders[name], number=repeats[name]))
+    return {name: statistics.median(all_samples[name]) / repeats[name] for name in contenders}
+
+
+def _turns(all_samples, seconds):
+    """Yields who is next, with the list that gets its sample."""
+
+    def wants_more(samples):
+        return len(samples) < 3 or sum(samples) < seconds / len(all_samples)
 
     shuffler = random.Random(0)
-    while running := [name for name, result in results.items() if wants_more(result)]:
-        for name in shuffler.sample(running, len(running)):
-            start = time.perf_counter()
-            jax.block_until_ready(compiled[name](*args))
-            results[name].samples.append(time.perf_counter() - start)
-            if results[name].peak_bytes > 1e8:
-                # XLA frees its buffers after it has answered, in the next contender's time.
-                time.sleep(results[name].peak_bytes / 2e9)
-    return results
+    while running := [item for item in all_samples.items() if wants_more(item[1])]:
+        yield from shuffler.sample(running, len(running))
 
 
 class Table:
