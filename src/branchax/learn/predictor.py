@@ -14,6 +14,9 @@ from branchax._lanes.vmap import vmap
 from branchax.learn import batches
 from branchax.learn.batches import Example, Shape
 
+# Beside a small network, even the Python layers of `jax.tree` show.
+_flatten = jax.tree_util.default_registry.flatten
+
 
 class Predictor:
     """Compiles `apply(params, one_x)` for one example, and for a few batch sizes that serve all.
@@ -45,7 +48,7 @@ class Predictor:
     def __call__(self, params: Any, x: Any) -> Any:
         """The results have `x`'s batch shape in front, and are NumPy's unless it has JAX arrays."""
         if type(x) is np.ndarray and (x.shape, x.dtype) == self._usual:  # An actor's hot path.
-            return jax.tree.map(_to_numpy, self._run(params, [x], False))
+            return _to_numpy(self._run(params, [x], False))
         shape, leaves = self._example.read(x)
         if not shape:
             results = self._run(params, leaves, False)
@@ -57,7 +60,7 @@ class Predictor:
             return jax.tree.map(lambda y: y.reshape(shape + y.shape[1:]), results)
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
             return jax.device_put(results) if shape else results
-        return jax.tree.map(_to_numpy, results)
+        return _to_numpy(results)
 
     def warm_up(self, params: Any, max_batch_size: int | None = None) -> None:
         """Compiles for one example and every batch up to a size, by running on the example."""
@@ -89,7 +92,7 @@ class Predictor:
 
     def _run(self, params: Any, leaves: list[Any], is_batch: bool) -> Any:
         """`eqx.filter_jit` does this, but takes longer to dispatch than a small network to run."""
-        weights, structure = jax.tree_util.tree_flatten(params)
+        weights, structure = _flatten(params)
         signature = is_batch, structure, *map(type, weights)
         if (jitted := self._jitted.get(signature)) is None:
             constants = [1 + i for i, leaf in enumerate(weights) if not eqx.is_array(leaf)]
@@ -102,7 +105,12 @@ class Predictor:
         return (vmap(apply) if is_batch else apply)(self._example.structure.unflatten(leaves))
 
 
-def _to_numpy(result: Any) -> Any:
+def _to_numpy(results: Any) -> Any:
+    leaves, structure = _flatten(results)
+    return structure.unflatten(list(map(_leaf_to_numpy, leaves)))
+
+
+def _leaf_to_numpy(result: Any) -> Any:
     try:
         return np.array(result)
     except TypeError:  # A key, or a tracer.
