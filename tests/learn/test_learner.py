@@ -1,3 +1,4 @@
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,53 @@ from tests.support import assert_close
 
 ADAM = optax.adam(0.1)
 FIXTURE = Path(__file__).parent.parent / "fixtures/learner-v1.safetensors"
+
+
+class Scaled(learn.MultiHead):
+    def __call__(self, x, *, key=None):
+        return super().__call__(x / 255, key=key)
+
+
+def test_a_subclass_keeps_its_arrays():
+    class WithSupport(learn.MultiHead):
+        support: jax.Array
+
+        def __init__(self):
+            super().__init__(jnp.abs, three_heads().heads)
+            self.support = jnp.ones(2)
+
+    assert learn.Learner(WithSupport(), ADAM, LOSSES, EXAMPLE).model.support.tolist() == [1, 1]
+
+
+def test_a_step_does_not_share_memory_with_its_batch():
+    """The step runs on after it returns, and JAX reads aligned NumPy arrays in place."""
+    learner = learn.Learner(linear(0, 3, 2), ADAM, optax.squared_error, EXAMPLE)
+    x, target, sent = np.ones((4, 3), np.float32), np.ones((4, 2), np.float32), []
+    step = learner._fused
+    learner._fused = lambda *args, **options: sent.extend(args[1:]) or step(*args, **options)
+    learner.step(x, target)
+    assert sent and not any(np.shares_memory(a, b) for a in sent for b in (x, target))
+
+
+@pytest.mark.parametrize("partial", [eqx.Partial, jax.tree_util.Partial])
+def test_a_required_key_is_given_in_a_step_and_none_in_a_prediction(partial):
+    has_key = []
+
+    def apply(weight, x, *, key):
+        has_key.append(key is not None)
+        return weight * x
+
+    learner = learn.Learner(partial(apply, jnp.ones(())), ADAM, optax.squared_error, 0.0)
+    learner.step(1.0, 2.0)
+    learner.predict(1.0)
+    assert has_key == [True, False]
+
+
+def test_an_infinite_weight_survives_a_blend():
+    model = eqx.Partial(jnp.add, jnp.array([0, -np.inf]))
+    learner = learn.Learner(model, ADAM, optax.squared_error, 0.0)
+    learner.sync_target(0.5)
+    assert learner.target_model(0.0).tolist() == [0, -np.inf]
 
 
 def test_other_threads_see_whole_versions():
@@ -124,10 +172,14 @@ def test_a_file_for_another_model_names_the_leaf(head, optimizer, message):
 @pytest.mark.parametrize(
     ("targets", "message"),
     [
-        ({"valu": np.zeros(4)}, r"'valu', but the heads are \['value', 'label', 'pose'\]"),
+        (
+            {"valu": np.zeros(4)},
+            r"'valu', but the heads with a loss are \['value', 'label', 'pose'\]",
+        ),
         ({"value": np.zeros(3)}, r"targets\['value'\] has shape \[3\].*\[4\]"),
         ({"pose": np.zeros(4)}, "pose"),
         (np.zeros(4), "must be a dict"),
+        ({"value": np.ma.masked_equal([1.0, 9, 2, 3], 9)}, "masked array"),
     ],
 )
 def test_bad_targets(targets, message):
@@ -147,6 +199,10 @@ def test_bad_targets(targets, message):
         ({"head_optimizers": {"trunk": ADAM}}, "head_optimizers names the head 'trunk'"),
         ({"loss_weights": {"pose": -1}}, "at least 0"),
         ({"model": linear(0, 3, 2)}, "has no heads"),
+        ({"model": functools.partial(jnp.dot, EXAMPLE)}, "nothing can learn"),
+        ({"model": three_heads(eqx.nn.BatchNorm(4, "rows", mode="batch"))}, "state of its own"),
+        ({"model": Scaled(jnp.abs, three_heads().heads)}, "Scaled has a __call__ of its own"),
+        ({"model": eqx.nn.Sequential([Scaled(jnp.abs, three_heads().heads)])}, "__call__"),
     ],
 )
 def test_bad_settings(changes, message):

@@ -34,6 +34,12 @@ def test_each_head_has_a_key_of_its_own():
     assert (routed[0] != routed[1]).any()
 
 
+def test_a_bound_key_is_kept():
+    dropout = eqx.Partial(eqx.nn.Dropout(), key=KEY)
+    model, x = learn.MultiHead(jnp.abs, {"a": dropout}), jnp.ones(64)
+    assert_close(model(x, key=KEY)["a"], dropout(x))
+
+
 def experts():
     return learn.MultiHead(linear(0, 3, 4), {n: linear(i, 4, 2) for i, n in enumerate("zyx")})
 
@@ -52,6 +58,14 @@ def test_routing_matches_running_every_head(strategy):
         eqx.filter_jit(eqx.filter_value_and_grad(f))(experts()) for f in (routed, dense)
     )
     assert_close(arrays(ours), arrays(theirs), 1e-4)
+
+
+def test_routing_a_batch_split_over_an_explicit_axis():
+    model = learn.MultiHead(eqx.nn.Dropout(), {"a": jnp.sin, "b": jnp.cos})
+    route, data = jax.jit(lambda *data: model.route(*data, key=KEY)), (INDEX[:4], X[:4])
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))):
+        result = np.asarray(route(*jax.device_put(data, jax.P("rows"))))
+    np.testing.assert_allclose(result, route(*data), 1e-6)
 
 
 def test_a_head_sees_only_its_own_rows():

@@ -91,6 +91,12 @@ def test_under_transformations():
     assert_close(jax.jit(lambda: predict(W, x))(), x @ W)
 
 
+@pytest.mark.parametrize("example", [np.float32(0), np.int32(0)])
+def test_traced_input_is_cast_too(example):
+    predict = learn.Predictor(lambda _, x: x * x, example)
+    assert jax.jit(predict)(None, np.uint8(200)) == 40_000
+
+
 @pytest.mark.parametrize(
     ("x", "message"),
     [

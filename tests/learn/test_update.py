@@ -122,6 +122,29 @@ def test_shards_agree_when_one_has_no_target_and_draw_as_one_device():
     assert_close(*(f(update.init(), x, targets) for f in (sharded(update), jax.jit(update))))
 
 
+def test_a_batch_split_over_an_explicit_axis():
+    model = learn.MultiHead(eqx.nn.Dropout(), {"pose": linear(0, 3, 2)})
+    update, (x, targets) = learn.Update(model, ADAMW, {"pose": LOSSES["pose"]}), batch(0, 4)
+    data = x, {"pose": targets["pose"]}
+    expected = jax.jit(update)(update.init(), *data)
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))):
+        result = jax.jit(update)(update.init(), *jax.device_put(data, P("rows")))
+    assert_close(*jax.device_get([(state.weights, report) for state, report in (result, expected)]))
+
+
+def test_donation_spares_the_model_and_a_negative_row_weight_skips_the_step():
+    head, key = linear(0, 3, 2), jax.random.key(1)
+    model = learn.MultiHead(jnp.abs, {"pose": head, "twin": head})
+    update, (x, targets) = learn.Update(model, ADAMW, {"pose": LOSSES["pose"]}), batch(0, 2, 0)
+    step = jax.jit(update, donate_argnums=0)
+    for weights, skipped in ([1, 1], False), ([3, -1], True):
+        state, data = update.init(key), {"pose": targets["pose"]}
+        assert step(state, x, data, row_weights=np.array(weights))[1].skipped == skipped
+    assert not head.weight.is_deleted()
+    with pytest.raises(TypeError, match="state must come from init"):
+        update(model, x, data)
+
+
 def test_a_missing_target_is_replaced_by_one_in_the_losss_domain():
     def log_ratio(output, target):
         return (output - jnp.log(target)) ** 2
@@ -190,4 +213,8 @@ def test_compilations_do_not_grow_with_the_sets_of_heads():
     with compilations() as compiled:
         for chosen in "ab", "ae", "bcd", "abde", "ce":
             learner.step(x[:3], dict.fromkeys(chosen, targets["pose"][:3]))
+        only_first = np.full((4, 2), np.nan)
+        only_first[0] = 1
+        chosen = {"a": only_first, "b": np.ones((4, 2)), "c": np.ones((4, 2))}
+        learner.step(x, chosen, row_weights=[0, 1, 1, 1])
     assert not compiled

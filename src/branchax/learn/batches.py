@@ -61,6 +61,8 @@ def as_array(name: str, value: Any) -> Any:
     """Leaves a JAX array where it is, and makes a NumPy array of anything else."""
     if isinstance(value, jax.Array):
         return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost. Use its filled().")
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
@@ -84,18 +86,20 @@ def _like(name: str, value: Any, example: Any) -> Any:
     value = as_array(name, value)
     if value.dtype == example.dtype:
         return value
-    if not (
-        is_key(value) or is_key(example) or jnp.iscomplexobj(value) > jnp.iscomplexobj(example)
-    ):
-        if not _checks.is_concrete(value):
-            return value
+    drops_imaginary = jnp.iscomplexobj(value) and not jnp.iscomplexobj(example)
+    if not (is_key(value) or is_key(example) or drops_imaginary):
+        may_round = jnp.issubdtype(example.dtype, jnp.inexact)
+        if not _checks.is_concrete(value):  # Its values are unknown, so its dtype must decide.
+            is_safe = may_round or np.can_cast(value.dtype, example.dtype)
+            return value.astype(example.dtype) if is_safe else value
         value = np.asarray(value)
         with np.errstate(invalid="ignore", over="ignore"):
             cast = value.astype(example.dtype)
-        if jnp.issubdtype(example.dtype, jnp.inexact) or (cast == value).all():
+        if may_round or (cast == value).all():
             return cast
     raise TypeError(
-        f"{name} is {value.dtype}, with values that the example's {example.dtype} cannot hold."
+        f"{name} is {value.dtype}, with values that the example's {example.dtype} cannot hold. "
+        f"Give the example the dtype of your data."
     )
 
 
@@ -122,14 +126,27 @@ def as_rows(array: Any, batch_shape: Shape) -> Any:
     return on_host(lambda x: x.reshape(count, *x.shape[len(batch_shape) :]), array)
 
 
-def padded(rows: Any, size: int, start: int = 0) -> Any:
-    """Takes `size` rows. Those lacking are copies of a real one, which any model can digest."""
+def padded(rows: Any, size: int, start: int = 0, *, copy: bool = False) -> Any:
+    """Takes `size` rows. Those lacking are copies of a real one, which any model can digest.
+
+    If none is lacking, the result is a view, unless `copy` is set.
+    """
 
     def take(x: np.ndarray) -> np.ndarray:
         x = x[start : start + size]
-        return x if len(x) == size else np.concatenate([x, x[:1].repeat(size - len(x), axis=0)])
+        if len(x) == size:
+            return x.copy() if copy else x
+        return np.concatenate([x, x[:1].repeat(size - len(x), axis=0)])
 
     return on_host(take, rows)
+
+
+def placed_like(values: jax.Array, batch: Any) -> jax.Array:
+    """Splits one value a row over the explicit mesh axes that split a batch, as `vmap` demands."""
+    sharding = jax.typeof(jax.tree.leaves(batch)[0]).sharding
+    if not any(rows := sharding.spec[:1]):
+        return values
+    return jax.sharding.reshard(values, sharding.update(spec=jax.P(*rows)))
 
 
 def power_of_two(count: int) -> int:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 from branchax import _checks, _store
-from branchax.learn import batches, multi_head, parts, stages
+from branchax.learn import batches, multi_head, stages
 from branchax.learn.batches import Example, Shape
 from branchax.learn.multi_head import Heads
 from branchax.learn.parts import Arrays, Loss
@@ -91,13 +92,15 @@ class Learner:
     def step(self, x: Any, targets: Any, *, row_weights: Any = None) -> Report:
         """As `Update`, for one example or a batch of any shape."""
         shape, leaves = self._example.read(x)
-        named = parts.by_path("targets", targets, self.update.heads)
+        named = self.update.by_head("targets", targets)
         given = {
             p: _rows(f"targets[{p!r}]" if p else "targets", t, shape) for p, t in named.items()
         }
         weights, size = _row_weights(row_weights, shape), batches.step_size(math.prod(shape))
-        present = {p: batches.padded(t, size) for p, t in given.items() if stages.is_given(t).any()}
-        rows = [batches.padded(each, size) for each in self._example.rows(leaves, shape)]
+        # JAX may read NumPy's memory after we return, when the caller is refilling it.
+        pad = functools.partial(batches.padded, size=size, copy=True)
+        present = {path: pad(t) for path, t in given.items() if _has_any(t, weights)}
+        rows = list(map(pad, self._example.rows(leaves, shape)))
         weights = np.concatenate([weights, np.zeros(size - len(weights))])
         report = self._step(self._example.structure.unflatten(rows), present, weights)
         zeros: Any = dict.fromkeys(given, np.float32(0)), dict.fromkeys(given, np.int32(0))
@@ -112,7 +115,8 @@ class Learner:
             # `jit` would copy the idle parts, so they stay outside.
             weights, optimizer = ({name: tree[name] for name in names} for tree in state[:2])
             busy = state._replace(weights=weights, optimizer=optimizer)
-            new, report = run(busy, x, targets.get("", targets), row_weights=row_weights)
+            given = targets.get("", targets)  # With one loss for the model, a bare array.
+            new, report = run(busy, x, given, row_weights=row_weights)
             weights, optimizer = state.weights | new.weights, state.optimizer | new.optimizer
             self._version = _Version(
                 new._replace(weights=weights, optimizer=optimizer), self._version.target
@@ -147,13 +151,15 @@ class Learner:
 
 def _predict(update: Update, heads: Heads, weights: dict[str, Arrays], x: Any) -> Any:
     model = eqx.nn.inference_mode(update.model(weights))
-    return (model if heads is None else multi_head.only(model, heads))(x)
+    return multi_head.call(model if heads is None else multi_head.only(model, heads), x, None, "")
 
 
 @jax.jit
 def _blended(target: Any, weights: Any, rate: float) -> Any:
     def blend(old: Array, new: Array) -> Array:
-        return old + rate * (new - old) if eqx.is_inexact_array(new) else new
+        if not eqx.is_inexact_array(new):
+            return new
+        return jnp.where(old == new, old, old + rate * (new - old))  # A mask of -inf stays so.
 
     return jax.tree.map(blend, target, weights)
 
@@ -170,6 +176,10 @@ def _rows(name: str, values: Any, batch_shape: Shape) -> np.ndarray:
             f"{list(batch_shape)}."
         )
     return batches.as_rows(values, batch_shape)
+
+
+def _has_any(targets: np.ndarray, row_weights: np.ndarray) -> bool:
+    return bool(stages.is_given(targets)[row_weights > 0].any())
 
 
 def _row_weights(row_weights: Any, batch_shape: Shape) -> np.ndarray:

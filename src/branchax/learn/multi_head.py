@@ -1,5 +1,6 @@
 """A trunk that several heads share."""
 
+import functools
 import inspect
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from jax import Array
 from branchax import _checks
 from branchax._lanes.switch import batched_switch
 from branchax._lanes.vmap import vmap
+from branchax.learn.batches import placed_like
 
 Heads = str | Iterable[str] | None
 
@@ -64,7 +66,7 @@ class MultiHead(eqx.Module):
         """
         index = self._positions(index)
         _checks.check_lanes("x", x, len(index))
-        keys = None if key is None else jax.random.split(key, len(index))
+        keys = None if key is None else placed_like(jax.random.split(key, len(index)), x)
 
         def on_rows(module: Callable[..., Any], name: str) -> Callable[..., Any]:
             return vmap(lambda row, key: call(module, row, key, name))
@@ -77,8 +79,7 @@ class MultiHead(eqx.Module):
             error.add_note(f"The branches are the heads {list(self.names)}.")
             raise
         is_valid = (index >= 0) & (index < len(heads))
-        rows = jnp.where(is_valid, jnp.arange(len(index)), len(index))
-        return jax.tree.map(lambda y: y.at[rows].get(mode="fill") if len(y) else y, results)
+        return jax.tree.map(functools.partial(_blanked, is_valid), results)
 
     def _positions(self, index: Any) -> Array:
         if _checks.is_concrete(index):
@@ -96,25 +97,40 @@ class MultiHead(eqx.Module):
         return jnp.asarray(index)
 
 
+def _blanked(is_valid: Array, rows: Array) -> Array:
+    """Gives the other rows what JAX reads out of bounds: NaN, or for an integer an extreme one."""
+    blank = jnp.zeros(1, rows.dtype).at[1].get(mode="fill")
+    return jnp.where(jnp.expand_dims(is_valid, range(1, rows.ndim)), rows, blank)
+
+
 def call(module: Callable[..., Any], x: Any, key: Array | None, name: str) -> Any:
     """A module's key follows from its name, so it does not depend on which others run."""
-    if key is None or not _takes_key(module):
+    if (parameter := _key_parameter(module)) is None:
         return module(x)
+    if key is None:
+        return module(x, key=None) if parameter.default is parameter.empty else module(x)
     return module(x, key=jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode()))))
 
 
-def _takes_key(module: Callable[..., Any]) -> bool:
+def _key_parameter(module: Callable[..., Any]) -> inspect.Parameter | None:
+    """The module's parameter `key`, if it has one that is not bound already."""
+    if isinstance(module, eqx.Partial):  # Its own signature hides its function's.
+        module = functools.partial(module.func, *module.args, **module.keywords)
+    if isinstance(module, functools.partial) and "key" in module.keywords:
+        return None
     try:
-        return "key" in inspect.signature(module).parameters
+        return inspect.signature(module).parameters.get("key")
     except ValueError:  # Some built-in functions have no signature.
-        return False
+        return None
 
 
-def check_heads(argument: str, names: Iterable[Any], known: Iterable[str]) -> None:
+def check_heads(
+    argument: str, names: Iterable[Any], known: Iterable[str], kind: str = "heads"
+) -> None:
     known = list(known)
     for name in names:
         if name not in known:
-            raise ValueError(f"{argument} names the head {name!r}, but the heads are {known}.")
+            raise ValueError(f"{argument} names the head {name!r}, but the {kind} are {known}.")
 
 
 def split(model: Any) -> tuple[Any, dict[str, Any]]:
@@ -129,6 +145,17 @@ def split(model: Any) -> tuple[Any, dict[str, Any]]:
         if heads:
             return eqx.nn.Sequential([*model.layers[:-1], _Layer(trunk)]), heads
     return model, {}
+
+
+def check_split(model: Any) -> None:
+    """Checks that to run what `split` returns is to run the model."""
+    if not isinstance(model, MultiHead):
+        check_split(model.layers[-1])
+    elif type(model).__call__ is not MultiHead.__call__:
+        raise TypeError(
+            f"{type(model).__name__} has a __call__ of its own, which heads that learn apart "
+            f"would bypass. Move that code into the trunk or a head, or give it one loss."
+        )
 
 
 def join(like: Any, trunk: Any, heads: dict[str, Any]) -> Any:

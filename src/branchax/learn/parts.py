@@ -51,7 +51,7 @@ class Part:
     optimizer_skeleton: Skeleton
     loss: Loss | None
     heads: dict[str, "Part"]
-    shell: Any  # What `heads` and the trunk were split from, without its arrays.
+    shell: Any  # What `heads` and the trunk were split from, without their arrays.
 
     @property
     def name(self) -> str:
@@ -86,7 +86,10 @@ def cut(
         skeleton = Skeleton(own)
         arrays = {name: _strongly_typed(x) for name, x in skeleton.arrays(own).items()}
         state = eqx.filter_eval_shape(optimizer.init, skeleton.learnable(arrays))
-        shell = eqx.filter(module, eqx.is_array, inverse=True)
+        if any(each.loss is not None for head in parts.values() for each in head.walk()):
+            multi_head.check_split(module)
+        hollow = eqx.filter((own, heads), eqx.is_array, inverse=True)
+        shell = multi_head.join(module, *hollow) if heads else None
         part = Part(
             path, skeleton, optimizer, _array_skeleton(state), losses.get(path), parts, shell
         )
@@ -117,7 +120,7 @@ def _strongly_typed(array: Any) -> Array:
     return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
 
-def by_path(argument: str, values: Any, known: list[str]) -> dict[str, Any]:
+def by_path(argument: str, values: Any, known: list[str], kind: str = "heads") -> dict[str, Any]:
     """Reads a dict by head, in which heads of heads are nested dicts or have "outer/inner" keys."""
     if known == [""]:  # With one loss for the whole model, there is one target.
         if isinstance(values, Mapping) and values:
@@ -125,7 +128,7 @@ def by_path(argument: str, values: Any, known: list[str]) -> dict[str, Any]:
         return {} if values is None or isinstance(values, Mapping) else {"": values}
     if not isinstance(values, Mapping):
         raise TypeError(
-            f"{argument} must be a dict with some of the heads {known}, "
+            f"{argument} must be a dict with some of the {kind} {known}, "
             f"got {type(values).__name__}."
         )
     flat: dict[str, Any] = {}
@@ -133,7 +136,7 @@ def by_path(argument: str, values: Any, known: list[str]) -> dict[str, Any]:
         if path in flat:
             raise ValueError(f"{argument} names the head {path!r} twice.")
         flat[path] = value
-    multi_head.check_heads(argument, flat, known)
+    multi_head.check_heads(argument, flat, known, kind)
     return flat
 
 

@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.interpreters import ad
 from jaxtyping import Float
 
 from branchax import _checks
-from branchax._lanes.varying import axes_of, vary, varying_axes
+from branchax._lanes.varying import vary, varying_axes
 from branchax._lanes.vmap import vmap
+from branchax.learn.batches import placed_like
 from branchax.learn.multi_head import call
 from branchax.learn.parts import Arrays, Part, floats
 
@@ -38,7 +40,8 @@ def is_given(values: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnames="axes")
 def prepare(values: Array, row_weights: Array, axes: Axes) -> Target:
-    row_weights = lax.broadcast_in_dim(row_weights, values.shape, (0,))
+    row_weights = jnp.where(row_weights < 0, jnp.nan, row_weights)  # So the step is skipped.
+    row_weights = jnp.expand_dims(row_weights, range(1, values.ndim))
     is_present = is_given(values) & (row_weights != 0)
     shares = jnp.where(is_present, row_weights, 0)
     count, total = lax.psum((is_present.sum(dtype=jnp.int32), shares.sum()), axes)
@@ -102,7 +105,8 @@ def _loss(part: Part, output: Any, target: Array) -> Array:
     if loss.shape != target.shape:
         raise ValueError(
             f"{name} must have the shape of one target, {list(target.shape)}, so that missing "
-            f"elements can be masked; got {list(loss.shape)}."
+            f"elements can be masked; got {list(loss.shape)}. Leave out its sum or mean, as in "
+            f"`-target * jax.nn.log_softmax(output)` for a cross-entropy."
         )
     return loss
 
@@ -112,7 +116,8 @@ def _vjp(
 ) -> Any:
     """Differentiates `finish(the part's outputs)`, which gives a result and an auxiliary one."""
     num_rows = len(jax.tree.leaves(inputs)[0])
-    rows = jnp.arange(num_rows) + (num_rows * lax.axis_index(axes) if axes else 0)
+    first_row = num_rows * lax.axis_index(axes) if axes else 0
+    rows = first_row + placed_like(jnp.arange(num_rows), inputs)
 
     def run(learned: Arrays, learned_inputs: Any) -> Any:
         module = part.skeleton.filled(weights | learned)
@@ -140,7 +145,10 @@ def descend(part: Part, weights: Arrays, state: Arrays, gradient: Arrays) -> tup
 
 
 def when(is_wanted: Any, compute: Callable[[], Any], otherwise: Any = None) -> Any:
-    """Runs `compute` only if it is wanted, be that known now or at run time. Else gives zeros."""
+    """Runs `compute` only if it is wanted, be that known now or at run time.
+
+    If it is not, the result is `otherwise`, or by default zeros.
+    """
     if _checks.is_concrete(is_wanted) and is_wanted:
         return compute()
     if otherwise is not None:
@@ -150,7 +158,7 @@ def when(is_wanted: Any, compute: Callable[[], Any], otherwise: Any = None) -> A
     jaxpr, shapes = jax.make_jaxpr(compute, return_shape=True)()
 
     def zeros() -> Any:
-        leaves = [vary(jnp.zeros(a.shape, a.dtype), axes_of(a)) for a in jaxpr.out_avals]
+        leaves = [ad.zeros_like_aval(aval) for aval in jaxpr.out_avals]
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
     return lax.cond(is_wanted, compute, zeros)

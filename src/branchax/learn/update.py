@@ -5,6 +5,7 @@ import operator
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -65,6 +66,7 @@ class Update:
         head_optimizers: Mapping[str, Any] | None = None,
         loss_weights: Mapping[str, Any] | None = None,
     ) -> None:
+        _check_model(model)
         by_head = _read_losses(model, losses)
         self.heads = list(by_head)
         optimizers = parts.by_path(
@@ -73,7 +75,7 @@ class Update:
         _check_optimizer("optimizer", optimizer)
         for path, each in optimizers.items():
             _check_optimizer(f"head_optimizers[{path!r}]", each)
-        scales = parts.by_path("loss_weights", loss_weights, self.heads) if loss_weights else {}
+        scales = self.by_head("loss_weights", loss_weights) if loss_weights else {}
         self._scales = {
             path: _checks.check_number(f"loss_weights[{path!r}]", scales.get(path, 1), 0)
             for path in self.heads
@@ -81,15 +83,23 @@ class Update:
         self._root, self._first_weights = parts.cut(model, optimizer, by_head, optimizers)
 
     def init(self, key: Array | None = None) -> State:
-        """The state before the first step. `key` is for dropout."""
+        """The state before the first step, in new arrays that are safe to donate.
+
+        `key` is for dropout.
+        """
         key = jax.random.key(0) if key is None else _checks.check_key("key", key)
         weights = self._first_weights
         states = {part.name: part.start_optimizer(weights[part.name]) for part in self._root.walk()}
-        return State(weights, states, key, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+        zero = jnp.zeros((), jnp.int32)
+        return _copied(State(weights, states, key, zero, zero))
 
     def model(self, weights: State | dict[str, Arrays]) -> Any:
         """The model with a state's weights."""
         return self._root.module(weights.weights if isinstance(weights, State) else weights)
+
+    def by_head(self, argument: str, values: Any) -> dict[str, Any]:
+        """Reads an argument that has a value for some of the heads with a loss."""
+        return parts.by_path(argument, values, self.heads, "heads with a loss")
 
     def parts_for(self, heads: Any) -> list[str]:
         """The entries of a state that a step on these heads reads or changes."""
@@ -109,13 +119,14 @@ class Update:
         Args:
             x: A pytree of `[B, ...]`.
             targets: By head, `[B, ...]`. NaN, or a negative integer, is no target.
-            row_weights: `[B]`, for a weighted mean. A row of weight 0 has no targets.
+            row_weights: `[B]`, for a weighted mean. A row of weight 0 has no targets, and a
+                negative weight on a target skips the step.
             axis_name: The axes of `shard_map` that split the batch. They are found from the
                 arrays' types unless its checks are off.
         """
-        targets = {
-            p: jnp.asarray(t) for p, t in parts.by_path("targets", targets, self.heads).items()
-        }
+        if not isinstance(state, State):
+            raise TypeError(f"state must come from init() or a step, got {type(state).__name__}.")
+        targets = {path: jnp.asarray(t) for path, t in self.by_head("targets", targets).items()}
         num_rows = _num_rows(x, targets, row_weights)
         row_weights = jnp.ones(num_rows) if row_weights is None else jnp.asarray(row_weights, float)
         axes = _batch_axes(axis_name, state, (x, targets, row_weights))
@@ -166,6 +177,11 @@ class Update:
         return stages.when(_has_targets(part, targets), trunk if part.heads else head)
 
 
+@jax.jit
+def _copied(state: State) -> State:
+    return jax.tree.map(jnp.copy, state)
+
+
 def _below(part: Part, heads: Any) -> list[str]:
     return [each.path for each in part.walk() if each.path in heads]
 
@@ -181,9 +197,23 @@ def _together(a: _Found, b: _Found) -> _Found:
     return _Found(a.losses | b.losses, a.gradients | b.gradients, *sums)
 
 
-def _read_losses(model: Any, losses: Any) -> dict[str, Loss]:
+def _check_model(model: Any) -> None:
     if not callable(model):
         raise TypeError(f"model must be a module, got {type(model).__name__}.")
+    leaves = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, eqx.nn.StateIndex))
+    if any(isinstance(leaf, eqx.nn.StateIndex) for leaf in leaves):
+        raise TypeError(
+            "model has a layer with a state of its own, such as BatchNorm, which is not supported. "
+            "LayerNorm and GroupNorm have none."
+        )
+    if not any(map(eqx.is_inexact_array, leaves)):
+        raise ValueError(
+            f"model is a {type(model).__name__} with no float array among its pytree leaves, so "
+            f"nothing can learn. For Flax, use jax.tree_util.Partial(network.apply, params)."
+        )
+
+
+def _read_losses(model: Any, losses: Any) -> dict[str, Loss]:
     if callable(losses):
         return {"": losses}
     if not (known := multi_head.paths(model)):
