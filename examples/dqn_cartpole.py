@@ -1,7 +1,9 @@
 """A double DQN that balances a pole. It acts on one observation at a time, and learns from
 minibatches in which only the action taken has a target.
 
-The task is that of Barto, Sutton and Anderson (1983), with episodes of at most 500 steps.
+The task is that of Barto, Sutton and Anderson (1983), as in Gymnasium's CartPole-v1: random play
+lasts about 22 steps, and an episode at most 500. Training stops once 30 greedy episodes in a row
+last that long. Nothing is learned from those, and they are not among the steps that it reports.
 """
 
 import math
@@ -16,6 +18,7 @@ import optax
 from branchax import learn
 
 LONGEST, DISCOUNT, BATCH, MOST_STEPS = 500, 0.99, 128, 200_000
+REWARD = 0.1  # For each step. Less than 1, so that the values stay near a new network's.
 SCALE = np.array([1, 1, 10, 1], np.float32)  # The pole's angle is small.
 
 
@@ -47,7 +50,7 @@ def learn_from(learner, batch):
     best = learner.predict(batch["after"]).argmax(1)
     future = learner.predict(batch["after"], target=True)[rows, best]
     targets = np.full((len(batch), 2), np.nan)
-    targets[rows, batch["action"]] = 0.1 + DISCOUNT * future * ~batch["failed"]
+    targets[rows, batch["action"]] = REWARD + DISCOUNT * future * ~batch["failed"]
     learner.step(batch["before"], targets)
 
 
