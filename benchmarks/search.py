@@ -55,7 +55,7 @@ class Workload:
         }
         return params, keys[5], root
 
-    def search(self, library, params, key, root):
+    def search(self, library, params, key, root, **options):
         def recurrent_fn(params, key, action, embedding):
             embedding, logits, reward, value = step(params["step"], action, embedding, self.actions)
             discount = jnp.full_like(value, DISCOUNT)
@@ -77,7 +77,9 @@ class Workload:
             "MuZero": (library.muzero_policy, recurrent_fn),
             "Gumbel": (library.gumbel_muzero_policy, recurrent_fn),
         }[self.policy]
-        return policy(params, key, library.RootFnOutput(**root), *model, self.simulations)
+        return policy(
+            params, key, library.RootFnOutput(**root), *model, self.simulations, **options
+        )
 
     def act(self, library, *args):
         output = self.search(library, *args)

@@ -1,6 +1,11 @@
 """Helpers shared by the tests."""
 
 import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -74,3 +79,32 @@ def compilations():
         yield found
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def run_hosts(*arguments, count=2):
+    """Runs Python as several processes that know of each other, and returns what each prints."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = ["--coordinator", address, "--hosts", str(count), "--host"]
+    hosts = [start_python(*arguments, *flags, str(host)) for host in range(count)]
+    try:
+        results = [host.communicate(timeout=400) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0] * count, results
+    return [out for out, _ in results]
+
+
+def start_python(*arguments):
+    """Starts Python in the repository, with compiler settings as quick as the tests' own."""
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    env |= {
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_PLATFORMS": "cpu",
+    }
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=Path(__file__).parent.parent, env=env, **pipes)

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pgx
 
-from branchax.agents import Games, play_2048, player_2048
 from branchax.agents import game_2048 as game
+from branchax.agents import match, play_2048, player_2048
 from tests.support import integers
 
 
@@ -41,8 +41,8 @@ def test_spawns_are_uniform_and_one_in_ten_is_a_four():
 
 
 def test_games_are_played_out_legally_while_the_batch_shrinks(monkeypatch):
-    monkeypatch.setattr(player_2048, "_SMALLEST_BATCH", 4)
-    *_, games = play_2048(num_games=9, num_simulations=8)
+    monkeypatch.setattr(match, "_SMALLEST_BATCH", 4)
+    *_, games = play_2048(num_games=9, num_simulations=8, max_nodes=12)
     assert not game.legal_actions(games.boards).any()
     # A tile of 2^n has scored (n - 1) 2^n, less 4 for each 4 that was spawned, not merged.
     tiles = 2 ** games.boards.astype(int)
@@ -52,8 +52,7 @@ def test_games_are_played_out_legally_while_the_batch_shrinks(monkeypatch):
 
 
 def test_the_memory_estimate_covers_the_search():
-    zeros = np.zeros(300, np.int32)
-    games = Games(np.zeros((300, 16), np.int8), zeros, zeros, zeros > 0)
-    move = player_2048._move.lower(jax.random.key(0), games, 200).compile()
+    player = jax.jit(player_2048.player(200))
+    move = player.lower(jax.random.key(0), np.zeros((300, 16), np.int8), None).compile()
     used = move.memory_analysis().temp_size_in_bytes
     assert used < player_2048.bytes_needed(300, 200) < 3 * used

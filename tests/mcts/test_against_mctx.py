@@ -32,7 +32,8 @@ def test_every_name_has_the_same_signature():
         if inspect.isfunction(theirs):
             assert described(ours)[: len(described(theirs))] == described(theirs), name
         elif hasattr(theirs, "__dataclass_fields__"):
-            assert list(ours.__dataclass_fields__) == list(theirs.__dataclass_fields__), name
+            fields = dict.fromkeys(theirs.__dataclass_fields__)
+            assert list(ours(**fields)) == list(fields), name
 
 
 @each_policy

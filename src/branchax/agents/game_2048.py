@@ -10,6 +10,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from branchax import indicators
+from branchax.agents.environment import Game
+
 Boards = Int[Array, "B 16"]
 
 # For each action, the cells in the order that makes it a slide to the left.
@@ -18,6 +21,10 @@ _VIEWS_UNDONE = np.argsort(_VIEWS, axis=1)
 _SPAWN_LOGITS = np.log([[[0.9], [0.1]]]).astype(np.float32)
 # Finite, so that a softmax is defined on a full board too.
 IMPOSSIBLE = -1e9
+
+_SYMMETRIES = np.concatenate([_VIEWS, _VIEWS.reshape(4, 4, 4).swapaxes(1, 2).reshape(4, 16)])
+# Two rows with a cell beside their end, and two blocks of 2 by 2 with a cell beside them.
+_TUPLES = _SYMMETRIES[:, [[0, 1, 2, 3, 4], [4, 5, 6, 7, 8], [0, 1, 2, 4, 5], [4, 5, 6, 8, 9]]]
 
 
 def new_boards(key: Array, count: int) -> Boards:
@@ -54,6 +61,38 @@ def spawn(afterstates: Boards, outcomes: Int[Array, "B"]) -> Boards:
 
 def spawn_at_random(key: Array, afterstates: Boards) -> Boards:
     return spawn(afterstates, jax.random.categorical(key, spawn_logits(afterstates)))
+
+
+class Game2048(Game):
+    num_actions, num_outcomes, num_patterns = 4, 32, 16**5
+
+    def reset(self, key: Array, count: int) -> Boards:
+        return new_boards(key, count)
+
+    def legal_actions(self, states: Boards) -> Array:
+        return legal_actions(states)
+
+    def act(self, states: Boards, actions: Array) -> tuple[Boards, Array]:
+        return slide(states, actions)
+
+    def act_every_way(self, states: Boards) -> tuple[Array, Array]:
+        return slide_every_way(states)
+
+    def outcome_logits(self, afterstates: Boards) -> Array:
+        return spawn_logits(afterstates)
+
+    def resolve(self, afterstates: Boards, outcomes: Array) -> Boards:
+        return spawn(afterstates, outcomes)
+
+    def observe(self, states: Boards) -> Float[Array, "B 256"]:
+        return indicators(jnp.minimum(states, 15), 16)
+
+    def patterns(self, afterstates: Boards) -> Int[Array, "B 8 4"]:
+        cells = jnp.minimum(afterstates, 15).astype(jnp.int32)
+        return sum(cells[:, _TUPLES[..., i]] << 4 * i for i in range(5))  # type: ignore[return-value]
+
+
+GAME_2048 = Game2048()
 
 
 def _slide_left(boards: Boards) -> tuple[Boards, Array]:

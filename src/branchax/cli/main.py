@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import branchax
 from branchax.agents.player_2048 import bytes_needed
+from branchax.cli.cores import use_every_core
 from branchax.cli.memory import free_bytes
 from branchax.cli.play import play
 
@@ -18,6 +19,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _build_parser()
     args = parser.parse_args(argv)
+    use_every_core()
     needed, free = bytes_needed(args.games, args.simulations), free_bytes()
     if needed > free:
         parser.error(

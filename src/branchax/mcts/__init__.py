@@ -1,7 +1,13 @@
 """Batched Monte Carlo tree search with mctx's interface: `from branchax import mcts as mctx`."""
 
+from branchax.mcts.display import principal_variation, to_dot
 from branchax.mcts.engine import search
-from branchax.mcts.policies import gumbel_muzero_policy, muzero_policy, stochastic_muzero_policy
+from branchax.mcts.policies import (
+    gumbel_muzero_policy,
+    muzero_policy,
+    stochastic_gumbel_muzero_policy,
+    stochastic_muzero_policy,
+)
 from branchax.mcts.qtransforms import (
     qtransform_by_min_max,
     qtransform_by_parent_and_siblings,
@@ -17,12 +23,14 @@ from branchax.mcts.records import (
     RecurrentState,
     RootFnOutput,
 )
+from branchax.mcts.sampled import SampledActions
 from branchax.mcts.selection import (
     gumbel_muzero_interior_action_selection,
     gumbel_muzero_root_action_selection,
     muzero_action_selection,
 )
 from branchax.mcts.stochastic import LaneDependenceWarning
+from branchax.mcts.subtree import Subtree
 from branchax.mcts.tree import InteriorActionSelectionFn, PolicyOutput, RootActionSelectionFn, Tree
 
 __all__ = [
@@ -38,15 +46,20 @@ __all__ = [
     "RecurrentState",
     "RootActionSelectionFn",
     "RootFnOutput",
+    "SampledActions",
+    "Subtree",
     "Tree",
     "gumbel_muzero_interior_action_selection",
     "gumbel_muzero_policy",
     "gumbel_muzero_root_action_selection",
     "muzero_action_selection",
     "muzero_policy",
+    "principal_variation",
     "qtransform_by_min_max",
     "qtransform_by_parent_and_siblings",
     "qtransform_completed_by_mix_value",
     "search",
+    "stochastic_gumbel_muzero_policy",
     "stochastic_muzero_policy",
+    "to_dot",
 ]

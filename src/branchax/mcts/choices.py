@@ -30,7 +30,7 @@ def choose_at_roots(forest: Forest, rule: NodeRule, seed: Array) -> Leaf:
 
 
 def follow_choices(forest: Forest, top: Leaf, max_depth: Array | None) -> Leaf:
-    """Goes on from an edge out of each root, to one that is not expanded or is at the limit."""
+    """Goes on from an edge out of each root, to one that is new, ends, or is at the limit."""
 
     def step(row: Array, successor: Array, depth: Array) -> tuple[Array, Array]:
         if max_depth is not None:
@@ -43,18 +43,28 @@ def follow_choices(forest: Forest, top: Leaf, max_depth: Array | None) -> Leaf:
             row, depth = step(row, take_rows(forest.successor, row), depth)
         return row, depth, steps + STRIDE
 
-    first = forest.row(forest.child(0, top.parent, top.action), forest.roots)
+    child = forest.unless_end(forest.child(0, top.parent, top.action), forest.roots)
+    first = forest.row(child, forest.roots)
     start = *step(top.parent, first, top.depth), jnp.int32(1)
     # A lane that has moved at every step is one level deeper than the number of steps.
     row, depth, _ = lax.while_loop(lambda walk: largest(walk[1]) > walk[2], turn, start)
     return Leaf(row, jnp.where(depth == 1, top.action, take_rows(forest.choice, row)), depth)
 
 
-def likeliest_actions(logits: Array, seed: Array, node: Array) -> Array:
+def likeliest_actions(priors: Array, invalid: Array | None, seed: Array, node: Array) -> Array:
     """Returns the shortlist of each lane's new node. Equal priors are ranked at random."""
-    num_lanes, width = logits.shape
-    noise = _tie_noise(~seed, jnp.arange(num_lanes), node, width)
-    return lax.top_k(jax.nn.softmax(logits) + 1e-7 * noise, SHORTLIST)[1]
+    num_lanes, width = priors.shape
+    scores = priors + 1e-7 * _tie_noise(~seed, jnp.arange(num_lanes), node, width)
+    return lax.top_k(scores if invalid is None else jnp.where(invalid, -1, scores), SHORTLIST)[1]
+
+
+def shortlist_kept(forest: Forest, num_nodes: int, seed: Array) -> Array:
+    """Returns the table of shortlists, filled in for the first nodes."""
+    num_rows = num_nodes * forest.num_lanes
+    fan, invalid = jax.tree.map(lambda table: table[:num_rows], (forest.fans[0], forest.invalid))
+    # No child may be left out while a listed action is untried, so the children come first.
+    lists = likeliest_actions(fan.priors + 2 * (fan.children >= 0), invalid, seed, jnp.int32(0))
+    return jnp.pad(lists, ((0, len(forest.visits) - num_rows), (0, 0)))
 
 
 def renew_choices(
@@ -103,7 +113,7 @@ def _in_chunks(
 
 
 def _keep(forest: Forest, kind: int, rows: Array, real: Array, choice: Array) -> Forest:
-    child = forest.child(kind, rows, choice)
+    child = forest.unless_end(forest.child(kind, rows, choice), forest.lane(rows))
     successor = jnp.where(child < 0, rows, forest.row(child, forest.lane(rows)))
     rows = jnp.where(real, rows, len(forest.visits))
     return forest.replace(

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from branchax import _checks
 from branchax._lanes.notes import Step, note
+from branchax._lanes.rows import group_lanes
 from branchax.mcts.backup import back_up, empty_queue
 from branchax.mcts.choices import (
     SHORTLIST,
@@ -18,14 +18,18 @@ from branchax.mcts.choices import (
     follow_choices,
     likeliest_actions,
     renew_choices,
+    shortlist_kept,
 )
 from branchax.mcts.forest import Forest, Leaf, varying_like
-from branchax.mcts.model import DeterministicModel, Model, checked_root
+from branchax.mcts.layout import as_tree
+from branchax.mcts.model import DeterministicModel, checked_root
 from branchax.mcts.records import LoopFn, RecurrentFn, RootFnOutput
+from branchax.mcts.request import Request
 from branchax.mcts.selection import CHANCE_RULE, node_rule
 from branchax.mcts.tree import InteriorActionSelectionFn, RootActionSelectionFn, Tree
 from branchax.mcts.walk import ask_at_every_level
 
+_MARKS = "invalid", "is_end"
 _SELECTION_NOTES = {
     True: ("each node keeps its choice", "the rules are built in"),
     False: ("runs at every level", "a selection function or qtransform is not one of branchax's"),
@@ -59,16 +63,9 @@ def search(
     The other arguments are as in `muzero_policy`.
     """
     model = DeterministicModel(params, checked_root(root, invalid_actions), recurrent_fn)
-    return run_search(
-        model,
-        rng_key,
-        (root_action_selection_fn, interior_action_selection_fn),
-        num_simulations,
-        max_depth,
-        invalid_actions,
-        loop_fn,
-        extra_data,
-    ).tree
+    request = Request(model, invalid_actions, num_simulations, max_depth, loop_fn)
+    rules = root_action_selection_fn, interior_action_selection_fn
+    return run_search(request, request.plant(extra_data), rng_key, rules).tree
 
 
 class Pending(NamedTuple):
@@ -79,7 +76,7 @@ class Pending(NamedTuple):
     """
 
     leaf: Leaf
-    existing: Array | None  # The node that the edge already leads to, under a depth limit.
+    existing: Array  # The node that the edge already leads to, at an end or the depth limit.
     # The parent's embedding, and a spare row. That makes refilling it an update in place, which
     # XLA runs on one thread. A plain gather from a large table wakes a second, at 10x the cost.
     staged: Any
@@ -101,12 +98,12 @@ class SearchState:
 
     @property
     def tree(self) -> Tree:
-        return self.forest.tree(self.show_embedding)
+        return as_tree(self.forest, self.show_embedding)
 
     @property
     def tree_for_root_queries(self) -> Tree:
         """Only the roots, unless a user's function is to be called on it."""
-        return self.forest.tree(self.show_embedding, roots_only=self.forest.edges is None)
+        return as_tree(self.forest, self.show_embedding, roots_only=self.forest.edges is None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -114,97 +111,90 @@ class SearchState:
         return getattr(self.tree, name)
 
 
-def run_search(
-    model: Model,
-    key: Array,
-    selection_fns: tuple[RootActionSelectionFn, InteriorActionSelectionFn],
-    num_simulations: int,
-    max_depth: Any,
-    invalid_actions: Array | None,
-    loop_fn: LoopFn,
-    extra_data: Any = None,
-) -> SearchState:
-    num_simulations = _checks.check_count("num_simulations", num_simulations)
-    _checks.check_lanes("extra_data", extra_data, len(model.root.value))
-    if invalid_actions is None:
-        invalid_actions = jnp.zeros_like(model.root.prior_logits)
-    forest = Forest.plant(
-        model.root, num_simulations + 1, model.widths, invalid_actions, extra_data
-    )
-    engine = _Engine(model, key, selection_fns, _depth_limit(max_depth, num_simulations))
+def run_search(request: Request, forest: Forest, key: Array, selection_fns: Any) -> SearchState:
+    """Grows a planted forest, given the root's selection function and the interior's."""
+    engine = _Engine(request, key, selection_fns)
     state = engine.start(key, forest)
-    if num_simulations == 0:
-        return state  # The tables have no room for a simulation, so it cannot even be traced.
-    return loop_fn(0, num_simulations, engine.simulate, (key, state))[1]
+    if request.num_simulations:  # Else the tables have no room for one, so it cannot be traced.
+        _, state = request.loop_fn(0, request.num_simulations, engine.simulate, (key, state))
+    return replace(state, forest=engine.in_use(state.forest))
 
 
 class _Engine:
     """What stays the same throughout a search."""
 
-    def __init__(
-        self, model: Model, key: Array, selection_fns: tuple[Any, Any], limit: Any
-    ) -> None:
-        self._model, self._selection_fns, self._limit = model, selection_fns, limit
+    def __init__(self, request: Request, key: Array, selection_fns: tuple[Any, Any]) -> None:
+        self._model, self._selection_fns = request.model, selection_fns
+        self._limit, self._num_kept = request.depth_limit, request.num_kept
+        self._is_reused = request.subtree is not None
         root_rule = node_rule(selection_fns[0], at_root=True)
         interior_rule = node_rule(selection_fns[1], at_root=False)
         self._root_rule = root_rule if interior_rule else None
         self._interior_rule = interior_rule if root_rule else None
         # Drawn once, so that a model which ignores its key leaves the chain of keys as dead code.
         self._seed = jax.random.bits(jax.random.fold_in(key, 3), dtype=jnp.uint32)
+        # Only a trace of the model shows which marks it gives, and a second trace would upset a
+        # model with state. So the loop carries them all, and XLA drops those that go untouched.
+        self._idle_marks = [] if self._is_reused else list(_MARKS)
+
+    def in_use(self, forest: Forest) -> Forest:
+        return forest.replace(**dict.fromkeys(self._idle_marks))
 
     def start(self, key: Array, forest: Forest) -> SearchState:
-        num_rows = len(forest.visits)
         is_kept = self._interior_rule is not None
         note(Step("search's selection", forest.num_lanes, is_kept, *_SELECTION_NOTES[is_kept]))
         if self._interior_rule is None:
-            forest = forest.replace(edges=forest.edges_below(num_rows))
+            forest = forest.replace(edges=forest.edges_below(len(forest.visits)))
         elif self._interior_rule.follows_prior and self._model.widths[0] > 4 * SHORTLIST:
-            forest = forest.replace(shortlist=jnp.zeros((num_rows, SHORTLIST), jnp.int32))
+            lists = shortlist_kept(forest, self._num_kept * self._is_reused, self._seed)
+            forest = forest.replace(shortlist=lists)
         forest = varying_like(forest, (forest, key, self._limit))
-        pending = varying_like(self._find_leaf(key, forest, None), forest)
+        if self._is_reused:
+            kinds = jnp.stack([~forest.is_afterstate, forest.is_afterstate][: len(forest.fans)])
+            forest = self._renew(forest, *group_lanes(kinds & (forest.action >= 0)[None]))
+        pending = varying_like(self._find_leaf(key, self.in_use(forest), None), forest)
         return SearchState(forest, empty_queue(forest), pending, self._model.show)
 
     def simulate(self, index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
         key, state = carry
         key, _, model_key = jax.random.split(key, 3)
-        (leaf, existing, _), node = state.pending, jnp.asarray(index + 1, jnp.int32)
+        (leaf, existing, _), node = state.pending, jnp.asarray(index + self._num_kept, jnp.int32)
         expansion = self._model.expand(model_key, leaf, state.pending.embedding)
-        if state.forest.shortlist is not None:
-            shortlist = likeliest_actions(expansion.logits[0], self._seed, node)
+        self._idle_marks = [name for name in _MARKS if getattr(expansion, name) is None]
+        forest = self.in_use(state.forest)
+        if forest.shortlist is not None:
+            priors = jax.nn.softmax(expansion.logits[0])
+            shortlist = likeliest_actions(priors, expansion.invalid, self._seed, node)
             expansion = expansion._replace(shortlist=shortlist)
 
-        forest, rows = state.forest.expanded(leaf, expansion, node, existing)
+        is_always_new = self._limit is None and forest.is_end is None
+        forest, rows = forest.expanded(leaf, expansion, node, None if is_always_new else existing)
         forest, queue, bounds = back_up(forest, state.queue, rows, expansion.value, leaf.depth)
         # No walk follows the last simulation, so it leaves no choice to renew.
-        bounds = jnp.where(node + 1 < len(forest.visits) // forest.num_lanes, bounds, 0)
+        forest = self._renew(forest, queue, jnp.where(node + 1 < forest.num_nodes, bounds, 0))
+        pending = self._find_leaf(key, forest, state.pending)
+        forest = forest.replace(**{name: state.forest[name] for name in self._idle_marks})
+        return key, SearchState(forest, queue, pending, state.show_embedding)
+
+    def _renew(self, forest: Forest, queue: Array, bounds: Array) -> Forest:
         for kind, rule in enumerate((self._interior_rule, CHANCE_RULE)[: len(forest.fans)]):
             if rule is not None:
                 span = bounds[kind : kind + 2]
                 forest = renew_choices(forest, rule, kind, queue, span, self._seed)
-        pending = self._find_leaf(key, forest, state.pending)
-        return key, SearchState(forest, queue, pending, state.show_embedding)
+        return forest
 
     def _find_leaf(self, key: Array, forest: Forest, previous: Pending | None) -> Pending:
         if self._root_rule is None:
-            trees = forest.tree(self._model.show)
+            trees = as_tree(forest, self._model.show)
             walk_key = jax.random.split(key, 3)[1]
             leaf = ask_at_every_level(forest, trees, walk_key, *self._selection_fns, self._limit)
         else:
             leaf = choose_at_roots(forest, self._root_rule, self._seed)
-            leaf = leaf if previous is None else follow_choices(forest, leaf, self._limit)
-        existing = None if self._limit is None else forest.child_along(leaf)
+            if previous is not None or self._is_reused:
+                leaf = follow_choices(forest, leaf, self._limit)
+        existing = forest.child_along(leaf)
         if previous is None:
             return Pending(leaf, existing, forest.embedding_at(jnp.pad(leaf.parent, (0, 1))))
         refill = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
         staged = jax.tree.map(refill, previous.staged, forest.embedding_at(leaf.parent))
         return Pending(leaf, existing, staged)
-
-
-def _depth_limit(max_depth: Any, num_simulations: int) -> Any:
-    """Returns the limit, or None if no simulation can reach it."""
-    if isinstance(max_depth, jax.core.Tracer):
-        _checks.check_shape("max_depth", max_depth, [])
-        return max_depth
-    if max_depth is None or _checks.check_count("max_depth", max_depth) >= num_simulations:
-        return None
-    return max_depth

@@ -2,16 +2,15 @@
 
 Node `i` of lane `b` is row `i * B + b` of flat tables, so a simulation's new nodes are one
 contiguous block. An edge's statistics are those of the node that it leads to, and are stored
-there only. `Forest.tree` rebuilds mctx's layout, at no cost for the fields that nobody reads.
+there only. `layout.as_tree` rebuilds mctx's layout.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from branchax._lanes.rows import put_rows, take_rows
 from branchax._lanes.varying import vary, varying_axes
@@ -53,6 +52,8 @@ class Expansion(NamedTuple):
     value: Float[Array, "B"]
     logits: tuple[Array, ...]  # [B, width] for each fan.
     embedding: Any
+    invalid: Bool[Array, "B A"] | None = None
+    is_end: Bool[Array, "B"] | None = None
     shortlist: Int[Array, "B few"] | None = None
 
 
@@ -70,7 +71,10 @@ class Forest(Record):
     successor: Int[Array, "rows"]
     fans: tuple[Fan, ...]
     embedding: Any
-    invalid_actions: Array
+    # None for a model that gives no masks, or no ends. No walk goes past an end.
+    invalid: Bool[Array, "rows A"] | None
+    is_end: Bool[Array, "rows"] | None
+    invalid_actions: Array  # The roots', as they were given.
     extra_data: Any
     # Kept current only for a user's rule, which may read any of them at every level.
     edges: Edges | None
@@ -112,6 +116,8 @@ class Forest(Record):
             successor=rows,
             fans=(fan(widths[0], root.prior_logits), *map(fan, widths[1:])),
             embedding=jax.tree.map(table, root.embedding),
+            invalid=table(jnp.asarray(invalid_actions) != 0),
+            is_end=jnp.zeros(num_rows, bool),
             invalid_actions=invalid_actions,
             extra_data=extra_data,
             edges=None,
@@ -121,6 +127,15 @@ class Forest(Record):
     @property
     def num_lanes(self) -> int:
         return len(self.invalid_actions)
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.visits) // self.num_lanes
+
+    @property
+    def is_afterstate(self) -> Array:
+        is_after_action = (self.action >= 0) & (self.action < self.invalid_actions.shape[1])
+        return is_after_action & (len(self.fans) > 1)
 
     @property
     def roots(self) -> Array:
@@ -141,14 +156,21 @@ class Forest(Record):
         children = [self.child(kind, edge.parent, edge.action) for kind in range(len(self.fans))]
         return lax.select_n((edge.depth - 1) % len(self.fans), *children)
 
+    def unless_end(self, nodes: Array, lanes: Array) -> Array:
+        """Hides the nodes that a walk must stop before, so that it evaluates their edge again."""
+        if self.is_end is None:
+            return nodes
+        return jnp.where(take_rows(self.is_end, self.row(nodes, lanes)), Tree.UNVISITED, nodes)
+
     def nodes(self, kind: int, rows: Array, actions: Array | None = None) -> Node:
         """Reads a batch of nodes: all of their edges, or for each node some `actions`."""
-        children, logits, priors = (
-            take_rows(table, rows)
-            if actions is None
-            else _take_cells(table, rows[:, None], actions)
-            for table in self.fans[kind]
-        )
+
+        def read(table: Array) -> Array:
+            if actions is None:
+                return take_rows(table, rows)
+            return _take_cells(table, rows[:, None], actions)
+
+        children, logits, priors = map(read, self.fans[kind])
         edges = self._edges_to(children, self.lane(rows)[:, None])
         return Node(
             visits=take_rows(self.visits, rows),
@@ -158,6 +180,7 @@ class Forest(Record):
             priors=priors,
             child_visits=edges.visits,
             qvalues=edges.rewards + edges.discounts * edges.values,
+            invalid=None if kind else jax.tree.map(read, self.invalid),
         )
 
     def _edges_to(self, children: Array, lanes: Array) -> Edges:
@@ -165,12 +188,12 @@ class Forest(Record):
         tables = self.visits, self.value, self.reward, self.discount
         return Edges(*(jnp.where(children < 0, 0, take_rows(table, rows)) for table in tables))
 
-    def edges_below(self, num_rows: int) -> Edges:
+    def edges_below(self, num_rows: int, kind: int = 0) -> Edges:
         """Returns the statistics of the edges out of the first rows."""
-        if self.edges is not None:
+        if self.edges is not None and kind == 0:
             return Edges(*(table[:num_rows] for table in self.edges))
         lanes = self.lane(jnp.arange(num_rows, dtype=jnp.int32))
-        return self._edges_to(self.fans[0].children[:num_rows], lanes[:, None])
+        return self._edges_to(self.fans[kind].children[:num_rows], lanes[:, None])
 
     def embedding_at(self, rows: Array) -> Any:
         return jax.tree.map(lambda table: take_rows(table, rows), self.embedding)
@@ -180,7 +203,7 @@ class Forest(Record):
     ) -> tuple["Forest", Array]:
         """Stores each lane's leaf as `node`, and returns its row. The backup then counts it.
 
-        Under a depth limit, a leaf that is an `existing` node is overwritten where it is.
+        A leaf that is an `existing` node, at an end or the depth limit, is overwritten where it is.
         """
         nodes = jnp.full(self.num_lanes, node, jnp.int32)
         if existing is not None:
@@ -217,40 +240,11 @@ class Forest(Record):
             discount=write(self.discount, expansion.discount),
             fans=tuple(map(grown, range(len(self.fans)), self.fans, expansion.logits)),
             embedding=jax.tree.map(write, self.embedding, expansion.embedding),
+            invalid=jax.tree.map(write, self.invalid, expansion.invalid),
+            is_end=jax.tree.map(write, self.is_end, expansion.is_end),
             shortlist=jax.tree.map(write, self.shortlist, expansion.shortlist),
         )
         return forest, rows
-
-    def tree(self, show_embedding: Callable[[Any], Any], roots_only: bool = False) -> Tree:
-        """Returns the trees in mctx's layout."""
-        num_nodes = 1 if roots_only else len(self.visits) // self.num_lanes
-        num_rows = num_nodes * self.num_lanes
-
-        def by_lane(table: Array) -> Array:
-            nodes = table[:num_rows].reshape(num_nodes, self.num_lanes, *table.shape[1:])
-            return nodes.swapaxes(0, 1)
-
-        edges, logits = self.edges_below(num_rows), self.fans[0].logits
-        if len(self.fans) > 1:
-            # An afterstate has no actions. Stored like this, its priors would be NaN.
-            is_afterstate = (self.action >= 0) & (self.action < logits.shape[1])
-            logits = jnp.where(is_afterstate[:, None], -jnp.inf, logits)
-        return Tree(
-            node_visits=by_lane(self.visits),
-            raw_values=by_lane(self.raw_value),
-            node_values=by_lane(self.value),
-            parents=by_lane(jnp.where(self.action < 0, -1, self.parent // self.num_lanes)),
-            action_from_parent=by_lane(self.action),
-            children_index=by_lane(self.fans[0].children),
-            children_prior_logits=by_lane(logits),
-            children_visits=by_lane(edges.visits),
-            children_rewards=by_lane(edges.rewards),
-            children_discounts=by_lane(edges.discounts),
-            children_values=by_lane(edges.values),
-            embeddings=jax.tree.map(by_lane, show_embedding(self.embedding)),
-            root_invalid_actions=self.invalid_actions,
-            extra_data=self.extra_data,
-        )
 
 
 def varying_like(carry: Any, source: Any) -> Any:

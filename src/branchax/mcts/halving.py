@@ -5,6 +5,7 @@ visited next. Actions that fall behind are thereby dropped.
 """
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,8 +32,15 @@ def _schedule(considered: int, num_simulations: int) -> list[int]:
     return [count for count, width in enumerate(widths) for _ in range(width)][:num_simulations]
 
 
-def halving_scores(node: Node, completed: Array, gumbel: Array, count: Array) -> Array:
+def own_visits(node: Node, extra_data: Any) -> Array:
+    """The visits that this search has made to the root's actions."""
+    kept = getattr(extra_data, "kept_visits", None)
+    return node.child_visits if kept is None else node.child_visits - kept
+
+
+def halving_scores(node: Node, completed: Array, extra_data: Any, count: Array) -> Array:
     """Scores the actions that have `count` visits, and gives the others minus infinity."""
+    gumbel = extra_data.root_gumbel
     # The floor lets an action with a hopeless logit win when it is the only one left.
     scores = jnp.maximum(gumbel + (node.logits - node.logits.max()) + completed, -1e9)
-    return jnp.where(node.child_visits == count, scores, -jnp.inf)
+    return jnp.where(own_visits(node, extra_data) == count, scores, -jnp.inf)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from branchax import _checks
+from branchax._lanes.rows import where_rows
 from branchax.mcts.forest import Expansion, Leaf
-from branchax.mcts.records import RecurrentFn, RootFnOutput
+from branchax.mcts.records import Record, RecurrentFn, RootFnOutput
 
 
 class Model(Protocol):
@@ -31,17 +32,32 @@ class DeterministicModel:
         result = self._recurrent_fn(self._params, key, leaf.action, embedding)
         lanes = len(leaf.action)
         shapes = {"reward": [], "discount": [], "value": [], "prior_logits": self.widths}
-        output, embedding = checked_step("recurrent_fn", result, lanes, shapes, embedding)
-        return Expansion(
-            output["reward"],
-            output["discount"],
-            output["value"],
-            (output["prior_logits"],),
-            embedding,
-        )
+        extras = {"invalid_actions": self.widths, "terminal": []}
+        output, embedding = checked_step("recurrent_fn", result, lanes, shapes, extras, embedding)
+        numbers = output["reward"], output["discount"], output["value"]
+        logits = jnp.asarray(output["prior_logits"], self.root.prior_logits.dtype)
+        return marked(Expansion(*numbers, (logits,), embedding), output)
 
     def show(self, stored: Any) -> Any:
         return stored
+
+
+def marked(expansion: Expansion, output: dict[str, Array]) -> Expansion:
+    """Applies a model's `terminal` and `invalid_actions`, if it gave them."""
+    if "terminal" in output:
+        is_end = output["terminal"] != 0
+        # The rest of what a model says about such a state may be anything, NaN included.
+        value, discount, logits = jax.tree.map(
+            lambda x: where_rows(is_end, jnp.zeros_like(x), x),
+            (expansion.value, expansion.discount, expansion.logits),
+        )
+        expansion = expansion._replace(value=value, discount=discount, logits=logits, is_end=is_end)
+    if "invalid_actions" in output:
+        invalid, (logits, *others) = output["invalid_actions"] != 0, expansion.logits
+        is_end = invalid.all(axis=1) | (False if expansion.is_end is None else expansion.is_end)
+        logits = jnp.where(invalid, jnp.finfo(logits.dtype).min, logits)
+        expansion = expansion._replace(logits=(logits, *others), invalid=invalid, is_end=is_end)
+    return expansion
 
 
 def checked_root(root: Any, invalid_actions: Any) -> RootFnOutput:
@@ -71,17 +87,26 @@ def checked_root(root: Any, invalid_actions: Any) -> RootFnOutput:
 
 
 def checked_step(
-    name: str, result: Any, num_lanes: int, shapes: dict[str, Any], like: Any = ...
+    name: str,
+    result: Any,
+    num_lanes: int,
+    shapes: dict[str, Any],
+    extras: dict[str, Any],
+    like: Any = ...,
 ) -> tuple[dict[str, Array], Any]:
     """Checks a model's `(output, embedding)`, and returns the output's fields by name.
 
     Args:
         shapes: Each field's shape after the lane axis.
+        extras: Likewise for the optional fields. Only our records have those: in a user's own
+            class, the same names may mean something else.
         like: The embedding whose structure and shapes the new one must have, if there is one.
     """
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(f"{name} must return (output, embedding), got {type(result).__name__}.")
     output, embedding = result
+    if isinstance(output, Record):
+        shapes = shapes | {f: shape for f, shape in extras.items() if output.get(f) is not None}
     for field, shape in shapes.items():
         if not hasattr(output, field):
             raise TypeError(

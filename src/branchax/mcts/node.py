@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from branchax import _checks
 from branchax.mcts.tree import Tree
@@ -26,6 +26,7 @@ class Node(NamedTuple):
     priors: Float[Array, "A"]
     child_visits: Int[Array, "A"]
     qvalues: Float[Array, "A"]  # Meaningless where a child has no visits.
+    invalid: Bool[Array, "A"] | None
 
     @classmethod
     def at(cls, tree: Tree, index: Array) -> "Node":
@@ -33,6 +34,7 @@ class Node(NamedTuple):
         _checks.check_shape("node_index", jnp.asarray(index), [])
         _checks.check_shape("tree.node_visits (of one lane)", tree.node_visits, ["nodes"])
         logits = tree.children_prior_logits[index]
+        invalid = getattr(tree, "children_invalid", None)  # The tree may be mctx's.
         return cls(
             visits=tree.node_visits[index],
             value=tree.node_values[index],
@@ -41,6 +43,7 @@ class Node(NamedTuple):
             priors=jax.nn.softmax(logits),
             child_visits=tree.children_visits[index],
             qvalues=tree.qvalues(index),
+            invalid=None if invalid is None else invalid[index],
         )
 
 

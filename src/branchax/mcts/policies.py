@@ -1,18 +1,13 @@
-"""The three policies: each prepares the root, searches, and turns the visits into an action."""
+"""The four policies: PUCT or Gumbel, on a deterministic model or a stochastic one."""
 
-import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from branchax import _checks
-from branchax.mcts.engine import SearchState, run_search
-from branchax.mcts.halving import halving_scores
-from branchax.mcts.model import DeterministicModel, checked_root
-from branchax.mcts.node import Node
+from branchax.mcts.model import DeterministicModel
+from branchax.mcts.planners import by_gumbel, by_puct
 from branchax.mcts.qtransforms import (
     qtransform_by_parent_and_siblings,
     qtransform_completed_by_mix_value,
@@ -25,14 +20,11 @@ from branchax.mcts.records import (
     RecurrentFn,
     RootFnOutput,
 )
-from branchax.mcts.selection import (
-    best_action,
-    gumbel_muzero_interior_action_selection,
-    gumbel_muzero_root_action_selection,
-    muzero_action_selection,
-)
+from branchax.mcts.request import Request
+from branchax.mcts.sampled import by_slot
 from branchax.mcts.stochastic import StochasticModel
-from branchax.mcts.tree import PolicyOutput, QTransform, Tree
+from branchax.mcts.subtree import Subtree
+from branchax.mcts.tree import PolicyOutput, QTransform
 
 
 def muzero_policy(
@@ -51,13 +43,16 @@ def muzero_policy(
     pb_c_init: ArrayLike = 1.25,
     pb_c_base: ArrayLike = 19652,
     temperature: ArrayLike = 1.0,
+    max_nodes: int | None = None,
+    subtree: Subtree | None = None,
 ) -> PolicyOutput[None]:
     """MuZero's search (Schrittwieser et al., 2020). The weights are the root's visit shares.
 
     Args:
         params: Handed to the model as it is.
         rng_key: Drives the root noise, the model and the draw of the action.
-        root: Logits `[B, A]`, a value `[B]` and an embedding `[B, ...]` for each lane.
+        root: Logits `[B, A]`, a value `[B]` and an embedding `[B, ...]` for each lane. Here and
+            in the model, `SampledActions` can take the place of the logits.
         recurrent_fn: `(params, key, action, embedding) -> (RecurrentFnOutput, embedding)`.
         num_simulations: How many leaves to evaluate in each lane.
         invalid_actions: `[B, A]`, nonzero where an action is not allowed at the root.
@@ -69,15 +64,24 @@ def muzero_policy(
         pb_c_init: PUCT's first constant.
         pb_c_base: PUCT's second constant.
         temperature: The action is drawn in proportion to `visits ** (1 / temperature)`.
+        max_nodes: Asks for `output.subtree`, and sets the size of each tree. By default, it is
+            that of `subtree`.
+        subtree: The last search's `output.subtree.after(action)`. This search starts from its
+            `max_nodes - num_simulations` most visited nodes.
     """
-    action_key, noise_key, search_key = jax.random.split(rng_key, 3)
-    root = _noisy_root(noise_key, root, invalid_actions, dirichlet_fraction, dirichlet_alpha)
-    model = DeterministicModel(params, root, recurrent_fn)
-    rules = _puct_rules(qtransform, pb_c_init, pb_c_base)
-    state = run_search(
-        model, search_key, rules, num_simulations, max_depth, invalid_actions, loop_fn
+    root, invalid, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
+    model = DeterministicModel(params, root, step)
+    request = Request(model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree)
+    return by_puct(
+        request,
+        rng_key,
+        qtransform,
+        dirichlet_fraction,
+        dirichlet_alpha,
+        pb_c_init,
+        pb_c_base,
+        temperature,
     )
-    return _act_by_visits(action_key, state, temperature)
 
 
 def stochastic_muzero_policy(
@@ -99,6 +103,9 @@ def stochastic_muzero_policy(
     temperature: ArrayLike = 1.0,
     independent_lanes: bool = False,
     strategy: str = "auto",
+    chance_edges: bool = False,
+    max_nodes: int | None = None,
+    subtree: Subtree | None = None,
 ) -> PolicyOutput[None]:
     """Stochastic MuZero's search (Antonoglou et al., 2022), with one network evaluated a lane.
 
@@ -112,19 +119,28 @@ def stochastic_muzero_policy(
             randomness and batch statistics.
         strategy: "select" gives both networks the full batch; "compact" gives each its own lanes,
             if they are independent; "auto" compacts those that cost enough.
+        chance_edges: Asks for `search_tree.chance_edges`, the part of the tree that mctx drops.
 
     The other arguments are as in `muzero_policy`. Actions and outcomes both count as depth.
     """
-    action_key, noise_key, search_key = jax.random.split(rng_key, 3)
-    root = _noisy_root(noise_key, root, invalid_actions, dirichlet_fraction, dirichlet_alpha)
     networks = decision_recurrent_fn, chance_recurrent_fn
-    model = StochasticModel(params, action_key, root, *networks, independent_lanes, strategy)
-    rules = _puct_rules(qtransform, pb_c_init, pb_c_base)
-    state = run_search(
-        model, search_key, rules, num_simulations, max_depth, invalid_actions, loop_fn
+    root, invalid, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
+    model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
+    request = Request(
+        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, chance_edges
+    )
+    output = by_puct(
+        request,
+        rng_key,
+        qtransform,
+        dirichlet_fraction,
+        dirichlet_alpha,
+        pb_c_init,
+        pb_c_base,
+        temperature,
     )
     model.warn_if_wasteful()
-    return _act_by_visits(action_key, state, temperature)
+    return output
 
 
 def gumbel_muzero_policy(
@@ -140,6 +156,8 @@ def gumbel_muzero_policy(
     qtransform: QTransform = qtransform_completed_by_mix_value,
     max_num_considered_actions: int = 16,
     gumbel_scale: ArrayLike = 1.0,
+    max_nodes: int | None = None,
+    subtree: Subtree | None = None,
 ) -> PolicyOutput[GumbelMuZeroExtraData]:
     """Gumbel MuZero's search (Danihelka et al., 2022). The weights are the improved policy.
 
@@ -149,76 +167,42 @@ def gumbel_muzero_policy(
 
     The other arguments are as in `muzero_policy`.
     """
-    _checks.check_count("max_num_considered_actions", max_num_considered_actions)
-    root = checked_root(root, invalid_actions)
-    logits = _masked(root.prior_logits, invalid_actions)
-    search_key, gumbel_key = jax.random.split(rng_key)
-    gumbel = jax.random.gumbel(gumbel_key, logits.shape, logits.dtype) * gumbel_scale
-    rules = (
-        functools.partial(
-            gumbel_muzero_root_action_selection,
-            num_simulations=num_simulations,
-            max_num_considered_actions=max_num_considered_actions,
-            qtransform=qtransform,
-        ),
-        functools.partial(gumbel_muzero_interior_action_selection, qtransform=qtransform),
+    root, invalid, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
+    model = DeterministicModel(params, root, step)
+    request = Request(model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree)
+    return by_gumbel(request, rng_key, qtransform, max_num_considered_actions, gumbel_scale)
+
+
+def stochastic_gumbel_muzero_policy(
+    params: Any,
+    rng_key: Array,
+    root: RootFnOutput,
+    decision_recurrent_fn: DecisionRecurrentFn,
+    chance_recurrent_fn: ChanceRecurrentFn,
+    num_simulations: int,
+    invalid_actions: Array | None = None,
+    max_depth: int | None = None,
+    loop_fn: LoopFn = jax.lax.fori_loop,
+    *,
+    qtransform: QTransform = qtransform_completed_by_mix_value,
+    max_num_considered_actions: int = 16,
+    gumbel_scale: ArrayLike = 1.0,
+    independent_lanes: bool = False,
+    strategy: str = "auto",
+    chance_edges: bool = False,
+    max_nodes: int | None = None,
+    subtree: Subtree | None = None,
+) -> PolicyOutput[GumbelMuZeroExtraData]:
+    """Gumbel MuZero's search with chance nodes. The weights are the improved policy.
+
+    The arguments are those of `stochastic_muzero_policy` and `gumbel_muzero_policy`.
+    """
+    networks = decision_recurrent_fn, chance_recurrent_fn
+    root, invalid, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
+    model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
+    request = Request(
+        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, chance_edges
     )
-    model = DeterministicModel(params, root.replace(prior_logits=logits), recurrent_fn)
-    extra_data = GumbelMuZeroExtraData(root_gumbel=gumbel)
-    state = run_search(
-        model, search_key, rules, num_simulations, max_depth, invalid_actions, loop_fn, extra_data
-    )
-
-    def conclude(tree: Tree) -> tuple[Array, Array]:
-        index = jnp.int32(tree.ROOT_INDEX)
-        node, completed = Node.at(tree, index), qtransform(tree, index)
-        scores = halving_scores(
-            node, completed, tree.extra_data.root_gumbel, node.child_visits.max()
-        )
-        return best_action(scores, tree.root_invalid_actions), completed
-
-    action, completed = jax.vmap(conclude)(state.tree_for_root_queries)
-    weights = jax.nn.softmax(_masked(logits + completed, invalid_actions))
-    return PolicyOutput(action=action, action_weights=weights, search_tree=state.tree)
-
-
-def _puct_rules(qtransform: QTransform, pb_c_init: Any, pb_c_base: Any) -> tuple[Any, Any]:
-    interior = functools.partial(
-        muzero_action_selection, pb_c_init=pb_c_init, pb_c_base=pb_c_base, qtransform=qtransform
-    )
-    return functools.partial(interior, depth=0), interior
-
-
-def _noisy_root(key: Array, root: Any, invalid_actions: Any, fraction: Any, alpha: Any) -> Any:
-    root = checked_root(root, invalid_actions)
-    num_lanes, num_actions = root.prior_logits.shape
-    if isinstance(fraction, (int, float)) and fraction == 0:
-        noise = jnp.zeros((), float)  # Spares compiling and running a rejection sampler.
-    else:
-        noise = jax.random.dirichlet(key, jnp.full(num_actions, alpha), (num_lanes,))
-    priors = (1 - fraction) * jax.nn.softmax(root.prior_logits) + fraction * noise
-    return root.replace(prior_logits=_masked(_finite_log(priors), invalid_actions))
-
-
-def _act_by_visits(key: Array, state: SearchState, temperature: Any) -> PolicyOutput[None]:
-    weights = state.tree_for_root_queries.summary().visit_probs
-    logits = _finite_log(weights)
-    # With the best at 0, a temperature of 0 sends the others to minus infinity and none to NaN.
-    logits = _best_at_zero(logits) / jnp.maximum(temperature, jnp.finfo(logits.dtype).tiny)
-    action = jax.random.categorical(key, logits)
-    return PolicyOutput(action=action, action_weights=weights, search_tree=state.tree)
-
-
-def _masked(logits: Array, invalid_actions: Array | None) -> Array:
-    """Gives invalid actions the lowest finite logit, so that a softmax of them all is defined."""
-    if invalid_actions is None:
-        return logits
-    return jnp.where(invalid_actions, jnp.finfo(logits.dtype).min, _best_at_zero(logits))
-
-
-def _best_at_zero(logits: Array) -> Array:
-    return logits - logits.max(axis=-1, keepdims=True)
-
-
-def _finite_log(probabilities: Array) -> Array:
-    return jnp.log(jnp.maximum(probabilities, jnp.finfo(probabilities.dtype).tiny))
+    output = by_gumbel(request, rng_key, qtransform, max_num_considered_actions, gumbel_scale)
+    model.warn_if_wasteful()
+    return output

@@ -7,7 +7,7 @@ from typing import Any, Self, dataclass_transform
 
 import jax
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 
 def _taking_a_mapping(init: Callable[..., None]) -> Any:
@@ -24,7 +24,10 @@ def _taking_a_mapping(init: Callable[..., None]) -> Any:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Record(Mapping[str, Any]):
-    """A frozen dataclass that is a pytree and a mapping, and flattens as mctx's records do."""
+    """A frozen dataclass that is a pytree and a mapping, and flattens as mctx's records do.
+
+    The fields that mctx lacks are None by default, and are no part of the mapping until set.
+    """
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -34,26 +37,35 @@ class Record(Mapping[str, Any]):
 
     @classmethod
     def _names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        return [field.name for field in sorted(fields, key=lambda field: field.default is None)]
+
+    def _keys(self) -> list[str]:
+        names = self._names()
+        while getattr(self, names[-1]) is None and hasattr(type(self), names[-1]):
+            names.pop()
+        return names
 
     def replace(self, **changes: Any) -> Self:
-        return type(self)(**{**self, **changes})
+        return type(self)(**{**vars(self), **changes})
 
     def to_tuple(self) -> tuple[Any, ...]:
         return tuple(self.values())
 
     @classmethod
     def from_tuple(cls, values: tuple[Any, ...]) -> Self:
-        return cls(**dict(zip(cls._names(), values, strict=True)))
+        return cls(**dict(zip(cls._names()[: len(values)], values, strict=True)))
 
     def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
+        if name not in self._keys():
+            raise KeyError(name)
+        return getattr(self, name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(vars(self))
+        return iter(self._keys())
 
     def __len__(self) -> int:
-        return len(vars(self))
+        return len(self._keys())
 
 
 RecurrentState = Any
@@ -74,13 +86,17 @@ class RecurrentFnOutput(Record):
     discount: Float[Array, "B"]
     prior_logits: Float[Array, "B A"]
     value: Float[Array, "B"]
+    invalid_actions: Bool[Array, "B A"] | None = None  # These are never tried from the state.
+    terminal: Bool[Array, "B"] | None = None  # The state is worth 0, and nothing follows it.
 
 
 class DecisionRecurrentFnOutput(Record):
     """An afterstate: the agent has acted, and one of `C` outcomes is still to be drawn."""
 
     chance_logits: Float[Array, "B C"]
-    afterstate_value: Float[Array, "B"]
+    afterstate_value: Float[Array, "B"]  # Without `reward`.
+    reward: Float[Array, "B"] | None = None  # Paid for the action, whatever the outcome.
+    terminal: Bool[Array, "B"] | None = None  # The action has ended the episode.
 
 
 class ChanceRecurrentFnOutput(Record):
@@ -90,6 +106,8 @@ class ChanceRecurrentFnOutput(Record):
     value: Float[Array, "B"]
     reward: Float[Array, "B"]
     discount: Float[Array, "B"]
+    invalid_actions: Bool[Array, "B A"] | None = None  # As in `RecurrentFnOutput`.
+    terminal: Bool[Array, "B"] | None = None
 
 
 class StochasticRecurrentState(Record):
@@ -104,6 +122,7 @@ class GumbelMuZeroExtraData(Record):
     """The Gumbel noise that Sequential Halving adds to the root's logits."""
 
     root_gumbel: Float[Array, "B A"]
+    kept_visits: Int[Array, "B A"] | None = None  # From a reused subtree. The schedule omits them.
 
 
 # (params, key, action or outcome [B], embedding) -> (output, next embedding)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from branchax import _checks
-from branchax.mcts.halving import halving_scores, schedules
+from branchax.mcts.halving import halving_scores, own_visits, schedules
 from branchax.mcts.node import Node, match_built_in
 from branchax.mcts.qtransforms import (
     node_qtransform,
@@ -96,6 +96,12 @@ def best_action(scores: Array, invalid: Array | None = None) -> Array:
     return jnp.where(is_best, jnp.arange(len(scores), dtype=jnp.int32), len(scores)).min()
 
 
+def _best_valid(node: Node, scores: Array, invalid: Array | None = None) -> Array:
+    if node.invalid is not None:
+        scores = jnp.where(node.invalid, -jnp.inf, scores)
+    return best_action(scores, invalid)
+
+
 def _read(tree: Tree, node_index: Array, qtransform: QTransform) -> tuple[Node, Array]:
     return Node.at(tree, node_index), qtransform(tree, node_index)
 
@@ -107,7 +113,7 @@ def _puct(
     exploration = jnp.sqrt(node.visits) * weight * node.priors / (node.child_visits + 1)
     invalid = None if context.invalid_actions is None else context.invalid_actions * (depth == 0)
     assert context.noise is not None
-    return best_action(scaled + exploration + 1e-7 * context.noise, invalid)
+    return _best_valid(node, scaled + exploration + 1e-7 * context.noise, invalid)
 
 
 def _halving(
@@ -126,14 +132,14 @@ def _halving(
     length = max(_checks.check_count("num_simulations", num_simulations), 1)
     table = jnp.asarray(schedules(most, length))
     considered = jnp.minimum(jnp.sum(context.invalid_actions == 0), most)
-    count = table[considered, node.child_visits.sum()]
-    scores = halving_scores(node, scaled, context.extra_data.root_gumbel, count)
+    count = table[considered, own_visits(node, context.extra_data).sum()]
+    scores = halving_scores(node, scaled, context.extra_data, count)
     return best_action(scores, context.invalid_actions)
 
 
 def _improved_policy(node: Node, scaled: Array, context: Context, depth: Any = None) -> Array:
     shares = node.child_visits / (1 + node.child_visits.sum())
-    return best_action(jax.nn.softmax(node.logits + scaled) - shares)
+    return _best_valid(node, jax.nn.softmax(node.logits + scaled) - shares)
 
 
 def _by_probability(node: Node, context: Context) -> Array:

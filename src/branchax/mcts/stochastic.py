@@ -16,7 +16,7 @@ from branchax._lanes.rows import where_rows
 from branchax._lanes.switch import BatchFunction, bind_switch
 from branchax.mcts.embeddings import SharedStorage
 from branchax.mcts.forest import Expansion, Leaf
-from branchax.mcts.model import checked_step
+from branchax.mcts.model import checked_step, marked
 from branchax.mcts.records import (
     ChanceRecurrentFn,
     DecisionRecurrentFn,
@@ -25,6 +25,7 @@ from branchax.mcts.records import (
 )
 
 _NETWORKS = "search's decision and chance networks"
+_Step = tuple[dict[str, Array], Any]
 
 
 class LaneDependenceWarning(UserWarning):
@@ -47,13 +48,16 @@ class StochasticModel:
         _checks.check_choice("strategy", strategy, STRATEGIES)
         self._params, self._decision_fn, self._chance_fn = params, decision_fn, chance_fn
         self._independent_lanes, self._strategy = independent_lanes, strategy
-        self._dependence = ""
+        self._dependence, self._state = "", root.embedding
 
         actions = jnp.zeros(len(root.value), jnp.int32)
         output, afterstate = jax.eval_shape(self._call_decision_fn, key, actions, root.embedding)
         self._storage = SharedStorage(root.embedding, afterstate)
         self.widths = root.prior_logits.shape[1], output["chance_logits"].shape[1]
         _checks.check_count("The number of outcomes in chance_logits", self.widths[1], minimum=1)
+        drawn, _ = jax.eval_shape(self._call_chance_fn, key, actions, afterstate)
+        # Both networks must mark their nodes alike, so that each lane can take either's result.
+        self._marks = {"terminal", "invalid_actions"} & {*output, *drawn}
         stored = (
             jnp.ones(len(root.value), bool),
             self._storage.from_state(root.embedding, len(root.value)),
@@ -102,40 +106,44 @@ class StochasticModel:
         drawn = draw(*_where_lanes(drawing, (ids, slots), (jnp.zeros_like(ids), decided.embedding)))
         return _where_lanes(drawing, drawn, decided)
 
-    def _call_decision_fn(
-        self, key: Array, action: Array, state: Any
-    ) -> tuple[dict[str, Array], Any]:
+    def _call_decision_fn(self, key: Array, action: Array, state: Any) -> _Step:
         result = self._decision_fn(self._params, key, action, state)
         shapes = {"chance_logits": ["outcomes"], "afterstate_value": []}
-        return checked_step("decision_recurrent_fn", result, len(action), shapes)
+        extras: dict[str, Any] = {"reward": [], "terminal": []}
+        return checked_step("decision_recurrent_fn", result, len(action), shapes, extras)
+
+    def _call_chance_fn(self, key: Array, outcome: Array, afterstate: Any) -> _Step:
+        result, lanes = self._chance_fn(self._params, key, outcome, afterstate), len(outcome)
+        shapes = {"action_logits": self.widths[:1], "value": [], "reward": [], "discount": []}
+        extras = {"invalid_actions": self.widths[:1], "terminal": []}
+        like = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((lanes, *x.shape[1:]), x.dtype), self._state
+        )
+        return checked_step("chance_recurrent_fn", result, lanes, shapes, extras, like)
 
     def _decide(self, key: Array, action: Array, slots: list[Array]) -> Expansion:
         output, afterstate = self._call_decision_fn(key, action, self._storage.state(slots))
         logits = jnp.zeros((len(action), self.widths[0])), output["chance_logits"]
         value = output["afterstate_value"]
+        edge = {"reward": jnp.zeros_like(value), "discount": jnp.ones_like(value), "value": value}
         stored = self._storage.from_afterstate(afterstate, len(action))
-        return self._expansion(jnp.zeros_like(value), jnp.ones_like(value), value, logits, stored)
+        return self._expansion(edge | output, logits, stored)
 
     def _draw(self, key: Array, outcome: Array, slots: list[Array]) -> Expansion:
-        result = self._chance_fn(self._params, key, outcome, self._storage.afterstate(slots))
-        shapes = {"action_logits": self.widths[:1], "value": [], "reward": [], "discount": []}
-        like = self._storage.state(slots)
-        output, state = checked_step("chance_recurrent_fn", result, len(outcome), shapes, like)
+        output, state = self._call_chance_fn(key, outcome, self._storage.afterstate(slots))
         logits = output["action_logits"], jnp.zeros((len(outcome), self.widths[1]))
-        stored = self._storage.from_state(state, len(outcome))
-        return self._expansion(
-            output["reward"], output["discount"], output["value"], logits, stored
-        )
+        return self._expansion(output, logits, self._storage.from_state(state, len(outcome)))
 
-    def _expansion(
-        self, reward: Array, discount: Array, value: Array, logits: Any, stored: list[Array]
-    ) -> Expansion:
+    def _expansion(self, output: dict[str, Array], logits: Any, stored: list[Array]) -> Expansion:
         """Casts either network's results to the types that the tree stores."""
         reward, discount, value = (
-            jnp.asarray(x, self.root.value.dtype) for x in (reward, discount, value)
+            jnp.asarray(output[name], self.root.value.dtype)
+            for name in ("reward", "discount", "value")
         )
         logits = tuple(jnp.asarray(x, self.root.prior_logits.dtype) for x in logits)
-        return Expansion(reward, discount, value, logits, stored)
+        shapes = {"terminal": value.shape, "invalid_actions": logits[0].shape}
+        unmarked = {name: jnp.zeros(shapes[name], bool) for name in self._marks}
+        return marked(Expansion(reward, discount, value, logits, stored), unmarked | output)
 
     def _prepare_compaction(self, networks: list[BatchFunction]) -> str | None:
         """Traces the networks at their chunk sizes, or returns why they are not to be compacted."""

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from branchax import _checks
 from branchax.mcts.records import Record
+from branchax.mcts.subtree import Subtree
 
 T = TypeVar("T")
 
@@ -24,8 +25,19 @@ class SearchSummary(Record):
     qvalues: Float[Array, "B A"]
 
 
+class ChanceEdges(Record):
+    """The edges out of afterstates, by outcome. The fields are as in `Tree`."""
+
+    children_index: Int[Array, "B N C"]
+    children_prior_logits: Float[Array, "B N C"]
+    children_visits: Int[Array, "B N C"]
+    children_rewards: Float[Array, "B N C"]
+    children_discounts: Float[Array, "B N C"]
+    children_values: Float[Array, "B N C"]
+
+
 class Tree(Record, Generic[T]):
-    """`B` trees of `N` nodes. Node 0 is the root, and simulation `i` creates node `i + 1`.
+    """`B` trees of `N` nodes. Node 0 is the root, and the simulations fill the last nodes in turn.
 
     Selection functions and qtransforms get one lane's tree, without the `B` axis.
     """
@@ -44,6 +56,9 @@ class Tree(Record, Generic[T]):
     embeddings: Any  # Leaves of [B, N, ...].
     root_invalid_actions: Shaped[Array, "B A"]  # Nonzero where an action is invalid.
     extra_data: T  # Leaves of [B, ...].
+    children_invalid: Bool[Array, "B N A"] | None = None  # If the model gives masks.
+    is_end: Bool[Array, "B N"] | None = None  # Terminal, or without a valid action.
+    chance_edges: ChanceEdges | None = None  # On request.
 
     ROOT_INDEX: ClassVar[int] = 0
     NO_PARENT: ClassVar[int] = -1
@@ -87,6 +102,8 @@ class PolicyOutput(Record, Generic[T]):
     action: Int[Array, "B"]
     action_weights: Float[Array, "B A"]
     search_tree: Tree[T]
+    subtree: Subtree | None = None  # For the next search, if `max_nodes` or a subtree was given.
+    sampled_actions: Any = None  # Leaves of [B, A, ...]: what the weights are for, if sampled.
 
 
 # These get one lane: (tree, node) -> scores [A]; (key, tree, node[, depth]) -> action.

@@ -7,6 +7,7 @@ from jax import Array, lax
 from branchax import _checks
 from branchax._lanes.rows import take_rows
 from branchax.mcts.forest import Forest, Leaf, varying_like
+from branchax.mcts.selection import best_action
 from branchax.mcts.tree import InteriorActionSelectionFn, RootActionSelectionFn, Tree
 
 _Walk = tuple[Array, Leaf]
@@ -25,7 +26,8 @@ def ask_at_every_level(
     def walk(key: Array, tree: Tree, lane: Array) -> Leaf:
         def can_go_on(state: _Walk) -> Array:
             _, leaf = state
-            return (forest.child_along(leaf) >= 0) & (max_depth is None or leaf.depth < max_depth)
+            child = forest.unless_end(forest.child_along(leaf), lane)
+            return (child >= 0) & (max_depth is None or leaf.depth < max_depth)
 
         def descend(state: _Walk) -> _Walk:
             (key, choice_key), leaf = jax.random.split(state[0]), state[1]
@@ -33,16 +35,27 @@ def ask_at_every_level(
             row = forest.row(node, lane)
             depth = leaf.depth.astype(tree.children_prior_logits.dtype)
             action = _action("interior", interior_fn(choice_key, tree, node, depth))
+            action = _valid(forest, row, action)
             is_chance = leaf.depth % len(forest.fans) > 0
             action = jnp.where(is_chance, take_rows(forest.choice, row), action)
             return key, Leaf(row, action, leaf.depth + 1)
 
         key, choice_key = jax.random.split(key)
         action = _action("root", root_fn(choice_key, tree, jnp.int32(Tree.ROOT_INDEX)))
+        action = _valid(forest, lane, action)
         top = varying_like(Leaf(lane, action, jnp.ones_like(lane)), forest.visits)
         return lax.while_loop(can_go_on, descend, (key, top))[1]
 
     return jax.vmap(walk)(jax.random.split(key, forest.num_lanes), trees, forest.roots)
+
+
+def _valid(forest: Forest, row: Array, action: Array) -> Array:
+    """A function that ignores the model's masks gets the likeliest valid action instead."""
+    if forest.invalid is None:
+        return action
+    invalid = take_rows(forest.invalid, row)
+    likeliest = best_action(take_rows(forest.fans[0].priors, row), invalid)
+    return jnp.where(invalid[action], likeliest, action)
 
 
 def _action(level: str, action: Array) -> Array:

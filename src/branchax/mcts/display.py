@@ -1,0 +1,140 @@
+"""One lane's tree for people to read: its best line as text, and all of it for Graphviz."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.special import softmax
+
+from branchax import _checks
+from branchax.mcts.sampled import samples_in
+from branchax.mcts.tree import Tree
+
+Names = Sequence[Any] | None
+
+
+def principal_variation(
+    tree: Tree, lane: int = 0, *, action_names: Names = None, outcome_names: Names = None
+) -> str:
+    """Returns a table of the most visited path, an edge a line. Equal visits go by Q-value."""
+    view, node = _Lane(tree, lane, action_names, outcome_names), Tree.ROOT_INDEX
+    lines = [{"move": "root", **view.node_facts(node)}]
+    while children := np.flatnonzero(view.tree.parents == node).tolist():
+        node = max(children, key=view.rank)
+        lines.append({"move": view.move(node), **view.edge_facts(node), **view.node_facts(node)})
+    columns = [name for name in _COLUMNS if any(name in line for line in lines)]
+    cells = [columns, *([_printable(line.get(name, "")) for name in columns] for line in lines)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def to_dot(
+    tree: Tree,
+    lane: int = 0,
+    *,
+    action_names: Names = None,
+    outcome_names: Names = None,
+    node_label: Callable[[Any], Any] | None = None,
+    max_nodes: int = 100,
+) -> str:
+    """Returns Graphviz source. States are boxes, afterstates are ellipses, and ends are doubled.
+
+    Args:
+        node_label: Describes a node, given its entry in `tree.embeddings`.
+        max_nodes: How many of the most visited nodes to draw.
+    """
+    view = _Lane(tree, lane, action_names, outcome_names)
+    visits, count = view.tree.node_visits, _checks.check_count("max_nodes", max_nodes, 1)
+    nodes = np.argsort(-visits, kind="stable")[: min(count, np.count_nonzero(visits))]
+    lines = ["digraph search {", "  node [fontname=monospace]", "  edge [fontname=monospace]"]
+    for node in nodes:
+        title = [] if node_label is None else str(node_label(view.embedding(node))).split("\n")
+        facts = view.node_facts(node)
+        shape = "ellipse" if view.is_afterstate(node) else "box"
+        style = f"shape={shape}, peripheries={1 + bool(facts.pop('end', None))}"
+        lines.append(f"  {node} [{style}, label={_label(title, facts)}]")
+    for node in nodes[1:]:
+        label = _label([view.move(node)], view.edge_facts(node))
+        lines.append(f"  {view.tree.parents[node]} -> {node} [label={label}]")
+    return "\n".join([*lines, "}", ""])
+
+
+_COLUMNS = "move", "prior", "reward", "Q", "visits", "value", "end"
+
+
+class _Lane:
+    """One lane's tree, on the host."""
+
+    def __init__(self, tree: Any, lane: int, action_names: Names, outcome_names: Names) -> None:
+        if not hasattr(tree, "node_visits"):
+            raise TypeError(f"tree must be an output's search_tree, got a {type(tree).__name__}.")
+        if not _checks.is_concrete(tree.node_visits):
+            raise TypeError("A tree can only be shown outside of jax.jit. Return it from there.")
+        _checks.check_shape("tree.node_visits", tree.node_visits, ["lanes", "nodes"])
+        if _checks.check_count("lane", lane) >= len(tree.node_visits):
+            raise ValueError(f"lane must be below {len(tree.node_visits)}, got {lane}.")
+        self.tree = jax.device_get(jax.tree.map(lambda x: x[lane], tree))
+        self._names = {"action": action_names, "outcome": outcome_names}
+
+    def embedding(self, node: int) -> Any:
+        return jax.tree.map(lambda x: x[node], self.tree.embeddings)
+
+    def is_afterstate(self, node: int) -> bool:
+        is_state = getattr(self.tree.embeddings, "is_decision_node", None)
+        return is_state is not None and not is_state[node]
+
+    def move(self, node: int) -> str:
+        kind, index = self._edge(node)
+        if (names := self._names[kind]) is not None:
+            if index >= len(names):
+                raise ValueError(f"{kind}_names has {len(names)} names, and none for {index}.")
+            return str(names[index])
+        if kind == "outcome" or (samples := samples_in(self.tree)) is None:
+            return f"{kind} {index}"
+        leaves = (x[self.tree.parents[node], index] for x in jax.tree.leaves(samples))
+        return " ".join(np.array2string(np.ravel(x), precision=3, threshold=8) for x in leaves)
+
+    def node_facts(self, node: int) -> dict[str, str]:
+        is_end = getattr(self.tree, "is_end", None)
+        facts = {
+            "visits": str(self.tree.node_visits[node]),
+            "value": _short(self.tree.node_values[node]),
+        }
+        return facts | ({"end": "yes"} if is_end is not None and is_end[node] else {})
+
+    def edge_facts(self, node: int) -> dict[str, str]:
+        return {name: _short(number) for name, number in self._edge_numbers(node).items()}
+
+    def rank(self, node: int) -> tuple[int, float]:
+        return self.tree.node_visits[node], self._edge_numbers(node).get("Q", 0)
+
+    def _edge(self, node: int) -> tuple[str, int]:
+        index, count = int(self.tree.action_from_parent[node]), self.tree.num_actions
+        return ("action", index) if index < count else ("outcome", index - count)
+
+    def _edge_numbers(self, node: int) -> dict[str, float]:
+        (kind, index), parent = self._edge(node), self.tree.parents[node]
+        edges = self.tree if kind == "action" else getattr(self.tree, "chance_edges", None)
+        if edges is None:
+            return {}
+        reward = float(edges.children_rewards[parent, index])
+        future = edges.children_discounts[parent, index] * edges.children_values[parent, index]
+        priors = softmax(edges.children_prior_logits[parent].astype(float))
+        return {"prior": priors[index], "reward": reward, "Q": reward + float(future)}
+
+
+def _short(number: Any) -> str:
+    return np.format_float_positional(float(number), 4, fractional=False, trim="-")
+
+
+def _printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _label(title: list[str], facts: dict[str, str]) -> str:
+    """Graphviz reads backslashes, quotes and entities, even in a quoted string."""
+    lines = [*title, *(f"{name} {text}" for name, text in facts.items())]
+    escapes = {ord("\\"): r"\\", ord('"'): r"\"", ord("&"): "&amp;"}
+    return '"' + r"\n".join(_printable(line).translate(escapes) for line in lines) + '"'

@@ -1,0 +1,120 @@
+"""Carries nodes from one search's forest into the next one's.
+
+The kept nodes go first and the new ones after them, so every lane still writes a simulation's node
+to the same slot, and a search never runs out of room.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from branchax import _checks
+from branchax._lanes.rows import put_rows, take_rows, where_rows
+from branchax.mcts.forest import Fan, Forest
+from branchax.mcts.layout import by_lane
+from branchax.mcts.subtree import Subtree
+
+_STATISTICS = "visits", "value", "raw_value"
+# At a root, these come from the new search's arguments, as the logits do.
+_BELOW_ROOTS = "reward", "discount", "invalid", "is_end", "embedding"
+
+
+def as_subtree(forest: Forest) -> Subtree:
+    tables = {name: forest[name] for name in (*_STATISTICS, *_BELOW_ROOTS, "action")}
+    tables["parent"] = forest.parent // forest.num_lanes
+    tables["logits"] = tuple(fan.logits for fan in forest.fans)
+    for name, like in ("invalid", forest.fans[0].children), ("is_end", forest.visits):
+        if tables[name] is None:
+            tables[name] = jnp.zeros_like(like, bool)
+    root = jnp.zeros_like(forest.visits[: forest.num_lanes])
+    return Subtree(root=root, **by_lane(forest, tables, forest.num_nodes))
+
+
+def grafted(forest: Forest, subtree: Subtree, count: int) -> Forest:
+    """Copies each lane's `count` most visited nodes into a forest that has only roots."""
+    _check_fits(subtree, jax.eval_shape(as_subtree, forest))
+    lanes, size = subtree.visits.shape
+    subtree = _pruned(subtree, forest.invalid_actions != 0)
+    # A node has more visits than its child, so this puts the root first and orphans no node.
+    visits, order = lax.top_k(subtree.visits.astype(jnp.float32), min(count, size))
+    is_kept, sources = (visits > 0).T.ravel(), (order + size * forest.roots[:, None]).T.ravel()
+    rows = jnp.arange(len(sources), dtype=jnp.int32)
+
+    def read(table: Array, part: slice = slice(lanes, None)) -> Array:
+        return take_rows(lax.collapse(table, 0, 2), sources[part])
+
+    def write(table: Array, values: Array, blank: Any = 0) -> Array:
+        values = where_rows(is_kept[lanes:], values, blank).astype(table.dtype)
+        return lax.dynamic_update_slice_in_dim(table, values, lanes, axis=0)
+
+    tables = {
+        name: jax.tree.map(lambda table, old: write(table, read(old)), forest[name], subtree[name])
+        for name in _STATISTICS + _BELOW_ROOTS
+    }
+    for name in _STATISTICS:
+        roots = jnp.where(is_kept[:lanes], read(subtree[name], slice(lanes)), forest[name][:lanes])
+        tables[name] = tables[name].at[:lanes].set(roots)
+
+    new_rows = put_rows(jnp.zeros(lanes * size, jnp.int32), sources, rows)
+    parent = take_rows(new_rows, read(subtree.parent + size * forest.roots[:, None]))
+    action = jnp.where(is_kept[lanes:], read(subtree.action), -1)
+
+    def fan(old: Fan, logits: Array, first_action: int) -> Fan:
+        link = old.children.at[parent, action - first_action]  # The other kind's are out of range.
+        children = link.set(rows[lanes:] // lanes, mode="drop", wrap_negative_indices=False)
+        return Fan(children, write(old.logits, logits), write(old.priors, jax.nn.softmax(logits)))
+
+    fans = map(fan, forest.fans, map(read, subtree.logits), (0, subtree.invalid.shape[2]))
+    return forest.replace(
+        **tables,
+        parent=write(forest.parent, parent, rows[lanes:]),
+        action=write(forest.action, action, -1),
+        fans=tuple(fans),
+    )
+
+
+def _pruned(subtree: Subtree, invalid_actions: Array) -> Subtree:
+    """Takes all visits from the nodes that are not below the root, by way of a valid action.
+
+    A learned model knows no rules, so a kept root may have children that are illegal.
+    """
+    nodes, root = jnp.arange(subtree.visits.shape[1], dtype=jnp.int32)[None], subtree.root[:, None]
+    is_root, is_child = nodes == root, (subtree.parent == root) & (subtree.action >= 0)
+    is_cut = is_child & jnp.take_along_axis(invalid_actions, subtree.action, axis=1, mode="clip")
+    top = _tops(jnp.where(is_root | is_cut, nodes, subtree.parent))
+    visits = jnp.where(top == root, subtree.visits, 0)
+
+    # A root that has lost a child forgets the returns that came through it.
+    counts = jnp.where(is_child, visits, 0)
+    returns = jnp.where(counts > 0, counts * (subtree.reward + subtree.discount * subtree.value), 0)
+    total = 1 + counts.sum(axis=1, keepdims=True, dtype=visits.dtype)
+    mean = (subtree.raw_value + returns.sum(axis=1, keepdims=True)) / total
+    has_lost = is_root & (is_cut & (subtree.visits > 0)).any(axis=1, keepdims=True)
+    return subtree.replace(
+        visits=jnp.where(has_lost, total, visits), value=jnp.where(has_lost, mean, subtree.value)
+    )
+
+
+def _tops(parents: Array) -> Array:
+    """Returns each node's ancestor that is its own parent, by doubling the jumps."""
+
+    def jump(_: int, above: Array) -> Array:
+        return jax.vmap(take_rows)(above, above)
+
+    return lax.fori_loop(0, parents.shape[1].bit_length(), jump, parents)
+
+
+def _check_fits(subtree: Subtree, wanted: Subtree) -> None:
+    def one_node(tree: Subtree) -> Any:
+        shapes = lambda x: jax.ShapeDtypeStruct(x.shape[:1] + x.shape[2:], x.dtype)  # noqa: E731
+        return jax.tree.map(shapes, tree.replace(sampled_actions=None))
+
+    if len(subtree.logits) != len(wanted.logits):
+        raise TypeError(
+            "A subtree cannot pass between a stochastic search and a deterministic one."
+        )
+    _checks.check_alike(
+        "each node of subtree", one_node(subtree), "this search's", one_node(wanted)
+    )

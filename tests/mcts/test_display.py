@@ -1,0 +1,78 @@
+import re
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import jax
+import numpy as np
+import pytest
+
+from branchax import mcts
+from tests.mcts import plain
+from tests.mcts.plain import Game
+
+NASTY = ['"]; 0 -> 0 [label="', r"\N\l\ ".strip(), "<b>&amp;{a|b}\x1b[31m\n"]
+
+
+@pytest.fixture(scope="module")
+def tree():
+    search = Game(outcomes=2).search
+    output = jax.jit(
+        lambda: search("puct", jax.random.key(0), np.arange(2), 40, chance_edges=True)
+    )()
+    return output.search_tree
+
+
+def test_the_principal_variation_follows_the_visits(tree):
+    game = Game(outcomes=2)
+    node = plain.new_root(game, 1, np.zeros(3, bool))
+    plain.search(game, "puct", node, range(1, 41))
+    header, _, *lines = mcts.principal_variation(tree, 1, action_names="abc").splitlines()
+    assert header.split()[:6] == ["move", "prior", "reward", "Q", "visits", "value"]
+    for line in lines:
+        priors, visits, q = node.edges()
+        best = max(node.children, key=lambda i: (visits[i], q[i]))
+        name, *numbers = re.split(r"  +", line)[:6]
+        assert name == (f"outcome {best}" if node.kind else "abc"[best])
+        node = node.children[best]
+        expected = priors[best], node.reward, q[best], node.visits, node.value
+        np.testing.assert_allclose(np.array(numbers, float), expected, rtol=1e-3, atol=1e-4)
+    assert len(lines) > 2 and not node.children
+
+
+def test_a_drawing_has_the_most_visited_nodes_and_their_edges(tree):
+    source = mcts.to_dot(tree, 1, max_nodes=9)
+    nodes = [int(node) for node in re.findall(r"^  (\d+) \[", source, re.MULTILINE)]
+    visits, parents = np.asarray(tree.node_visits[1]), np.asarray(tree.parents[1])
+    assert sorted(visits[nodes]) == sorted(visits)[-9:]
+    assert re.findall(r"(\d+) -> (\d+)", source) == [(str(parents[n]), str(n)) for n in nodes[1:]]
+
+
+def test_labels_stay_text(tree):
+    assert "\x1b" not in mcts.principal_variation(tree, 1, action_names=NASTY[2:] * 3)
+    source = mcts.to_dot(tree, 1, action_names=NASTY, node_label=lambda embedding: "one\ntwo")
+    for text in (
+        r'"\"]; 0 -> 0 [label=\"\n',
+        r'"\\N\\l\\\n',
+        r"<b>&amp;amp;{a|b}\\x1b[31m\\n",
+        r'"one\ntwo\n',
+    ):
+        assert text in source
+    if shutil.which("dot"):
+        svg = subprocess.run(["dot", "-Tsvg"], input=source, text=True, capture_output=True).stdout
+        drawn = {element.text for element in ElementTree.fromstring(svg).iter()}
+        assert drawn >= {*NASTY[:2], r"<b>&amp;{a|b}\x1b[31m\n", "one", "two"}
+
+
+@pytest.mark.parametrize(
+    ("show", "message"),
+    [
+        (lambda tree: mcts.to_dot(tree, 2), "lane must be below 2, got 2"),
+        (lambda tree: mcts.to_dot(tree, 1, action_names=["a"]), "action_names has 1 names"),
+        (lambda tree: mcts.to_dot(tree.summary()), "tree must be an output's search_tree"),
+        (jax.jit(mcts.principal_variation), "outside of jax.jit"),
+    ],
+)
+def test_bad_input(tree, show, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        show(tree)
