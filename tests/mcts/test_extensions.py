@@ -11,8 +11,7 @@ import pytest
 from branchax import mcts
 from tests.mcts import plain
 from tests.mcts.plain import Game
-from tests.mcts.test_search import loop_bodies
-from tests.mcts.toys import Toy, on_host
+from tests.mcts.toys import Toy, loop_bodies, on_host
 from tests.support import assert_close
 
 KEY, LANES = np.zeros(2, np.uint32), 4  # A host may not start JAX on import.

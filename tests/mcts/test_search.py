@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 from branchax import mcts
-from tests.mcts.toys import POLICIES, Toy, assert_same_output, on_host
+from tests.mcts.toys import POLICIES, Toy, assert_same_output, loop_bodies, on_host
 from tests.support import assert_close
 
 each_policy = pytest.mark.parametrize("policy", POLICIES)
@@ -50,11 +50,6 @@ def test_puct_breaks_ties_evenly_at_every_level(actions):
         shares = np.bincount(tree.action_from_parent[:, node], minlength=actions) / lanes
         assert shares.min() > 0
         assert shares.max() < 0.5
-
-
-def loop_bodies(compiled):
-    """Returns the text of every computation but the entry."""
-    return compiled.as_text().partition("\nENTRY ")[0]
 
 
 class Passthrough(Toy):

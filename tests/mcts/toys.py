@@ -93,6 +93,11 @@ def assert_same_output(actual, expected):
     assert_close(actual, expected, tolerance=1e-3)
 
 
+def loop_bodies(compiled):
+    """Returns the text of every computation but the entry."""
+    return compiled.as_text().partition("\nENTRY ")[0]
+
+
 def on_host(tree):
     """Indexing a NumPy array compiles nothing."""
 
