@@ -41,6 +41,9 @@ def test_a_forged_file_is_refused_or_is_a_distribution(tmp_path):
     for name, array in arrays.items():
         forgeries += [({**arrays, name: part}, details) for part in (array[1:], array[None])]
         forgeries += [({key: a for key, a in arrays.items() if key != name}, details)]
+        if array.dtype.kind == "f":
+            for number in -np.inf, 1e300:
+                forgeries += [({**arrays, name: np.full(array.shape, number)}, details)]
         for number in (-1, 0, 1, 2**31 - 1) if array.dtype.kind == "i" else [np.nan]:
             changed = array.copy()
             changed.flat[rng.integers(array.size)] = number
@@ -54,5 +57,6 @@ def test_a_forged_file_is_refused_or_is_a_distribution(tmp_path):
             assert "is damaged" in str(error)
             refused += 1
         else:
+            assert all(np.isfinite(weights).any() for weights in jax.tree.leaves(circuit))
             assert value(circuits.to_graph(circuit), x * np.nan) == pytest.approx(1, 1e-5)
     assert refused > len(forgeries) * 0.7

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from branchax import circuits
-from branchax.circuits import Categorical, Gaussian, Product, Sum, fitting
+from branchax.circuits import Categorical, Gaussian, Product, Sum, fitting, updates
 from branchax.circuits.chow_liu import mutual_information
 from branchax.circuits.tables import columns_of, read_rows
 from tests.circuits.oracle import KEY, all_rows, table, value
@@ -29,7 +29,7 @@ def clusters():
 
 @pytest.mark.parametrize("method", ["em", "hard"])
 def test_a_step_is_the_textbook_one(method, monkeypatch):
-    monkeypatch.setattr(fitting, "_BLOCK_ROWS", 25)
+    monkeypatch.setattr(fitting, "BLOCK_ROWS", 25)
     graph = clusters()
     joint = np.array([w * value(child, X) for w, child in zip(WEIGHTS, graph.children)])
     shares = joint / joint.sum(0) if method == "em" else joint == joint.max(0)
@@ -76,13 +76,25 @@ def test_dense_layers_take_the_step_that_their_graph_takes():
 
 def test_an_optimiser_follows_the_gradient_and_keeps_zeros():
     circuit = circuits.from_graph(Sum([clusters(), clusters()], [1, 0]))
-    optimizer = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.5))
+
+    def unchanged(_, state, params, *, value, grad, value_fn):  # As a line search is called.
+        return optax.tree.scale(value_fn(params) / value, grad), state
+
+    asks_for_loss = optax.GradientTransformationExtraArgs(lambda _: (), unchanged)
+    optimizer = optax.chain(asks_for_loss, optax.add_decayed_weights(0.1), optax.sgd(0.5))
     fitted, _ = circuits.fit(circuit, X, key=KEY, method=optimizer, epochs=1)
     gradient = jax.grad(lambda c: c.log_prob(X).mean())(circuit)
     assert_close(fitted, jax.tree.map(lambda w, g: 0.95 * w + 0.5 * g, circuit, gradient))
     with pytest.warns(RuntimeWarning, match="NaN or infinite"):
         kept, history = circuits.fit(circuit, X, key=KEY, method=optax.sgd(np.inf))
     assert kept is circuit and history.best_epoch == -1
+
+
+def test_a_line_search_refuses_a_batch_of_several_blocks():
+    circuit = circuits.from_graph(Gaussian(0))
+    update = updates.GradientDescent(1.0, optax.lbfgs())
+    with pytest.raises(ValueError, match="line search"):
+        update.apply(circuit, update.start(circuit), updates.Batch((0.0, circuit), 1.0, None), 1)
 
 
 def test_full_em_never_falls_when_sums_share_their_leaves():

@@ -21,8 +21,10 @@ def test_every_kind_of_table_gives_one_answer():
     nullable = FRAME.astype({"a": "boolean", "b": "Int8", "c": "Float64"})
     lists = np.where(np.isnan(X), None, X).tolist()
     masked = np.ma.array(np.nan_to_num(X), mask=np.isnan(X))
-    for x in FRAME, nullable, negative, lists, masked, jnp.asarray(X):
+    for x in FRAME, nullable, nullable.to_numpy(), negative, lists, masked, jnp.asarray(X):
         np.testing.assert_array_equal(CIRCUIT.log_prob(x), CIRCUIT.log_prob(X))
+    for row in pd.Series({"a": 1, "b": pd.NA, "c": 0.5}), [jnp.array(1), None, 0.5]:
+        assert CIRCUIT.log_prob(row) == CIRCUIT.log_prob([1, -1, 0.5])
     assert CIRCUIT.log_prob(X[:0]).shape == (0,)
     assert CIRCUIT.mpe(X.reshape(4, 5, 3)).shape == (4, 5, 3)
 
@@ -30,6 +32,8 @@ def test_every_kind_of_table_gives_one_answer():
 def test_a_bad_cell_under_jit_spoils_its_own_row():
     x = np.array([[0, 1, 0.5], [0, 3, 0.5], [0.5, 1, 0.5], [0, 1, np.inf]])
     assert np.isnan(jax.jit(CIRCUIT.log_prob)(x)).tolist() == [False, True, True, True]
+    conditional = jax.jit(lambda x: CIRCUIT.log_prob(x, given=X[0] * np.nan))
+    assert np.isnan(conditional(np.array([-0.5, 1, 0.5])))
     filled = jax.jit(circuits.from_graph(Product([A, B])).mpe)(np.array([[1, -1], [2, -1]]))
     assert filled.tolist() == [[1, 1], [-1, -1]]
 
@@ -44,6 +48,25 @@ def learn(data, **options):
 
 def test_kinds_can_be_given_for_some_columns():
     assert learn(FRAME, num_values={"a": None, 1: 5}).num_values == (None, 5, None)
+    assert learn(FRAME, num_values=pd.Series({"b": 5, "a": 4})).num_values == (4, 5, None)
+    assert learn(pd.DataFrame(X, columns=[1, 2, 3]), num_values={1: 5}).num_values == (5, 3, None)
+    assert learn(X[:, :2], num_values=jnp.array(4)).num_values == (4, 4)
+
+
+def scaled(factors):
+    return jax.tree.map(lambda weights: np.multiply.outer(factors, weights), CIRCUIT)
+
+
+def edited(children):
+    node = Sum([A, A], name="s")
+    node.children = children(node)
+    return circuits.from_graph(node)
+
+
+def cycle():
+    inner = Product([A])
+    inner.children = [outer := Product([inner])]
+    return circuits.from_graph(Product([outer]))
 
 
 @pytest.mark.parametrize(
@@ -57,6 +80,17 @@ def test_kinds_can_be_given_for_some_columns():
         (lambda: CIRCUIT.posterior([0, 0, 1e300]), "column 'c' takes finite"),
         (lambda: CIRCUIT.log_prob(FRAME[["b", "a", "c"]]), "Column 0 of x is 'b'"),
         (lambda: CIRCUIT.log_prob(FRAME.assign(b="text")), "Column 'b' of x must hold numbers"),
+        (lambda: CIRCUIT.log_prob(FRAME.iloc[0][::-1]), "Column 0 of x is 'c'"),
+        (lambda: CIRCUIT.log_prob({"a": jnp.ones(2)}), "got a dict"),
+        (lambda: learn(FRAME.assign(c=pd.Timedelta(1))), "'c' of data must hold numbers"),
+        (lambda: circuits.fit(scaled(np.nan), X, key=KEY), "circuit has a weight that is NaN"),
+        (lambda: circuits.mixture([scaled([1, 1])]), r"components\[0\] is several circuits"),
+        (lambda: jax.jit(circuits.to_graph)(CIRCUIT), "circuit is read on the host"),
+        (lambda: jax.jit(lambda: learn(X))(), "key is read on the host"),
+        (lambda: edited(lambda _: [A, A, A]), r"weights of Sum 's' must have shape \[3\]"),
+        (lambda: edited(lambda node: [A, node]), "Sum 's' is its own descendant"),
+        (cycle, r"Product at root.children\[0\].children\[0\] is its own descendant"),
+        (lambda: Categorical(0, ["a"], name="n"), "probs of Categorical 'n' must be a list"),
         (lambda: CIRCUIT.sample(2, key=0), "key must be one PRNG key"),
         (lambda: fit(X[:0]), "data is empty"),
         (lambda: fit(validation=X[:, 1:]), "validation must have 3 columns"),

@@ -137,6 +137,33 @@ def test_the_hessian_of_a_gaussian():
     assert_close(jax.hessian(circuit.log_prob)(jnp.ones(2)), jnp.diag(jnp.array([-0.25, -4.0])))
 
 
+def test_second_derivatives_pass_zero_probabilities():
+    never, even = Categorical(0, [0, 1]), Categorical(0, [0.5, 0.5])
+    terms = [Product([leaf, Gaussian(1, 1, 2)]) for leaf in (never, even, never)]
+    hessian = jax.hessian(circuits.from_graph(Sum(terms)).log_prob)(jnp.array([0, 0.3]))
+    assert_close(hessian, jnp.diag(jnp.array([0, -0.25])))
+
+
+def test_an_outlier_does_not_round_away_the_rest_of_its_row():
+    unrelated, probs = Gaussian(2), [[[0.9, 0.1], [0.8, 0.2]], [[0.2, 0.8], [0.1, 0.9]]]
+    terms = [Product([Categorical(0, a), Categorical(1, b), unrelated]) for a, b in probs]
+    circuit, exact = circuits.from_graph(Sum(terms, [0.3, 0.7])), 0.08 / 0.31
+    rows = np.array([[np.nan, 0, 0], [np.nan, 0, 99999]])
+    np.testing.assert_allclose(circuit.posterior(rows).probs[:, 0, 1], exact, 1e-5)
+    x, given = [[1, np.nan, np.nan], [np.nan, np.nan, 3]], [rows[1], [1, 0, np.nan]]
+    expected = [np.log(exact), stats.norm.logpdf(3)]
+    np.testing.assert_allclose(circuit.log_prob(x, given=given), expected, 1e-5)
+    draws = circuit.impute(np.tile(rows[1], (4000, 1)), key=KEY)
+    assert draws[:, 0].mean() == pytest.approx(exact, abs=0.02)
+
+
+def test_gradients_of_observed_cells_and_of_impossible_conditionals():
+    circuit = circuits.from_graph(Product([Categorical(0, [0, 1]), Gaussian(1)]))
+    assert jax.grad(lambda x: circuit.mpe(x).sum())(jnp.array([np.nan, 2])).tolist() == [0, 1]
+    gradient = jax.grad(lambda y: circuit.log_prob([0, np.nan], given=y))(jnp.array([np.nan, 2]))
+    assert not gradient.any()
+
+
 def test_vmap_and_shard_map():
     x = table(0, (2, 3, 2), 8, missing=0.3)
     circuit = circuits.hidden_chow_liu(x, key=KEY, num_latents=2)

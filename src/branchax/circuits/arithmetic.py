@@ -26,6 +26,11 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def flat_at_zero(log_probs: Array) -> Array:
+    """The same values, whose forward derivative at a probability of zero is 0 and not NaN."""
+    return jnp.where(log_probs == -jnp.inf, -jnp.inf, log_probs)
+
+
 class Logs:
     """Log-probabilities: right at any size, for an `exp` and a `log` on every unit."""
 
@@ -47,7 +52,7 @@ class Logs:
         return a + b
 
     def plus(self, value: Any, other: Any, is_wanted: Array) -> Any:
-        return jnp.logaddexp(value, jnp.where(is_wanted, other, -jnp.inf))
+        return flat_at_zero(jnp.logaddexp(value, jnp.where(is_wanted, other, -jnp.inf)))
 
     def terms(self, inputs: Sequence[Any]) -> tuple[Float[Array, "J B"], Float[Array, "1 B"]]:
         """A layer's terms as plain numbers of at most 1, and the log of their common factor."""
@@ -60,7 +65,7 @@ class Logs:
         if weights.ratios.shape[-1] == 1:
             return weights.log + outer(jnp.add, inputs)
         terms, log_scale = self.terms(inputs)
-        return jnp.log(matmul(weights.ratios, terms)) + weights.log_peak + log_scale
+        return flat_at_zero(jnp.log(matmul(weights.ratios, terms))) + weights.log_peak + log_scale
 
 
 class Maxima(Logs):

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Shaped
 
 from branchax import _checks
@@ -98,13 +98,22 @@ class Circuit:
 
 
 def check_circuit(name: str, value: Any) -> None:
+    """Checks that it is one circuit, whose weights can be read now."""
     if not isinstance(value, Circuit):
         raise TypeError(f"{name} must be a Circuit, got {type(value).__name__}.")
+    if any(isinstance(weights, jax.core.Tracer) for weights in jax.tree.leaves(value)):
+        raise TypeError(f"{name} is read on the host, so call this outside jax.jit, vmap and grad.")
+    if _is_stacked(value):
+        raise ValueError(f"{name} is several circuits stacked together. Pass one at a time.")
+
+
+def _is_stacked(circuit: Circuit) -> bool:
+    return circuit.stacks[0].logits.ndim != 3
 
 
 def _ask(query: Callable, circuit: Circuit, cells: Array, key: Array | None = None) -> Any:
     """Runs `query(network, x, key)` on rows of any leading shape, and blanks the invalid ones."""
-    if circuit.stacks[0].logits.ndim != 3:
+    if _is_stacked(circuit):
         raise ValueError("These are several circuits stacked together. Query them under jax.vmap.")
     network, columns = Network.of(circuit), circuit.columns
 
@@ -126,15 +135,19 @@ def _log_prob(circuit: Circuit, cells: Array) -> Array:
 
 @jax.jit
 def _conditional(circuit: Circuit, cells: Array, given: Array) -> Array:
+    def query(network: Network, x: Array, _: None) -> tuple[Array, Array]:
+        centred: Any = network.centred_on(x)
+        return jnp.where(queries.has_data(x), queries.log_prob(centred, x), 0), centred.offsets.T
+
     columns = circuit.columns
     x, known = jnp.broadcast_arrays(*(columns.encode(a, circuit.dtype) for a in (cells, given)))
-    joint = _log_prob(circuit, jnp.where(jnp.isnan(x), known, x))
-    disagrees = ((x < known) | (x > known)).any(-1)
-    return (
-        joint
-        + jnp.where(disagrees, -jnp.inf, 0)
-        - jnp.broadcast_to(_log_prob(circuit, given), joint.shape)
-    )
+    joint, offsets = _ask(query, circuit, jnp.where(jnp.isnan(x), known, x))
+    evidence = jnp.broadcast_to(_ask(query, circuit, given)[0], joint.shape)
+    # The offsets of the given cells are in both terms, so they cancel without being added.
+    result = joint - evidence + jnp.where(jnp.isnan(known), offsets, 0).sum(-1)
+    result += jnp.where(((x < known) | (x > known)).any(-1), -jnp.inf, 0)
+    result = jnp.where(columns.invalid(cells).any(-1), jnp.nan, result)
+    return jnp.where(jnp.isfinite(result), result, lax.stop_gradient(result))
 
 
 @jax.jit

@@ -49,8 +49,15 @@ def load(path: _store.StrPath) -> Circuit:
         columns = tables.declared_columns(details["num_values"], names)
         leaves = tuple(_leaves(**fields) for fields in groups("leaves"))
         circuit = Circuit(leaves, tuple(_stack(**fields) for fields in groups("stacks")), columns)
+        circuit = jax.tree.map(_as_computed, circuit)
         _check(circuit)
-    return jax.tree.map(lambda w: jnp.asarray(w, None if w.dtype == "float32" else float), circuit)
+    return jax.tree.map(jnp.asarray, circuit)
+
+
+def _as_computed(weights: np.ndarray) -> np.ndarray:
+    """Casts before the checks, so that they see a float64 weight that float32 cannot hold."""
+    with np.errstate(over="ignore"):
+        return weights if weights.dtype == "float32" else weights.astype(jnp.result_type(float))
 
 
 def _leaves(variables: np.ndarray, **fields: Any) -> Leaves:
@@ -93,11 +100,15 @@ def _check_leaves(group: Leaves, columns: Columns) -> None:
     if isinstance(group, GaussianLeaves):
         for field in group.mean, group.log_std:
             _checks.check_shape("A Gaussian leaf's weights", field, [len(counts), group.width])
+            _require(np.isfinite(field).all(), "a Gaussian leaf's weights are not finite")
         _require(not counts.any(), "a categorical variable has a Gaussian leaf")
     else:
         _checks.check_shape("A leaf's logits", group.logits, [len(counts), counts.max(), "K"])
         sizes = group.num_values.array
         _require(counts.all() and np.array_equal(counts, sizes), "a leaf has the wrong values")
+        in_use = np.arange(counts.max())[:, None] < counts[:, None, None]
+        is_possible = in_use & np.isfinite(group.logits)
+        _require(is_possible.any(1).all(), "a leaf's probabilities are all zero")
 
 
 def _check_stack(stack: Layers, widths: np.ndarray) -> None:
@@ -107,6 +118,9 @@ def _check_stack(stack: Layers, widths: np.ndarray) -> None:
         "A stack's logits", stack.logits, [count, "K", math.prod(stack.input_widths)]
     )
     _require(regions[0] == 0 and set(np.diff(regions)) <= {0, 1}, "the regions are out of order")
+    has_weight = np.isfinite(stack.logits).any(-1)
+    has_weight = np.logical_or.reduceat(has_weight, np.flatnonzero(~stack.continues))
+    _require(has_weight.all(), "a sum's weights are all zero")
     _require(len(sizes) == count * num_inputs > 0 and sizes.min() > 0, "a layer lacks an input")
     _require(bounds[0] == 0 and bounds[-1] == len(children), "the children are miscounted")
     readers = np.repeat(len(widths) - count + np.arange(len(sizes)) // num_inputs, sizes)

@@ -17,9 +17,9 @@ from branchax import _checks
 from branchax._progress import progress_bar
 from branchax.circuits import starts, tables
 from branchax.circuits.circuit import Circuit, check_circuit
-from branchax.circuits.updates import ExpectationMaximisation, GradientDescent
+from branchax.circuits.updates import BLOCK_ROWS, Batch, ExpectationMaximisation, GradientDescent
 
-_BLOCK_ROWS, _BLOCKS_AHEAD = 4096, 4
+_BLOCKS_AHEAD = 4
 # Full EM gets too little to lower the likelihood beyond rounding, but keeps unseen values possible.
 _SMOOTHING = {"stepwise": 0.02, "em": 1e-6, "hard": 0.02}
 
@@ -64,6 +64,8 @@ def fit(
         progress: Whether to draw a bar on standard error; by default, if that is a terminal.
     """
     check_circuit("circuit", circuit)
+    if _has_diverged(circuit):
+        raise ValueError("circuit has a weight that is NaN or infinite. Start from another.")
     epochs = _checks.check_count("epochs", epochs)
     patience = _checks.check_count("patience", patience, 1)
     rows = _Rows(circuit, "data", data)
@@ -111,7 +113,7 @@ class _Rows:
 
     def blocks(self, indices: Any, most: int) -> Iterator[tuple[Any, np.ndarray]]:
         """Every block is filled up with missing rows to one size, so that it is compiled once."""
-        size = -(-most // -(-most // _BLOCK_ROWS))
+        size = -(-most // -(-most // BLOCK_ROWS))
         for first in range(0, len(indices), size):
             chosen = indices[first : first + size]
             x = self.start.columns.encode(self.table.cells[chosen], self.start.dtype)
@@ -181,9 +183,8 @@ def _epochs(
                 total = part if total is None else jax.tree.map(jnp.add, total, part)
                 unread.append((indices, x, log_probs))
                 score += rows.total(*unread.popleft()) if len(unread) > _BLOCKS_AHEAD else 0
-            circuit, state = update.apply(
-                circuit, state, total, len(rows) / len(batch), next(rates)
-            )
+            summary = Batch(total, len(rows) / len(batch), x if len(x) >= len(batch) else None)
+            circuit, state = update.apply(circuit, state, summary, next(rates))
             on_step()
         return circuit, (score + sum(rows.total(*block) for block in unread)) / len(rows)
 

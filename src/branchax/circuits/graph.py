@@ -111,7 +111,10 @@ def _check_node(name: str, node: Any) -> None:
 
 def probabilities(name: str, values: Any, count: int | None = None) -> np.ndarray:
     """Checks a distribution. If its length is known, None stands for the uniform one."""
-    values = np.full(count, 1 / count) if values is None and count else np.array(values, float)
+    try:
+        values = np.full(count, 1 / count) if values is None and count else np.array(values, float)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a list of numbers, not traced; got {values!r}.") from None
     _checks.check_shape(name, values, [count or "values"])
     if not ((values >= 0).all() and abs(values.sum() - 1) < 1e-4):
         raise ValueError(f"{name} must be at least 0 and sum to 1, got {values}.")
@@ -131,7 +134,7 @@ def from_graph(root: Node) -> Circuit:
     [0.125 0.75 ]
     """
     _check_node("root", root)
-    nodes = bottom_up(root)
+    nodes = bottom_up(root, _checked_children)
     describe = functools.partial(_describe, nodes)
     columns = _columns([node for node in nodes if not node.children], describe)
     check_scopes(nodes, describe)
@@ -157,6 +160,11 @@ def from_graph(root: Node) -> Circuit:
     return assemble(top if isinstance(top, Region) else _product([top]), columns)
 
 
+def _checked_children(node: Node) -> Sequence[Node]:
+    node.__post_init__()  # Again, since it may have been edited.
+    return node.children
+
+
 def _product(factors: list[Part]) -> Region:
     return Region([[factors]], np.zeros((1, 1, 1)))
 
@@ -166,6 +174,7 @@ def _describe(nodes: list[Node], node: Node) -> str:
     if node.name is not None:
         return _label(node)
     parents = {child: (up, i) for up in nodes for i, child in enumerate(up.children)}
+    parents.pop(nodes[-1], None)  # It has one if it is in a cycle.
     kind, steps = type(node).__name__, []
     while node in parents:
         node, index = parents[node]

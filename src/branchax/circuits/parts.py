@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -55,16 +56,16 @@ class Region:
 Part = Leaf | Region
 
 
-def bottom_up(root: Any) -> list[Any]:
-    """Lists each node once, after its `children`. It does not recurse, since chains are deep."""
-    order, seen, pending = [], {root}, [(root, iter(root.children))]
+def bottom_up(root: Any, children: Callable[[Any], Any] = attrgetter("children")) -> list[Any]:
+    """Lists each node once, after its children. It does not recurse, since chains are deep."""
+    order, seen, pending = [], {root}, [(root, iter(children(root)))]
     while pending:
         child = next((node for node in pending[-1][1] if node not in seen), None)
         if child is None:
             order.append(pending.pop()[0])
         else:
             seen.add(child)
-            pending.append((child, iter(child.children)))
+            pending.append((child, iter(children(child))))
     return order
 
 

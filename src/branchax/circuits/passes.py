@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from branchax.circuits.arithmetic import Logs, matmul, outer
+from branchax.circuits.arithmetic import Logs, flat_at_zero, matmul, outer
 from branchax.circuits.layers import Layers, Weights
-from branchax.circuits.leaves import Leaves, Units
+from branchax.circuits.leaves import GaussianLeaves, Leaves, Units
 
 
 class Network(NamedTuple):
@@ -21,12 +21,25 @@ class Network(NamedTuple):
     leaves: tuple[Leaves, ...]
     stacks: tuple[Layers, ...]
     weights: tuple[Weights, ...]
+    offsets: Float[Array, "V B"] | None = None  # Taken off each variable's log-densities.
 
     @classmethod
     def of(cls, circuit: Any) -> "Network":
         stacks = tuple(stack.normalised() for stack in circuit.stacks)
         leaves = tuple(group.normalised() for group in circuit.leaves)
         return cls(leaves, stacks, tuple(stack.weights() for stack in stacks))
+
+    def centred_on(self, x: Array) -> "Network":
+        """Divides each Gaussian cell's densities by their largest, which changes no conditional.
+
+        An outlier's log-density is so large that it would round the rest of its row away.
+        """
+        offsets = jnp.full_like(x.T, -jnp.inf)
+        for group in self.leaves:
+            if isinstance(group, GaussianLeaves):
+                peaks = lax.stop_gradient(group.log_likelihoods(x)).max(1)
+                offsets = offsets.at[group.variables.array].max(peaks)
+        return self._replace(offsets=jnp.where(offsets == -jnp.inf, 0, offsets))
 
     @property
     def width(self) -> int:
@@ -136,7 +149,13 @@ def upward(arithmetic: Logs, network: Network, x: Array) -> tuple[Float[Array, "
             value = arithmetic.plus(value, before, layer.continues)
         return _write(values, layer.slot, value), None
 
-    leaves = [arithmetic.leaves(group, x) for group in network.leaves]
+    def at_leaves(group: Leaves) -> Any:
+        units = arithmetic.leaves(group, x)
+        if network.offsets is None or not isinstance(group, GaussianLeaves):
+            return units
+        return units - network.offsets[group.variables.array, None]
+
+    leaves = map(at_leaves, network.leaves)
     values = jax.tree.map(with_room, arithmetic.widths(network.width), *leaves)
     weights = tuple(map(arithmetic.weights, network.weights))
     values, _ = _sweep(network._replace(weights=weights), step, values)
@@ -166,7 +185,7 @@ def flows(arithmetic: Logs, network: Network, values: Any, at_root: Float[Array,
         sums, flow = matmul(ratios, terms), _read(slots, layer.slot, stack.width)
         if layer.continues is not None:
             before = arithmetic.log(_read(values, layer.slot - 1, stack.width))
-            odds = jnp.log(sums) + log_peak + log_scale - before
+            odds = flat_at_zero(jnp.log(sums)) + log_peak + log_scale - before
             odds = jnp.where(layer.continues & (flow != 0), odds, jnp.inf)
             earlier = _read(slots, layer.slot - 1, stack.width) + flow * jax.nn.sigmoid(-odds)
             slots, flow = _write(slots, layer.slot - 1, earlier), flow * jax.nn.sigmoid(odds)

@@ -122,8 +122,8 @@ def has_data(x: Array) -> Array:
 
 def complete(network: Network, x: Array, key: Array | None) -> Float[Array, "B V"]:
     """Draws the missing cells, or takes the best without a key. An impossible row keeps its NaN."""
-    network, x = lax.stop_gradient((network, x))
-    root, values = passes.upward(Maxima(completes=True) if key is None else Logs(), network, x)
+    network, fixed = lax.stop_gradient((network.centred_on(x), x))
+    root, values = passes.upward(Maxima(completes=True) if key is None else Logs(), network, fixed)
     count = len(network.leaves) + 1
     path_key, *keys = [None] * count if key is None else jax.random.split(key, count)
     filled = jnp.zeros_like(x.T)
@@ -143,6 +143,7 @@ class Posterior(NamedTuple):
 
 
 def posterior(network: Network, x: Array, num_values: np.ndarray) -> Posterior:
+    network = network.centred_on(x)
     result, flows = _exactly(network, functools.partial(_flows, network, x, 1))
     groups = list(zip(network.leaves, flows.leaves))
     gaussians = [(group, flow) for group, flow in groups if isinstance(group, GaussianLeaves)]

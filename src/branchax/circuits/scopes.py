@@ -15,6 +15,8 @@ def check_scopes(nodes: Sequence[Any], describe: Callable[[Any], str]) -> int:
     def scope_of_product(node: Any, factors: Sequence[Any]) -> int:
         scope = 0
         for factor in factors:
+            if factor not in scopes:
+                raise ValueError(f"{describe(node)} is its own descendant. A circuit has no cycle.")
             if shared := scope & scopes[factor]:
                 raise ValueError(
                     f"{describe(node)} is not decomposable: variable {_lowest(shared)} is under "

@@ -14,7 +14,10 @@ from branchax.circuits.tables import Columns, Table
 
 
 def generator(key: Any) -> np.random.Generator:
-    return np.random.default_rng(np.asarray(jax.random.key_data(_checks.check_key("key", key))))
+    seed = jax.random.key_data(_checks.check_key("key", key))
+    if isinstance(seed, jax.core.Tracer):
+        raise TypeError("key is read on the host, so call this outside jax.jit and vmap.")
+    return np.random.default_rng(np.asarray(seed))
 
 
 class Start:

@@ -32,10 +32,15 @@ class Table(NamedTuple):
 
 
 def read(argument: str, data: Any) -> Table:
-    """Takes an array, nested lists or a data frame."""
+    """Takes an array, nested lists, a data frame, or one row of a data frame."""
     if hasattr(data, "columns") and hasattr(data, "to_numpy"):
         return _read_frame(argument, data)
+    if hasattr(data, "index") and hasattr(data, "to_numpy"):
+        return Table(argument, _numbers(argument, data.to_numpy()), _names(data.index))
+    if isinstance(data, Mapping):
+        raise TypeError(f"{argument} must be an array, lists or a data frame, got a dict.")
     if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(data)):
+        data = jax.tree.map(lambda x: np.nan if x is None else x, data, is_leaf=lambda x: x is None)
         return Table(argument, _numbers(argument, jnp.asarray(data)), None)
     if isinstance(data, np.ma.MaskedArray):
         data = np.ma.filled(data.astype(float), np.nan)
@@ -62,25 +67,35 @@ def _read_frame(argument: str, frame: Any) -> Table:
     if len(set(labels)) < len(labels):
         twice = next(label for label in labels if labels.count(label) > 1)
         raise ValueError(f"{argument} has two columns named {twice!r}. Rename one.")
-    columns = []
-    for label in labels:
-        column = np.asarray(frame[label])
-        if column.dtype == object and hasattr(frame, "isna"):  # pandas has its own NA.
-            column = np.where(frame[label].isna(), np.nan, column)
-        columns.append(_numbers(f"Column {label!r} of {argument}", column))
+    columns = [
+        _numbers(f"Column {label!r} of {argument}", np.asarray(frame[label])) for label in labels
+    ]
     cells = np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
-    return Table(argument, cells, tuple(labels) if set(map(type, labels)) == {str} else None)
+    return Table(argument, cells, _names(labels))
+
+
+def _names(labels: Any) -> Names:
+    """None for labels that only count the columns, as a data frame's do by default."""
+    return None if list(labels) == list(range(len(labels))) else tuple(map(str, labels))
 
 
 def _numbers(subject: str, cells: Any) -> Any:
-    if any(jnp.issubdtype(cells.dtype, kind) for kind in (jnp.integer, jnp.floating, jnp.bool)):
-        return cells
+    def refusal(got: object) -> TypeError:
+        return TypeError(f"{subject} must hold numbers, got {got}. Number any categories from 0.")
+
+    def number(cell: Any) -> float:
+        if cell is None or type(cell).__name__ == "NAType":  # pandas has its own NA.
+            return np.nan
+        if isinstance(cell, str) or not hasattr(cell, "__float__"):
+            raise refusal(repr(cell))
+        return float(cell)
+
     if cells.dtype == object:
-        others = [x for x in cells.flat if x is not None and not hasattr(x, "__float__")]
-        if not others:
-            return cells.astype(float)
-    got = repr(others[0]) if cells.dtype == object else cells.dtype
-    raise TypeError(f"{subject} must hold numbers, got {got}. Number the categories from 0.")
+        return np.fromiter(map(number, cells.flat), float, cells.size).reshape(cells.shape)
+    # Not by `issubdtype` alone: NumPy counts durations as integers, and a missing one as -2**63.
+    if jnp.issubdtype(cells.dtype, jnp.floating) or getattr(cells.dtype, "kind", "?") in "biu":
+        return cells
+    raise refusal(cells.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +123,7 @@ class Columns:
             v = next(v for v in range(len(self)) if names[v] != self.names[v])
             raise ValueError(
                 f"Column {v} of {argument} is {names[v]!r}, but the circuit's is "
-                f"{self.names[v]!r}. Pass {argument}[list(circuit.names)]."
+                f"{self.names[v]!r}. Order the columns as in circuit.names."
             )
         for start, block in table.blocks() if _checks.is_concrete(cells) else ():
             if (invalid := self.invalid(block)).any():
@@ -165,11 +180,12 @@ def declared_columns(num_values: Sequence[int | None], names: Names = None) -> C
 def columns_of(table: Table, num_values: NumValues) -> Columns:
     """Takes the columns' kinds from `num_values` where it gives them, and else from the data."""
     width = table.cells.shape[1]
-    if num_values is None or isinstance(num_values, Mapping):
-        given = {_position(table, label): count for label, count in (num_values or {}).items()}
+    if num_values is None or hasattr(num_values, "items"):  # A pandas Series has labels too.
+        pairs = () if num_values is None else num_values.items()
+        given = {_position(table, label): count for label, count in pairs}
         counts: Any = [given[v] if v in given else _infer(table, v) for v in range(width)]
     else:
-        counts = num_values if hasattr(num_values, "__len__") else [num_values] * width
+        counts = num_values if np.array(num_values, object).ndim else [num_values] * width
     if len(counts) != width:
         raise ValueError(
             f"num_values must have an entry for each of the {width} columns of "
@@ -181,8 +197,8 @@ def columns_of(table: Table, num_values: NumValues) -> Columns:
 
 
 def _position(table: Table, label: int | str) -> int:
-    if table.names and label in table.names:
-        return table.names.index(label)
+    if table.names and str(label) in table.names:
+        return table.names.index(str(label))
     if label in range(table.cells.shape[1]):
         return int(label)
     raise ValueError(f"num_values names {label!r}, which is not a column of {table.argument}.")

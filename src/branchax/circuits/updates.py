@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,16 @@ from branchax.circuits import queries
 from branchax.circuits.circuit import Circuit
 from branchax.circuits.passes import Network
 from branchax.circuits.static import pytree, static
+
+BLOCK_ROWS = 4096  # The most that go to the device at once.
+
+
+class Batch(NamedTuple):
+    """What a step learns from."""
+
+    total: Any  # The sum of what `gather` gave for each block.
+    scale: Any  # Turns that into an estimate for the whole table.
+    rows: Any  # None if they took more than one block.
 
 
 def _sum_over_chunks(function: Callable, network: Network, x: Array) -> tuple[Array, Any]:
@@ -51,15 +61,12 @@ class ExpectationMaximisation:
         return _sum_over_chunks(functools.partial(statistics, network), network, x)
 
     @jax.jit
-    def apply(
-        self, circuit: Circuit, masses: Any, total: Any, scale: Any, rate: Any
-    ) -> tuple[Circuit, Any]:
-        """`scale` turns the batch's total into an estimate of the whole table's."""
+    def apply(self, circuit: Circuit, masses: Any, batch: Batch, rate: Any) -> tuple[Circuit, Any]:
         refitted = [
             group.normalised().refit(
-                (1 - rate) * mass, rate * scale * part, rate * self.smoothing, self.min_std
+                (1 - rate) * mass, rate * batch.scale * part, rate * self.smoothing, self.min_std
             )
-            for group, mass, part in zip(circuit.leaves + circuit.stacks, masses, total)
+            for group, mass, part in zip(circuit.leaves + circuit.stacks, masses, batch.total)
         ]
         (groups, masses), count = zip(*refitted), len(circuit.leaves)
         return Circuit(groups[:count], groups[count:], circuit.columns), list(masses)
@@ -84,14 +91,25 @@ class GradientDescent:
             return result, to_network(queries.has_data(rows).astype(result.dtype))[0]
 
         by_row, total = _sum_over_chunks(gradient, network, x)
-        return by_row, to_circuit(total)[0]
+        return by_row, (by_row.sum(), to_circuit(total)[0])
 
     @jax.jit
-    def apply(
-        self, circuit: Circuit, state: Any, total: Any, scale: Any, _: Any
-    ) -> tuple[Circuit, Any]:
-        gradient = jax.tree.map(lambda part: -part * (scale / self.num_rows), total)
-        updates, state = self.optimizer.update(gradient, state, _finite(circuit))
+    def apply(self, circuit: Circuit, state: Any, batch: Batch, _: Any) -> tuple[Circuit, Any]:
+        factor = -batch.scale / self.num_rows
+
+        def loss(trial: Circuit) -> Array:
+            if batch.rows is None:
+                raise ValueError(
+                    f"A line search needs its whole batch on the device. "
+                    f"Pass a batch_size of at most {BLOCK_ROWS}."
+                )
+            trial = jax.tree.map(lambda w, new: jnp.where(w == -jnp.inf, w, new), circuit, trial)
+            return factor * trial.log_prob(batch.rows).sum()
+
+        value, gradient = jax.tree.map(lambda part: factor * part, batch.total)
+        updates, state = optax.with_extra_args_support(self.optimizer).update(
+            gradient, state, _finite(circuit), value=value, grad=gradient, value_fn=loss
+        )
         return optax.apply_updates(circuit, updates), state
 
 
