@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.harness import Table, figure, main, milliseconds, race, ratio
+from benchmarks.harness import Table, figure, main, race
 from benchmarks.search import HEADLINE, Workload
 from branchax import mcts
 from branchax.agents import GAME_2048, player_2048, scores
@@ -72,39 +72,42 @@ def large_tree():
         table.row(f"`{policy.__name__}`", "varied" if scale else "none", *map(figure, numbers))
 
 
+def race_reuse(workload, moves=8):
+    """Returns the seconds a move, with `max_nodes` at twice the simulations."""
+
+    def fresh(params, key, root, subtree, reset):
+        return subtree, workload.act(mcts, params, key, root)
+
+    def reused(params, key, root, subtree, reset):
+        options = {"subtree": subtree, "max_nodes": 2 * workload.simulations}
+        output = workload.search(mcts, params, key, root, **options)
+        played = [output.action, jnp.zeros_like(output.action)][: len(output.subtree.logits)]
+        return output.subtree.after(*played, reset=reset), output.action_weights
+
+    def game(move, reset, params, key, root, subtree, masks):
+        turn = lambda subtree, key: move(params, key, root, subtree, masks[reset])  # noqa: E731
+        return jax.lax.scan(turn, subtree, jax.random.split(key, moves))[1]
+
+    masks = np.repeat([[False], [True]], workload.lanes, axis=1)
+    subtree, _ = jax.jit(reused)(*workload.inputs(), None, masks[0])
+    contenders = {
+        "fresh": functools.partial(game, fresh, 0),
+        "reset": functools.partial(game, reused, 1),
+        "reused": functools.partial(game, reused, 0),
+    }
+    results = race(contenders, *workload.inputs(), subtree, masks, seconds=6).values()
+    return [result.seconds / moves for result in results]
+
+
 def reuse_cost():
-    """A kept tree makes the paths deeper too, so "reset" shows the cost of the mechanism alone."""
-    columns = "fresh ms", "reset ms", "over fresh", "reused ms", "over fresh", "visits kept"
-    table = Table(
-        "Reuse, with room for twice the simulations",
-        "policy, lanes x actions, simulations",
-        *columns,
-    )
-    for workload in (
-        HEADLINE[0],
-        Workload("MuZero", 128, 4, 50),
-        Workload("Gumbel", 128, 4, 50),
-        HEADLINE[2],
-        HEADLINE[3],
-    ):
-
-        def move(params, key, root, subtree, workload=workload, reset=False):
-            subtree = subtree and subtree.replace(root=jnp.where(reset, -1, subtree.root))
-            options = {"subtree": subtree, "max_nodes": 2 * workload.simulations}
-            output = workload.search(mcts, params, key, root, **options)
-            played = [output.action, jnp.zeros_like(output.action)][: len(output.subtree.logits)]
-            return output.action_weights, output.subtree.after(*played)
-
-        _, subtree = jax.jit(move)(*workload.inputs(), None)
-        contenders = {
-            "fresh": lambda *args, workload=workload: workload.act(mcts, *args[:3]),
-            "reset": lambda *args, move=move: move(*args[:4], reset=args[4]),
-            "reused": lambda *args, move=move: move(*args[:4]),
-        }
-        fresh, *others = race(contenders, *workload.inputs(), subtree, True).values()
-        cells = [cell for each in others for cell in (milliseconds(each), ratio(each, fresh))]
-        kept = np.mean(subtree.is_kept * subtree.at_roots(subtree.visits))
-        table.row(workload, milliseconds(fresh), *cells, f"{kept:.1f}")
+    """A kept tree makes the paths deeper too, so "always reset" shows the mechanism alone."""
+    columns = "fresh ms", "always reset ms", "extra", "reused ms", "extra"
+    table = Table("A move in a scan of 8", "policy, lanes x actions, simulations", *columns)
+    small = [Workload(policy, 128, 4, 50) for policy in ("stochastic", "MuZero", "Gumbel")]
+    for workload in *small, *HEADLINE[2:4]:
+        fresh, *others = race_reuse(workload)
+        cells = [cell for t in others for cell in (figure(1e3 * t), f"{t / fresh - 1:.0%}")]
+        table.row(workload, figure(1e3 * fresh), *cells)
 
 
 def reuse_strength():

@@ -179,7 +179,7 @@ def as_root(node, invalid, room):
         _, visits, q = node.edges()
         node.visits, node.value = 1 + visits.sum(), (node.raw + visits @ q) / (1 + visits.sum())
     ranked = sorted(node.by_path().values(), key=lambda each: (-each.visits, each.slot))
-    for slot, each in enumerate(ranked):
+    for slot, each in enumerate(sorted(ranked[:room], key=lambda each: each.slot) + ranked[room:]):
         each.slot = slot
     for each in ranked:
         each.children = {i: child for i, child in each.children.items() if child.slot < room}

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from branchax import _checks
+from branchax._lanes.loops import largest
 from branchax._lanes.rows import put_rows, take_rows, where_rows
 from branchax.mcts.forest import Fan, Forest
-from branchax.mcts.layout import by_lane
 from branchax.mcts.subtree import Subtree
 
 _STATISTICS = "visits", "value", "raw_value"
@@ -29,7 +29,9 @@ def as_subtree(forest: Forest) -> Subtree:
         if tables[name] is None:
             tables[name] = jnp.zeros_like(like, bool)
     root = jnp.zeros_like(forest.visits[: forest.num_lanes])
-    return Subtree(root=root, **by_lane(forest, tables, forest.num_nodes))
+    # XLA gathers rows in one pass, where it would transpose them in two.
+    rows = jnp.arange(len(forest.visits), dtype=jnp.int32).reshape(-1, forest.num_lanes).T
+    return Subtree(root=root, **jax.tree.map(lambda table: take_rows(table, rows), tables))
 
 
 def grafted(forest: Forest, subtree: Subtree, count: int) -> Forest:
@@ -37,10 +39,15 @@ def grafted(forest: Forest, subtree: Subtree, count: int) -> Forest:
     _check_fits(subtree, jax.eval_shape(as_subtree, forest))
     lanes, size = subtree.visits.shape
     subtree = _pruned(subtree, forest.invalid_actions != 0)
-    # A node has more visits than its child, so this puts the root first and orphans no node.
-    visits, order = lax.top_k(subtree.visits.astype(jnp.float32), min(count, size))
-    is_kept, sources = (visits > 0).T.ravel(), (order + size * forest.roots[:, None]).T.ravel()
-    rows = jnp.arange(len(sources), dtype=jnp.int32)
+    # A node is younger than its parent and has fewer visits: so roots come first, and no orphans.
+    is_chosen = _most_visited(subtree.visits, count)
+    slots = jnp.where(is_chosen, _running_count(is_chosen) - 1, count)
+    new_rows, rows = (
+        (slots * lanes + forest.roots[:, None]).ravel(),
+        jnp.arange(count * lanes, dtype=jnp.int32),
+    )
+    sources = put_rows(jnp.full_like(rows, -1), new_rows, jnp.arange(lanes * size, dtype=jnp.int32))
+    is_kept, sources = sources >= 0, jnp.maximum(sources, 0)
 
     def read(table: Array, part: slice = slice(lanes, None)) -> Array:
         return take_rows(lax.collapse(table, 0, 2), sources[part])
@@ -57,7 +64,6 @@ def grafted(forest: Forest, subtree: Subtree, count: int) -> Forest:
         roots = jnp.where(is_kept[:lanes], read(subtree[name], slice(lanes)), forest[name][:lanes])
         tables[name] = tables[name].at[:lanes].set(roots)
 
-    new_rows = put_rows(jnp.zeros(lanes * size, jnp.int32), sources, rows)
     parent = take_rows(new_rows, read(subtree.parent + size * forest.roots[:, None]))
     action = jnp.where(is_kept[lanes:], read(subtree.action), -1)
 
@@ -73,6 +79,23 @@ def grafted(forest: Forest, subtree: Subtree, count: int) -> Forest:
         action=write(forest.action, action, -1),
         fans=tuple(fans),
     )
+
+
+def _most_visited(visits: Array, count: int) -> Array:
+    """Marks up to `count` visited nodes a lane, the older among equals, faster than a sort."""
+
+    def raise_bar(step: Array, bar: Array) -> Array:
+        higher = bar | (1 << (bits - 1 - step))
+        return jnp.where((visits >= higher).sum(axis=1, keepdims=True) >= count, higher, bar)
+
+    bits = 32 - lax.clz(largest(visits))
+    bar = lax.fori_loop(0, bits, raise_bar, jnp.zeros_like(visits[:, :1]))
+    room = count - (visits > bar).sum(axis=1, keepdims=True)
+    return (visits > bar) | ((visits == bar) & (bar > 0) & (_running_count(visits == bar) <= room))
+
+
+def _running_count(marks: Array) -> Array:
+    return jnp.cumsum(marks, axis=1, dtype=jnp.int32)
 
 
 def _pruned(subtree: Subtree, invalid_actions: Array) -> Subtree:
