@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from branchax._indicators import indicator_dot, indicator_log_lookup, indicators
+from branchax._indicators import indicator_add, indicator_dot, indicator_log_lookup, indicators
 from branchax._lanes.explain import explain
 from branchax._lanes.switch import batched_cond, batched_switch
 from branchax._lanes.vmap import vmap
@@ -23,6 +23,7 @@ __all__ = [
     "batched_switch",
     "circuits",
     "explain",
+    "indicator_add",
     "indicator_dot",
     "indicator_log_lookup",
     "indicators",

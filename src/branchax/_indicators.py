@@ -75,6 +75,35 @@ def indicator_dot(
     return _dot(*_operands(x, "weights", weights, num_values))
 
 
+def indicator_add(
+    x: ArrayLike, weights: ArrayLike, amounts: ArrayLike, *, num_values: _NumValues | None = None
+) -> Inexact[Array, "V K *outputs"]:
+    """Adds each row's amount to the weights that it selects: a gradient step on `indicator_dot`.
+
+    That gradient is as large as the table. Under `jit`, this touches only the selected weights.
+
+    >>> import jax.numpy as jnp
+    >>> indicator_add([[2, 0], [2, -1]], jnp.zeros((2, 3)), jnp.array([1.0, 10.0]))
+    Array([[ 0.,  0., 11.],
+           [11., 10., 10.]], dtype=float32)
+
+    Args:
+        amounts: Broadcast to the shape of `indicator_dot(x, weights)`. A traced row that is invalid
+            adds nothing.
+
+    The other arguments are those of `indicator_dot`.
+    """
+    x, table, counts = _operands(x, "weights", weights, num_values)
+    amounts, shape = jnp.asarray(amounts, table.dtype), x.shape[:-1] + table.shape[2:]
+    try:
+        amounts = jnp.broadcast_to(amounts, shape)
+    except ValueError:
+        raise ValueError(
+            f"amounts must broadcast to {list(shape)}, got {list(amounts.shape)}."
+        ) from None
+    return _add(x, table, amounts, counts)
+
+
 def indicator_log_lookup(
     x: ArrayLike, log_weights: ArrayLike, *, num_values: _NumValues | None = None
 ) -> Float[Array, "..."]:
@@ -210,6 +239,29 @@ def _dot(x: Array, weights: Array, counts: _Counts) -> Array:
     return _spoil_rows(result.astype(weights.dtype), invalid)
 
 
+@functools.partial(jax.jit, static_argnums=3)
+def _add(x: Array, weights: Array, amounts: Array, counts: _Counts) -> Array:
+    codes, invalid = _decode(x.reshape(math.prod(x.shape[:-1]), len(counts)), counts)
+    axes, (_, size, *outputs) = varying_axes([x, weights, amounts]), weights.shape
+    amounts = vary(_widened(amounts), axes).reshape(len(codes), 1, *outputs)
+    is_valid, variables = ~invalid.any(1, keepdims=True), jnp.arange(len(counts))[None]
+    cells = vary(_widened(weights), axes).at[
+        variables, jnp.where(is_valid & (codes >= 0), codes, size)
+    ]
+    table = cells.add(amounts, mode="drop", wrap_negative_indices=False)
+
+    def add_to_all_values(table: Array) -> Array:
+        totals = jnp.where(is_unobserved.reshape(*codes.shape, *[1] * len(outputs)), amounts, 0)
+        in_use = lax.broadcast_in_dim(_in_use(counts, size), table.shape, (0, 1))
+        return jnp.where(in_use, table + totals.sum(0)[:, None], table)
+
+    is_unobserved = is_valid & (codes < 0)
+    any_unobserved = largest(is_unobserved.astype(jnp.int32)) > 0
+    return lax.cond(any_unobserved, add_to_all_values, lambda table: table, table).astype(
+        weights.dtype
+    )
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def _log_lookup(x: Array, log_weights: Array, counts: _Counts) -> Array:
     codes, invalid = _decode(x, counts)
@@ -234,13 +286,18 @@ def _take(table: Array, rows: Array) -> Array:
     )
 
 
+def _in_use(counts: _Counts, size: int) -> Bool[Array, "V K"]:
+    return jnp.arange(size, dtype=jnp.int32)[None] < np.array(counts, np.int32)[:, None]
+
+
 def _append_totals(
     codes: Array, table: Array, counts: _Counts, total: Callable[..., Array], identity: float
 ) -> tuple[Array, Array]:
     """Makes "unobserved" one more value of each variable, whose weight is the others' total."""
     size = table.shape[1]
-    in_use = jnp.arange(size, dtype=jnp.int32)[None] < np.array(counts, np.int32)[:, None]
-    used = jnp.where(lax.broadcast_in_dim(in_use, table.shape, (0, 1)), table, identity)
+    used = jnp.where(
+        lax.broadcast_in_dim(_in_use(counts, size), table.shape, (0, 1)), table, identity
+    )
     table = jnp.concatenate([table, total(used, axis=1)[:, None]], axis=1)
     # The barrier stops XLA from redoing the concatenation inside every look-up.
     return jnp.where(codes < 0, size, codes), lax.optimization_barrier(table)

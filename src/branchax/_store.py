@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -122,6 +123,10 @@ def write_atomically(path: StrPath, contents: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def is_draft(path: Path) -> bool:
+    return re.fullmatch(r"\.[0-9a-f]{16}\.draft", path.name) is not None
 
 
 def _header(path: StrPath, kind: str, metadata: dict[str, str]) -> dict[str, Any]:

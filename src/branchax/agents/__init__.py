@@ -1,8 +1,33 @@
-"""Games, and agents that play them with `branchax.mcts`."""
+"""Games, and agents that learn to play them by planning."""
 
-from branchax.agents import game_2048
+from branchax.agents import game_2048, pig
+from branchax.agents.agent import Agent
+from branchax.agents.checkpoints import AGENTS, load
+from branchax.agents.environment import Environment, Game, Step
 from branchax.agents.game_2048 import GAME_2048
 from branchax.agents.match import Games, play, scores
+from branchax.agents.muzero import MuZero
+from branchax.agents.n_tuple import NTuple
+from branchax.agents.pig import PIG
 from branchax.agents.player_2048 import play_2048
+from branchax.agents.training import train
 
-__all__ = ["GAME_2048", "Games", "game_2048", "play", "play_2048", "scores"]
+__all__ = [
+    "AGENTS",
+    "GAME_2048",
+    "PIG",
+    "Agent",
+    "Environment",
+    "Game",
+    "Games",
+    "MuZero",
+    "NTuple",
+    "Step",
+    "game_2048",
+    "load",
+    "pig",
+    "play",
+    "play_2048",
+    "scores",
+    "train",
+]

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int, Real
 
+from branchax.agents.settings import COUNT
+
 States = Any  # A pytree of [B, ...].
 
 
@@ -45,10 +47,24 @@ class Environment(abc.ABC):
     def is_over(self, states: States) -> Bool[Array, "B"]:
         return ~self.legal_actions(states).any(axis=1)
 
-    def restarted(self, key: Array, states: States) -> tuple[States, Bool[Array, "B"]]:
-        """Replaces the episodes that are over by new ones, and says which those were."""
-        is_over = self.is_over(states)
-        return where_lanes(is_over, self.reset(key, len(is_over)), states), is_over
+    def check(self) -> None:
+        """Tries the methods on abstract arrays, so that a mistake gets an error that names it."""
+        name, key, count = type(self).__name__, jax.random.key(0), 3
+        for size in "num_actions", "num_outcomes":
+            COUNT.check(f"{name}.{size}", getattr(self, size, None))
+        states = jax.eval_shape(lambda: self.reset(key, count))
+        for leaf in jax.tree.leaves(states):
+            _expect(f"{name}.reset", leaf, (count, *leaf.shape[1:]))
+        legal, seen = jax.eval_shape(lambda x: (self.legal_actions(x), self.observe(x)), states)
+        _expect(f"{name}.legal_actions", legal, (count, self.num_actions), bool)
+        _expect(f"{name}.observe", seen, (count, seen.size // count))
+        step = jax.eval_shape(self.step, key, states, jnp.zeros(count, jnp.int32))
+        structure: Any = jax.tree.structure(states)
+        if not isinstance(step, Step) or structure != jax.tree.structure(step.states):
+            raise TypeError(f"{name}.step must return a Step with states like those of reset.")
+        _expect(f"{name}.step, for rewards,", step.rewards, (count,))
+        for new, old in zip(jax.tree.leaves(step.states), jax.tree.leaves(states)):
+            _expect(f"{name}.step, as reset does,", new, old.shape, old.dtype)
 
 
 class Game(Environment):
@@ -78,8 +94,24 @@ class Game(Environment):
 
     def step(self, key: Array, states: States, actions: Int[Array, "B"]) -> Step:
         afterstates, rewards = self.act(states, actions)
-        outcomes = jax.random.categorical(key, self.outcome_logits(afterstates))
-        return Step(self.resolve(afterstates, outcomes), rewards, outcomes)
+        states, outcomes = self.draw(key, afterstates)
+        return Step(states, rewards, outcomes)
+
+    def draw(self, key: Array, afterstates: States) -> tuple[States, Int[Array, "B"]]:
+        """Lets chance move. It draws one number a lane, where `categorical` would draw `C`."""
+        totals = jnp.cumsum(jax.nn.softmax(self.outcome_logits(afterstates)), axis=1)
+        marks = (1 - jax.random.uniform(key, (len(totals), 1))) * totals[:, -1:]
+        outcomes = (totals < marks).sum(axis=1)
+        return self.resolve(afterstates, outcomes), outcomes
+
+
+def _expect(method: str, got: Any, shape: tuple[int, ...], dtype: Any = None) -> None:
+    dtype = got.dtype if dtype is None else dtype
+    if got.shape != shape or got.dtype != dtype:
+        raise TypeError(
+            f"For {shape[0]} lanes, {method} must give {getattr(dtype, '__name__', dtype)}"
+            f"{list(shape)}; got {got.dtype}{list(got.shape)}."
+        )
 
 
 def where_lanes(mask: Bool[Array, "B"], on_true: Any, on_false: Any) -> Any:

@@ -4,6 +4,8 @@ A board is 16 exponents, row by row: 0 is an empty cell and `n` is the tile `2 *
 are left, up, right and down. Outcome `c` spawns a 2 in cell `c`, and outcome `16 + c` a 4.
 """
 
+from typing import Any, ClassVar
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,6 +67,7 @@ def spawn_at_random(key: Array, afterstates: Boards) -> Boards:
 
 class Game2048(Game):
     num_actions, num_outcomes, num_patterns = 4, 32, 16**5
+    settings: ClassVar[dict[str, Any]] = {"muzero": {"min_value": 0, "max_value": 4000}}
 
     def reset(self, key: Array, count: int) -> Boards:
         return new_boards(key, count)

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from branchax import _checks, mcts
+from branchax import mcts
 from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key
 from branchax.agents.environment import Environment, States, where_lanes
+from branchax.agents.settings import Range
 
 # Below this, dropping finished games from the batch saves less than compiling again costs.
 _SMALLEST_BATCH = 64
@@ -34,7 +35,7 @@ def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Ite
 
     The same seed plays the same games on the same number of devices.
     """
-    num_games = _checks.check_count("num_games", num_games, minimum=1)
+    num_games = Range(int, 1).check("num_games", num_games)
     mesh = lane_mesh(jax.local_devices()[:num_games])
     key, start_key = jax.random.split(jax.random.key(seed))
     batch = np.arange(_rounded_up(num_games, mesh.size))

@@ -1,0 +1,72 @@
+"""What the training loop needs from an agent, and the bookkeeping of episodes that agents share."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from branchax.agents.environment import Environment, States, where_lanes
+from branchax.agents.match import Player
+from branchax.agents.settings import Settings
+
+Metrics = dict[str, Array]
+
+
+class Agent(abc.ABC):
+    """Its state is a pytree of arrays that holds everything, so a round depends on nothing else."""
+
+    name: ClassVar[str]
+    settings_type: ClassVar[type[Settings]]
+
+    def __init__(self, env: Environment, **settings: Any) -> None:
+        """Settings override the environment's, which override the defaults."""
+        if not isinstance(env, Environment):
+            raise TypeError(f"env must be an instance of agents.Environment, got {env!r}.")
+        known = [field.name for field in dataclasses.fields(self.settings_type)]
+        settings = {**env.settings.get(self.name, {}), **settings}
+        if unknown := settings.keys() - known:
+            raise ValueError(
+                f"The {self.name} agent has no setting {min(unknown)}; it has {', '.join(known)}."
+            )
+        env.check()
+        self.env, self.settings = env, self.settings_type(**settings)
+
+    settings: Any
+
+    @property
+    @abc.abstractmethod
+    def moves_per_round(self) -> int: ...
+
+    @abc.abstractmethod
+    def init(self, key: Array) -> Any: ...
+
+    def placed(self, state: Any) -> Any:
+        """Puts a whole state where `round` wants it."""
+        return state
+
+    @abc.abstractmethod
+    def round(self, state: Any) -> tuple[Any, Metrics]:
+        """Plays and learns for about a second. The metrics include the totals of `restarted`."""
+
+    @abc.abstractmethod
+    def player(self, state: Any, num_simulations: int) -> Player:
+        """Plays its best, without exploring. With 0 simulations, it does not search."""
+
+
+class Episodes(NamedTuple):
+    """The episodes that are being played."""
+
+    states: States
+    scores: Float[Array, "B"]
+
+    @classmethod
+    def start(cls, env: Environment, key: Array, count: int) -> "Episodes":
+        return cls(env.reset(key, count), jnp.zeros(count))
+
+    def restarted(self, env: Environment, key: Array, is_over: Bool[Array, "B"]) -> Any:
+        """Replaces the episodes that are over. Also returns their number and total score."""
+        ended = {"episodes": is_over.sum(), "total_score": jnp.where(is_over, self.scores, 0).sum()}
+        return where_lanes(is_over, self.start(env, key, len(is_over)), self), ended

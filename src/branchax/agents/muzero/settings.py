@@ -1,0 +1,40 @@
+"""What can be tuned in MuZero."""
+
+import math
+from dataclasses import dataclass
+
+from branchax.agents.settings import COUNT, POSITIVE, SHARE, Choice, Range, Settings, setting
+
+_ANY = Range(float, -math.inf)
+
+
+@dataclass
+class MuZeroSettings(Settings):
+    lanes: int = setting(256, COUNT, "games played side by side")
+    moves: int = setting(32, COUNT, "moves of each lane in a round")
+    search: str = setting("gumbel", Choice(("gumbel", "puct")), "the search's rule")
+    simulations: int = setting(16, COUNT, "simulations for each move")
+    outcomes: str = setting("learned", Choice(("learned", "true")), "where chance codes come from")
+    width: int = setting(128, COUNT, "the size of a latent state")
+    bins: int = setting(64, Range(int, 2, 2**16), "classes for a value or a reward")
+    min_value: float = setting(-1000.0, _ANY, "lower returns are clipped")
+    max_value: float = setting(1000.0, _ANY, "higher returns are clipped")
+    discount: float = setting(0.99, SHARE, "the discount of each move")
+    trace: float = setting(0.7, SHARE, "lambda, of the lambda-returns")
+    unroll: int = setting(5, COUNT, "moves that the model is unrolled for in learning")
+    batch: int = setting(256, COUNT, "trajectories in a step")
+    steps: int = setting(32, COUNT, "steps in a round")
+    learning_rate: float = setting(2e-3, SHARE, "the step size")
+    decay_steps: int = setting(2000, COUNT, "the step size is halved after 3 times this many")
+    replay: int = setting(16, COUNT, "rounds that the replay holds")
+    priority: float = setting(0.5, POSITIVE, "the exponent of the replay's priorities")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.min_value <= 0 <= self.max_value or self.min_value == self.max_value:
+            raise ValueError(
+                f"min_value and max_value must differ, with 0 from one to the other; "
+                f"got {self.min_value} and {self.max_value}."
+            )
+        if self.unroll >= self.moves:
+            raise ValueError(f"unroll must be below moves, {self.moves}; got {self.unroll}.")
