@@ -1,3 +1,4 @@
+import functools
 import re
 import shutil
 import subprocess
@@ -46,6 +47,23 @@ def test_a_drawing_has_the_most_visited_nodes_and_their_edges(tree):
     visits, parents = np.asarray(tree.node_visits[1]), np.asarray(tree.parents[1])
     assert sorted(visits[nodes]) == sorted(visits)[-9:]
     assert re.findall(r"(\d+) -> (\d+)", source) == [(str(parents[n]), str(n)) for n in nodes[1:]]
+
+
+def test_names_go_by_the_sampled_action_and_lanes_may_be_on_many_devices():
+    samples = mcts.SampledActions(actions=np.array([[2, 0], [1, 2]]))
+    root = mcts.RootFnOutput(prior_logits=samples, value=np.zeros(2), embedding=())
+
+    def step(params, key, action, state):
+        fields = {"reward": -1e-20 * action, "discount": root.value, "value": root.value}
+        return mcts.RecurrentFnOutput(prior_logits=samples, **fields), state
+
+    search = functools.partial(mcts.gumbel_muzero_policy, gumbel_scale=0, max_nodes=2)
+    output = jax.jit(lambda: search(None, jax.random.key(0), root, step, 1))()
+    lanes = jax.NamedSharding(jax.make_mesh((2,), ("lanes",)), jax.P("lanes"))
+    output = jax.device_put(output, lanes)
+    text = mcts.principal_variation(output.search_tree, 1, action_names="abc")
+    assert text.splitlines()[2].split()[:3] == ["b", "0.5", "-1e-20"]
+    assert np.asarray(output.subtree.after(output.action).root).tolist() == [1, 1]
 
 
 def test_labels_stay_text(tree):

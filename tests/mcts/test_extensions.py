@@ -149,7 +149,7 @@ def test_optional_fields_join_a_record_when_set():
         (
             "gumbel",
             lambda search, kept: search(subtree=jax.tree.map(lambda x: x[:2], kept)),
-            r"subtree.action is int32\[2\]",
+            "subtree has 2 lanes, 3 actions, but this search has 6 lanes",
         ),
     ],
 )

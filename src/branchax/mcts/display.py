@@ -70,11 +70,15 @@ class _Lane:
         if not hasattr(tree, "node_visits"):
             raise TypeError(f"tree must be an output's search_tree, got a {type(tree).__name__}.")
         if not _checks.is_concrete(tree.node_visits):
-            raise TypeError("A tree can only be shown outside of jax.jit. Return it from there.")
+            raise TypeError(
+                "A tree can only be shown outside of jax.jit, by a host that holds all its lanes. "
+                "Return it from there, and gather it if it spans hosts."
+            )
         _checks.check_shape("tree.node_visits", tree.node_visits, ["lanes", "nodes"])
         if _checks.check_count("lane", lane) >= len(tree.node_visits):
             raise ValueError(f"lane must be below {len(tree.node_visits)}, got {lane}.")
-        self.tree = jax.device_get(jax.tree.map(lambda x: x[lane], tree))
+        # Fetched first, because lanes that are split over devices cannot be indexed.
+        self.tree = jax.tree.map(lambda x: x[lane], jax.device_get(tree))
         self._names = {"action": action_names, "outcome": outcome_names}
 
     def embedding(self, node: int) -> Any:
@@ -86,14 +90,17 @@ class _Lane:
 
     def move(self, node: int) -> str:
         kind, index = self._edge(node)
-        if (names := self._names[kind]) is not None:
-            if index >= len(names):
-                raise ValueError(f"{kind}_names has {len(names)} names, and none for {index}.")
-            return str(names[index])
-        if kind == "outcome" or (samples := samples_in(self.tree)) is None:
+        names = self._names[kind]
+        if kind == "action" and (samples := samples_in(self.tree)) is not None:
+            leaves = [np.ravel(x[self.tree.parents[node], index]) for x in jax.tree.leaves(samples)]
+            if names is None:
+                return " ".join(np.array2string(x, precision=3, threshold=8) for x in leaves)
+            index = _as_id(np.concatenate(leaves))
+        if names is None:
             return f"{kind} {index}"
-        leaves = (x[self.tree.parents[node], index] for x in jax.tree.leaves(samples))
-        return " ".join(np.array2string(np.ravel(x), precision=3, threshold=8) for x in leaves)
+        if not 0 <= index < len(names):
+            raise ValueError(f"{kind}_names has {len(names)} names, and none for {index}.")
+        return str(names[index])
 
     def node_facts(self, node: int) -> dict[str, str]:
         is_end = getattr(self.tree, "is_end", None)
@@ -124,8 +131,17 @@ class _Lane:
         return {"prior": priors[index], "reward": reward, "Q": reward + float(future)}
 
 
+def _as_id(sample: np.ndarray) -> int:
+    """Names go by the action, because a slot holds another one at each node."""
+    if sample.size != 1 or not np.issubdtype(sample.dtype, np.integer):
+        raise TypeError(f"action_names needs sampled actions that are integers, got {sample}.")
+    return int(sample[0])
+
+
 def _short(number: Any) -> str:
-    return np.format_float_positional(float(number), 4, fractional=False, trim="-")
+    """Four digits, without an exponent for scores in the thousands."""
+    number = float(number)
+    return f"{number:.0f}" if 1e4 <= abs(number) < 1e9 else f"{number:.4g}"
 
 
 def _printable(text: str) -> str:

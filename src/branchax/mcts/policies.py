@@ -69,7 +69,7 @@ def muzero_policy(
         subtree: The last search's `output.subtree.after(action)`. This search starts from its
             `max_nodes - num_simulations` most visited nodes.
     """
-    root, invalid, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
+    root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
     model = DeterministicModel(params, root, step)
     request = Request(model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree)
     return by_puct(
@@ -124,7 +124,7 @@ def stochastic_muzero_policy(
     The other arguments are as in `muzero_policy`. Actions and outcomes both count as depth.
     """
     networks = decision_recurrent_fn, chance_recurrent_fn
-    root, invalid, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
+    root, invalid, subtree, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
     model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
     request = Request(
         model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, chance_edges
@@ -167,7 +167,7 @@ def gumbel_muzero_policy(
 
     The other arguments are as in `muzero_policy`.
     """
-    root, invalid, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
+    root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
     model = DeterministicModel(params, root, step)
     request = Request(model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree)
     return by_gumbel(request, rng_key, qtransform, max_num_considered_actions, gumbel_scale)
@@ -198,7 +198,7 @@ def stochastic_gumbel_muzero_policy(
     The arguments are those of `stochastic_muzero_policy` and `gumbel_muzero_policy`.
     """
     networks = decision_recurrent_fn, chance_recurrent_fn
-    root, invalid, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
+    root, invalid, subtree, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
     model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
     request = Request(
         model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, chance_edges

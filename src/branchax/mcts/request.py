@@ -63,4 +63,6 @@ class Request:
         _checks.check_lanes("extra_data", extra_data, len(root.value))
         invalid = jnp.zeros_like(root.prior_logits) if invalid is None else invalid
         forest = Forest.plant(root, self.num_nodes, self.model.widths, invalid, extra_data)
-        return forest if self.subtree is None else grafted(forest, self.subtree, self.num_kept)
+        if self.subtree is None:
+            return forest
+        return grafted(forest, self.subtree, self.num_kept, self.depth_limit)

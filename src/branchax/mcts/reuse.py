@@ -28,31 +28,31 @@ def as_subtree(forest: Forest) -> Subtree:
     for name, like in ("invalid", forest.fans[0].children), ("is_end", forest.visits):
         if tables[name] is None:
             tables[name] = jnp.zeros_like(like, bool)
-    root = jnp.zeros_like(forest.visits[: forest.num_lanes])
+    # A root that was never searched may be a placeholder, whose value and samples must not last.
+    root = -(forest.visits[: forest.num_lanes] <= 1).astype(jnp.int32)
     # XLA gathers rows in one pass, where it would transpose them in two.
     rows = jnp.arange(len(forest.visits), dtype=jnp.int32).reshape(-1, forest.num_lanes).T
     return Subtree(root=root, **jax.tree.map(lambda table: take_rows(table, rows), tables))
 
 
-def grafted(forest: Forest, subtree: Subtree, count: int) -> Forest:
+def grafted(forest: Forest, subtree: Subtree, count: int, max_depth: Any) -> Forest:
     """Copies each lane's `count` most visited nodes into a forest that has only roots."""
     _check_fits(subtree, jax.eval_shape(as_subtree, forest))
     lanes, size = subtree.visits.shape
-    subtree = _pruned(subtree, forest.invalid_actions != 0)
+    subtree = _pruned(subtree, forest.invalid_actions != 0, max_depth)
     # A node is younger than its parent and has fewer visits: so roots come first, and no orphans.
     is_chosen = _most_visited(subtree.visits, count)
     slots = jnp.where(is_chosen, _running_count(is_chosen) - 1, count)
-    new_rows, rows = (
-        (slots * lanes + forest.roots[:, None]).ravel(),
-        jnp.arange(count * lanes, dtype=jnp.int32),
-    )
+    new_rows = (slots * lanes + forest.roots[:, None]).ravel()
+    rows = jnp.arange(count * lanes, dtype=jnp.int32)
     sources = put_rows(jnp.full_like(rows, -1), new_rows, jnp.arange(lanes * size, dtype=jnp.int32))
     is_kept, sources = sources >= 0, jnp.maximum(sources, 0)
 
     def read(table: Array, part: slice = slice(lanes, None)) -> Array:
         return take_rows(lax.collapse(table, 0, 2), sources[part])
 
-    def write(table: Array, values: Array, blank: Any = 0) -> Array:
+    def write(table: Array, values: Array, blank: Any = None) -> Array:
+        blank = jnp.zeros((), values.dtype) if blank is None else blank  # A plain 0 is no PRNG key.
         values = where_rows(is_kept[lanes:], values, blank).astype(table.dtype)
         return lax.dynamic_update_slice_in_dim(table, values, lanes, axis=0)
 
@@ -98,16 +98,18 @@ def _running_count(marks: Array) -> Array:
     return jnp.cumsum(marks, axis=1, dtype=jnp.int32)
 
 
-def _pruned(subtree: Subtree, invalid_actions: Array) -> Subtree:
-    """Takes all visits from the nodes that are not below the root, by way of a valid action.
+def _pruned(subtree: Subtree, invalid_actions: Array, max_depth: Any) -> Subtree:
+    """Takes all visits from the nodes that a walk from the new root cannot reach.
 
-    A learned model knows no rules, so a kept root may have children that are illegal.
+    A learned model knows no rules, so a kept root may have children that are illegal. And a node
+    at the depth limit is evaluated again, so any children would outlive its mask and its samples.
     """
     nodes, root = jnp.arange(subtree.visits.shape[1], dtype=jnp.int32)[None], subtree.root[:, None]
     is_root, is_child = nodes == root, (subtree.parent == root) & (subtree.action >= 0)
     is_cut = is_child & jnp.take_along_axis(invalid_actions, subtree.action, axis=1, mode="clip")
-    top = _tops(jnp.where(is_root | is_cut, nodes, subtree.parent))
-    visits = jnp.where(top == root, subtree.visits, 0)
+    top, depth = _tops(jnp.where(is_root | is_cut, nodes, subtree.parent))
+    is_in_reach = max_depth is None or depth <= jnp.maximum(max_depth, 1)
+    visits = jnp.where((top == root) & is_in_reach, subtree.visits, 0)
 
     # A root that has lost a child forgets the returns that came through it.
     counts = jnp.where(is_child, visits, 0)
@@ -120,13 +122,16 @@ def _pruned(subtree: Subtree, invalid_actions: Array) -> Subtree:
     )
 
 
-def _tops(parents: Array) -> Array:
-    """Returns each node's ancestor that is its own parent, by doubling the jumps."""
+def _tops(parents: Array) -> tuple[Array, Array]:
+    """Returns each node's ancestor that is its own parent, and how far up that is, by doubling."""
+    take, size = jax.vmap(take_rows), parents.shape[1]
 
-    def jump(_: int, above: Array) -> Array:
-        return jax.vmap(take_rows)(above, above)
+    def jump(_: int, climb: tuple[Array, Array]) -> tuple[Array, Array]:
+        above, steps = climb
+        return take(above, above), steps + take(steps, above)
 
-    return lax.fori_loop(0, parents.shape[1].bit_length(), jump, parents)
+    steps = (parents != jnp.arange(size)[None]).astype(jnp.int32)
+    return lax.fori_loop(0, size.bit_length(), jump, (parents, steps))
 
 
 def _check_fits(subtree: Subtree, wanted: Subtree) -> None:
@@ -134,10 +139,14 @@ def _check_fits(subtree: Subtree, wanted: Subtree) -> None:
         shapes = lambda x: jax.ShapeDtypeStruct(x.shape[:1] + x.shape[2:], x.dtype)  # noqa: E731
         return jax.tree.map(shapes, tree.replace(sampled_actions=None))
 
+    def sizes(tree: Subtree) -> str:
+        widths = zip((logits.shape[-1] for logits in tree.logits), ("actions", "outcomes"))
+        return ", ".join(f"{size} {name}" for size, name in [(len(tree.root), "lanes"), *widths])
+
     if len(subtree.logits) != len(wanted.logits):
         raise TypeError(
             "A subtree cannot pass between a stochastic search and a deterministic one."
         )
-    _checks.check_alike(
-        "each node of subtree", one_node(subtree), "this search's", one_node(wanted)
-    )
+    if sizes(subtree) != sizes(wanted):
+        raise ValueError(f"subtree has {sizes(subtree)}, but this search has {sizes(wanted)}.")
+    _checks.check_alike("subtree", one_node(subtree), "this search's subtree", one_node(wanted))

@@ -5,12 +5,12 @@ The engine sees an ordinary model, whose actions are slots and whose embedding h
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from branchax import _checks
 from branchax._lanes.rows import take_rows, where_rows
@@ -47,24 +47,28 @@ class SampledState(Record):
     embedding: Any
 
 
+class _Slots(NamedTuple):
+    actions: Any
+    logits: Float[Array, "B K"]
+    invalid: Bool[Array, "B K"]  # Masked, or a repeat of an earlier slot.
+
+
 def by_slot(
     root: Any, invalid_actions: Any, subtree: Subtree | None, *networks: _Network
-) -> tuple[RootFnOutput, Any, tuple[_Network, ...]]:
-    """Returns a checked root, its mask and the networks, as the engine is to see them."""
+) -> tuple[RootFnOutput, Any, Subtree | None, tuple[_Network, ...]]:
+    """Returns a checked root, its mask, the subtree and the networks, as the engine sees them."""
     is_sampled = isinstance(getattr(root, "prior_logits", None), SampledActions)
     _check_subtree(subtree, is_sampled)
     if not is_sampled:
-        return checked_root(root, invalid_actions), invalid_actions, networks
+        return checked_root(root, invalid_actions), invalid_actions, subtree, networks
     slots = _slots("root.prior_logits", root.prior_logits, invalid_actions)
-    if subtree is not None:  # A kept root's children belong to the samples that it had.
-        kept = subtree.at_roots((subtree.sampled_actions, subtree.logits[0], subtree.invalid))
-        _checks.check_alike("the subtree's samples", kept[0], "the root's", slots[0])
-        slots = jax.tree.map(functools.partial(where_rows, subtree.is_kept), kept, slots)
+    if subtree is not None:
+        slots, subtree = _with_kept(slots, subtree)
     actions, logits, invalid = slots
     state = SampledState(actions=actions, embedding=root.embedding)
     root = checked_root(RootFnOutput(prior_logits=logits, value=root.value, embedding=state), None)
     *others, last = _taking_slots(networks[0]), *networks[1:]
-    return root, invalid, (*others, _giving_slots(last))
+    return root, invalid, subtree, (*others, _giving_slots(last))
 
 
 def by_sample(output: PolicyOutput) -> PolicyOutput:
@@ -84,6 +88,21 @@ def samples_in(tree: Tree) -> Any:
     states = tree.embeddings
     states = states.state_embedding if isinstance(states, StochasticRecurrentState) else states
     return states.actions if isinstance(states, SampledState) else None
+
+
+def _with_kept(new: _Slots, subtree: Subtree) -> tuple[_Slots, Subtree]:
+    """A kept root's children belong to the samples that it had, so it goes on with those.
+
+    It loses any that the new call masks, and starts afresh if that leaves none.
+    """
+    kept = subtree.at_roots(_Slots(subtree.sampled_actions, subtree.logits[0], subtree.invalid))
+    _checks.check_alike("subtree.sampled_actions", kept.actions, "the root's actions", new.actions)
+    is_same = are_equal(kept.actions, new.actions)
+    is_masked = is_same.any(axis=2) & ~(is_same & ~new.invalid[:, None]).any(axis=2)
+    kept = kept._replace(invalid=kept.invalid | is_masked)
+    is_kept = subtree.is_kept & ~kept.invalid.all(axis=1)
+    slots = jax.tree.map(functools.partial(where_rows, is_kept), kept, new)
+    return slots, subtree.replace(root=jnp.where(is_kept, subtree.root, -1))
 
 
 def _taking_slots(network: _Network) -> _Network:
@@ -110,19 +129,17 @@ def _giving_slots(network: _Network) -> _Network:
     return call
 
 
-def _slots(name: str, samples: SampledActions, invalid: Any) -> tuple[Any, Array, Array]:
-    """Returns the actions, their logits, and the slots that are invalid or repeat an action.
-
-    An action's prior is the policy's, times its share of the samples, over the proposal's.
-    """
+def _slots(name: str, samples: SampledActions, invalid: Any) -> _Slots:
+    """An action's prior is the policy's, times its share of the samples, over the proposal's."""
     actions, ratios = _checked(name, samples)
-    is_same = are_equal(actions, actions)
+    invalid = jnp.zeros(ratios.shape, bool) if invalid is None else invalid
+    _checks.check_shape("invalid_actions", invalid, ratios.shape)
+    # A masked slot may be padding: it is no sample of the action that it happens to hold.
+    is_same = are_equal(actions, actions) & (invalid == 0)[:, None]
     is_repeat = jax.vmap(lambda same: jnp.tril(same, -1).any(axis=1))(is_same)
     logits = ratios + jnp.log(jnp.maximum(is_same.sum(axis=2), 1).astype(ratios.dtype))
-    if invalid is None:
-        return actions, logits, is_repeat
-    _checks.check_shape("invalid_actions", invalid, logits.shape)
-    return actions, logits, is_repeat | (invalid != 0)
+    invalid = is_repeat | (invalid != 0)
+    return _Slots(actions, jnp.where(invalid, jnp.finfo(logits.dtype).min, logits), invalid)
 
 
 def _checked(name: str, samples: SampledActions) -> tuple[Any, Array]:
@@ -137,7 +154,7 @@ def _checked(name: str, samples: SampledActions) -> tuple[Any, Array]:
         raise TypeError(f"{name} must have both log_policy and log_proposal, or neither.")
     for field in "log_policy", "log_proposal":
         _checks.check_shape(f"{name}.{field}", samples[field], shape)
-    return actions, jnp.asarray(samples.log_policy - samples.log_proposal, float)
+    return actions, jnp.subtract(samples.log_policy, samples.log_proposal).astype(float)
 
 
 def _check_subtree(subtree: Any, is_sampled: bool) -> None:

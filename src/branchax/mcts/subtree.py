@@ -60,7 +60,7 @@ class Subtree(Record):
 
     def at_roots(self, tables: Any) -> Any:
         """Reads each lane's root from a pytree of `[B, N, ...]`."""
-        return jax.tree.map(lambda x: jax.vmap(lambda lane, i: lane[i])(x, self.root), tables)
+        return _at_nodes(tables, self.root)
 
     @property
     def is_kept(self) -> Bool[Array, "B"]:
@@ -79,10 +79,11 @@ class Subtree(Record):
         return ids.astype(jnp.int32)
 
     def _slot_of(self, action: Any) -> Array:
-        samples, action = self.at_roots(self.sampled_actions), jax.tree.map(jnp.asarray, action)
-        one = jax.tree.map(lambda x: x[:, 0], samples)
+        samples, invalid = self.at_roots((self.sampled_actions, self.invalid))
+        one, action = jax.tree.map(lambda x: x[:, 0], samples), jax.tree.map(jnp.asarray, action)
         _checks.check_alike("action", action, "a sampled action", one, dtypes=False)
-        return _first(are_equal(jax.tree.map(lambda x: x[:, None], action), samples)[:, 0])
+        is_same = are_equal(jax.tree.map(lambda x: x[:, None], action), samples)[:, 0]
+        return _first(is_same & ~invalid)
 
 
 def are_equal(some: Any, others: Any) -> Bool[Array, "B K L"]:
@@ -92,6 +93,11 @@ def are_equal(some: Any, others: Any) -> Bool[Array, "B K L"]:
         return (x[:, :, None] == y[:, None]).all(axis=tuple(range(3, x.ndim + 1)))
 
     return jax.tree.reduce(jnp.logical_and, jax.tree.map(compare, some, others))
+
+
+@jax.jit  # Run op by op, the indexing fails on lanes that are split over devices.
+def _at_nodes(tables: Any, nodes: Array) -> Any:
+    return jax.tree.map(lambda x: jax.vmap(lambda lane, i: lane[i])(x, nodes), tables)
 
 
 def _first(found: Bool[Array, "B N"]) -> Array:

@@ -42,7 +42,6 @@ def ask_at_every_level(
 
         key, choice_key = jax.random.split(key)
         action = _action("root", root_fn(choice_key, tree, jnp.int32(Tree.ROOT_INDEX)))
-        action = _valid(forest, lane, action)
         top = varying_like(Leaf(lane, action, jnp.ones_like(lane)), forest.visits)
         return lax.while_loop(can_go_on, descend, (key, top))[1]
 
