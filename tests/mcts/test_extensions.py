@@ -117,7 +117,8 @@ def test_a_scan_carries_the_subtree_and_no_simulation_copies_a_table():
     assert actions.shape == (3, 7)
     one_move = jax.jit(move).lower(jax.eval_shape(lambda: search(0).subtree), None)
     text = loop_bodies(one_move.compile())
-    assert re.search(r"\[707[],]", text) and not re.findall(r"\w+\[707[],]\S* copy\(", text)
+    table = r"\[707(?:,[23])?\]"  # [707, 1] is an index, with which the subtree is gathered once.
+    assert re.search(table, text) and not re.findall(table + r"\S* copy\(", text)
 
 
 def test_optional_fields_join_a_record_when_set():
