@@ -81,13 +81,13 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def run_hosts(*arguments, count=2):
+def run_hosts(*arguments, count=2, devices=2):
     """Runs Python as several processes that know of each other, and returns what each prints."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     flags = ["--coordinator", address, "--hosts", str(count), "--host"]
-    hosts = [start_python(*arguments, *flags, str(host)) for host in range(count)]
+    hosts = [start_python(*arguments, *flags, str(host), devices=devices) for host in range(count)]
     try:
         results = [host.communicate(timeout=400) for host in hosts]
     finally:
@@ -97,12 +97,12 @@ def run_hosts(*arguments, count=2):
     return [out for out, _ in results]
 
 
-def start_python(*arguments):
+def start_python(*arguments, devices=2):
     """Starts Python in the repository, with compiler settings as quick as the tests' own."""
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     env |= {
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_NUM_CPU_DEVICES": str(devices),
         "JAX_PLATFORMS": "cpu",
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -134,6 +134,26 @@ def test_dot_and_log_lookup_match_dense_products(counts, rows, outputs):
     assert_close(with_gradient(ours, weights), with_gradient(dense, weights))
 
 
+@settings(max_examples=5)
+@given(some_counts, some_rows, st.sampled_from([(), (3,)]))
+def test_add_matches_the_dense_product(counts, rows, outputs):
+    x, weights = sample(counts, rows), normal(0, len(counts), 5, *outputs)
+    amounts, expected = normal(1, *rows, *outputs), np.array(weights)
+    for variable, block in enumerate(blocks(x, counts)):
+        expected[variable, : counts[variable]] += np.tensordot(
+            block, amounts, [range(len(rows))] * 2
+        )
+    assert_close(bx.indicator_add(x, weights, amounts, num_values=counts), expected)
+
+
+def test_add_is_the_transpose_of_dot_and_skips_invalid_rows():
+    x, weights = jnp.array([[0, -1], [2, 1], [1, 3]]), normal(0, 2, 3)
+    back = jax.jit(jax.grad(lambda a, x: jnp.vdot(bx.indicator_add(x, 0 * weights, a), weights)))
+    assert_close(back(jnp.ones(3), x), jnp.append(bx.indicator_dot(x[:2], weights), 0))
+    with pytest.raises(ValueError, match=r"amounts must broadcast to \[2\], got \[3\]"):
+        bx.indicator_add(x[:2], weights, jnp.ones(3))
+
+
 def test_dot_over_more_variables_than_are_fused():
     x, weights = sample([3] * 37, (4,)), normal(0, 37, 3, 2)
     dense = np.concatenate(blocks(x, [3] * 37), -1)

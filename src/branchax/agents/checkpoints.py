@@ -44,6 +44,12 @@ class Run:
         return self.metrics[-1]["seconds"] if self.metrics else 0.0
 
 
+def agent_named(name: str) -> type[Agent]:
+    if name not in AGENTS:
+        raise ValueError(f"The agent {name!r} is unknown. Add its class to agents.AGENTS.")
+    return AGENTS[name]
+
+
 def in_folder(folder: Path) -> list[Path]:
     """The checkpoints, oldest first."""
     found = (re.fullmatch(r"round-(\d+)\.safetensors", name) for name in os.listdir(folder))
@@ -75,9 +81,7 @@ def read_state(folder: Path, agent: Agent) -> Any:
 def load(folder: _store.StrPath, env: Environment) -> tuple[Agent, Any]:
     """Returns the agent and its state, from a run's latest checkpoint."""
     run = read_run(Path(folder), env)
-    if run.agent not in AGENTS:
-        raise ValueError(f"{folder} is of the agent {run.agent!r}, which is not in agents.AGENTS.")
-    agent = AGENTS[run.agent](env, **run.settings)
+    agent = agent_named(run.agent)(env, **run.settings)
     return agent, read_state(Path(folder), agent)
 
 

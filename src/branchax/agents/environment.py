@@ -99,7 +99,8 @@ class Game(Environment):
 
     def draw(self, key: Array, afterstates: States) -> tuple[States, Int[Array, "B"]]:
         """Lets chance move. It draws one number a lane, where `categorical` would draw `C`."""
-        totals = jnp.cumsum(jax.nn.softmax(self.outcome_logits(afterstates)), axis=1)
+        logits = self.outcome_logits(afterstates)
+        totals = jnp.cumsum(jnp.exp(logits - logits.max(axis=1, keepdims=True)), axis=1)
         marks = (1 - jax.random.uniform(key, (len(totals), 1))) * totals[:, -1:]
         outcomes = (totals < marks).sum(axis=1)
         return self.resolve(afterstates, outcomes), outcomes

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import optimization_barrier
 from jaxtyping import Bool, Float, Int
 
 from branchax import indicators
@@ -19,7 +20,8 @@ Boards = Int[Array, "B 16"]
 
 # For each action, the cells in the order that makes it a slide to the left.
 _VIEWS = np.stack([np.rot90(np.arange(16).reshape(4, 4), turns).ravel() for turns in range(4)])
-_VIEWS_UNDONE = np.argsort(_VIEWS, axis=1)
+_LINES = _VIEWS.reshape(4, 4, 4).transpose(2, 0, 1)  # By column, action and row.
+_LINES_UNDONE = np.argsort((_LINES + 16 * np.arange(4)[:, None]).ravel()).reshape(4, 16)
 _SPAWN_LOGITS = np.log([[[0.9], [0.1]]]).astype(np.float32)
 # Finite, so that a softmax is defined on a full board too.
 IMPOSSIBLE = -1e9
@@ -27,6 +29,7 @@ IMPOSSIBLE = -1e9
 _SYMMETRIES = np.concatenate([_VIEWS, _VIEWS.reshape(4, 4, 4).swapaxes(1, 2).reshape(4, 16)])
 # Two rows with a cell beside their end, and two blocks of 2 by 2 with a cell beside them.
 _TUPLES = _SYMMETRIES[:, [[0, 1, 2, 3, 4], [4, 5, 6, 7, 8], [0, 1, 2, 4, 5], [4, 5, 6, 8, 9]]]
+_DIGITS = (16 ** np.arange(5) @ np.eye(16)[_TUPLES.reshape(32, 5)]).T.astype(np.float32)
 
 
 def new_boards(key: Array, count: int) -> Boards:
@@ -38,17 +41,25 @@ def new_boards(key: Array, count: int) -> Boards:
 
 def slide(boards: Boards, actions: Int[Array, "B"]) -> tuple[Boards, Int[Array, "B"]]:
     """Returns the afterstates and the points scored. An illegal action changes nothing."""
-    slid, points = _slide_left(jnp.take_along_axis(boards, jnp.asarray(_VIEWS)[actions], axis=1))
-    return jnp.take_along_axis(slid, jnp.asarray(_VIEWS_UNDONE)[actions], axis=1), points
+    afterstates, points = slide_every_way(boards)
+    afterstate = jnp.take_along_axis(afterstates, actions[:, None, None], axis=1)
+    return afterstate[:, 0], jnp.take_along_axis(points, actions[:, None], axis=1)[:, 0]
 
 
 def slide_every_way(boards: Boards) -> tuple[Int[Array, "B 4 16"], Int[Array, "B 4"]]:
-    slid, points = jax.vmap(_slide_left)(boards[:, _VIEWS])
-    return slid[:, np.arange(4)[:, None], _VIEWS_UNDONE], points
+    """With the lanes last, a CPU vectorises this. The barriers stop XLA from redoing a stage."""
+    columns = list(optimization_barrier(boards.T[_LINES]))
+    for place in (2, 1, 0):
+        columns = _without(columns, place, columns[place] == 0)
+    columns, points = _merged(list(optimization_barrier(jnp.stack(columns))))
+    cells = optimization_barrier(jnp.stack(columns)).reshape(64, -1)[_LINES_UNDONE]
+    return cells.transpose(2, 0, 1), points.sum(axis=1, dtype=jnp.int32).T
 
 
 def legal_actions(boards: Boards) -> Bool[Array, "B 4"]:
-    return (slide_every_way(boards)[0] != boards[:, None]).any(axis=2)
+    lines = boards[:, _VIEWS.reshape(4, 4, 4)]
+    ahead, tiles = lines[..., :-1], lines[..., 1:]
+    return ((tiles > 0) & ((ahead == 0) | (ahead == tiles))).any(axis=(2, 3))
 
 
 def spawn_logits(afterstates: Boards) -> Float[Array, "B 32"]:
@@ -91,24 +102,23 @@ class Game2048(Game):
         return indicators(jnp.minimum(states, 15), 16)
 
     def patterns(self, afterstates: Boards) -> Int[Array, "B 8 4"]:
-        cells = jnp.minimum(afterstates, 15).astype(jnp.int32)
-        return sum(cells[:, _TUPLES[..., i]] << 4 * i for i in range(5))  # type: ignore[return-value]
+        codes = jnp.dot(
+            jnp.minimum(afterstates, 15).astype(jnp.float32), _DIGITS, precision="highest"
+        )
+        return codes.astype(jnp.int32).reshape(-1, 8, 4)
 
 
 GAME_2048 = Game2048()
 
 
-def _slide_left(boards: Boards) -> tuple[Boards, Array]:
-    columns = list(jnp.unstack(boards.reshape(-1, 4, 4), axis=2))
-    for place in (2, 1, 0):
-        columns = _without(columns, place, columns[place] == 0)
+def _merged(columns: list[Array]) -> tuple[list[Array], Array]:
     points = jnp.zeros(columns[0].shape, jnp.int32)
     for place in range(3):
         merges = (columns[place] > 0) & (columns[place] == columns[place + 1])
         columns = _without(columns, place + 1, merges)
         columns[place] += merges
         points += jnp.where(merges, 1 << columns[place].astype(jnp.int32), 0)
-    return jnp.stack(columns, axis=2).reshape(-1, 16), points.sum(axis=1, dtype=jnp.int32)
+    return columns, points
 
 
 def _without(columns: list[Array], place: int, removed: Array) -> list[Array]:

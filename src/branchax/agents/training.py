@@ -61,7 +61,7 @@ def train(
                 saved = time.monotonic()
                 _save(folder, run, state)
             if flags[1]:
-                raise KeyboardInterrupt
+                raise KeyboardInterrupt(f"Saved round {len(run.metrics)}.")
             if flags[0]:
                 return state
             state, metrics = agent.round(state)

@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from rich.console import Console, Group, RenderableType
@@ -12,7 +14,7 @@ from rich.text import Text
 
 from branchax.agents import Games, play_2048
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 # Backgrounds by exponent, from the 256 terminal colours. Larger tiles keep the last one.
 _COLOURS = [250, 231, 230, 223, 216, 209, 203, 229, 228, 227, 226, 220, 121, 117]
 
@@ -20,9 +22,9 @@ _COLOURS = [250, 231, 230, 223, 216, 209, 203, 229, 228, 227, 226, 220, 121, 117
 class _Match:
     """The latest state of the games, and the pace since the first move, which is compiled."""
 
-    def __init__(self, num_simulations: int) -> None:
+    def __init__(self, num_simulations: int, has_tiles: bool) -> None:
         self.games: Games | None = None
-        self._num_simulations = num_simulations
+        self._num_simulations, self._has_tiles = num_simulations, has_tiles
         self._start = self._latest = 0.0
 
     def record(self, games: Games) -> None:
@@ -35,17 +37,19 @@ class _Match:
         return [] if self.games is None else self.games.scores[self.games.finished].tolist()
 
     def pace(self, games: Games) -> str:
-        simulations = (int(games.moves.sum()) - len(games.moves)) * self._num_simulations
+        count = (int(games.moves.sum()) - len(games.moves)) * max(self._num_simulations, 1)
+        unit = "simulations" if self._num_simulations else "moves"
         seconds = max(self._latest - self._start, 1e-9)
-        return f"{simulations / seconds:,.0f} simulations a second, for {seconds:.0f} s"
+        return f"{count / seconds:,.0f} {unit} a second, for {seconds:.0f} s"
 
     def view(self) -> RenderableType:
         if (games := self.games) is None:
             return "Compiling the search..."
         shown, done = int(np.argmin(games.finished)), int(games.finished.sum())
         return Group(
-            f"Game {shown + 1}: score {games.scores[shown]:,} after {games.moves[shown]:,} moves",
-            _draw_board(games.boards[shown]),
+            f"Game {shown + 1}: score {_short(games.scores[shown])} "
+            f"after {games.moves[shown]:,} moves",
+            _draw_board(games.boards[shown]) if self._has_tiles else "",
             ProgressBar(len(games.scores), done, width=28),
             f"\n{done} of {len(games.scores)} games finished; {self.pace(games)}",
         )
@@ -57,27 +61,42 @@ class _Match:
         count = f"{len(scores)} of " * (len(scores) < len(games.scores)) + f"{len(games.scores)}"
         return Group(
             f"Finished {count} {'game' if count == '1' else 'games'}.",
-            f"Score: mean {np.mean(scores):,.0f}, median {np.median(scores):,.0f}, "
-            f"lowest {min(scores):,}, highest {max(scores):,}",
-            _tile_rates(games.boards[games.finished].max(axis=1)),
+            f"Score: mean {_short(np.mean(scores))}, median {_short(np.median(scores))}, "
+            f"lowest {_short(min(scores))}, highest {_short(max(scores))}",
+            *([_tile_rates(games.boards[games.finished].max(axis=1))] if self._has_tiles else []),
             self.pace(games),
         )
 
 
-def play(num_games: int, num_simulations: int, seed: int, *, as_json: bool) -> int:
-    """Plays, prints the games that have finished, and returns the exit status."""
-    match, status = _Match(num_simulations), 0
+def play(
+    num_games: int,
+    num_simulations: int,
+    seed: int,
+    *,
+    as_json: bool,
+    games: Iterator[Games] | None = None,
+    has_tiles: bool = True,
+) -> int:
+    """Plays, prints the games that have finished, and returns the exit status.
+
+    `games` takes the place of the built-in player's.
+    """
+    match, status = _Match(num_simulations, has_tiles), 0
     console = Console(highlight=False, quiet=as_json)
     try:
         with Live(console=console, get_renderable=match.view, transient=True, refresh_per_second=8):
-            for games in play_2048(num_games, num_simulations, seed):
-                match.record(games)
+            for moved in games or play_2048(num_games, num_simulations, seed):
+                match.record(moved)
     except KeyboardInterrupt:
-        status = _INTERRUPTED
+        status = INTERRUPTED
     if as_json:
         print(json.dumps({"scores": match.scores}))
     console.print(match.report())
     return status
+
+
+def _short(score: Any) -> str:
+    return f"{score:,.0f}" if abs(score) >= 100 else f"{score:.3g}"
 
 
 def _draw_board(board: np.ndarray) -> Text:

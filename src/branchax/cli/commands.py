@@ -1,0 +1,109 @@
+"""Turns each command's flags into a call."""
+
+import importlib
+import os
+import sys
+import traceback
+from argparse import Namespace
+from pathlib import Path
+
+import jax
+
+from branchax import agents
+from branchax.agents import checkpoints
+from branchax.agents.player_2048 import bytes_needed
+from branchax.cli import play as playing
+from branchax.cli import train as training
+from branchax.cli.memory import free_bytes
+
+SETTING = "setting:"  # Marks the flags that go to the agent.
+_GAMES = {"2048": agents.GAME_2048, "pig": agents.PIG}
+
+
+def play(args: Namespace) -> int:
+    env, games = _environment(args.game), None
+    _check_memory(
+        bytes_needed(args.games, args.simulations),
+        f"{args.games:,} games at {args.simulations:,} simulations",
+        "--games or --simulations",
+    )
+    if args.checkpoint:
+        agent, state = agents.load(args.checkpoint, env)
+        games = agents.play(env, agent.player(state, args.simulations), args.games, args.seed)
+    elif env is not agents.GAME_2048:
+        raise ValueError(
+            f"Only 2048 has a built-in player. Train one for {args.game}, and give --checkpoint."
+        )
+    elif not args.simulations:
+        raise ValueError("--simulations must be at least 1 without --checkpoint.")
+    options = {"as_json": args.json, "games": games, "has_tiles": env is agents.GAME_2048}
+    return playing.play(args.games, args.simulations, args.seed, **options)
+
+
+def train(args: Namespace) -> int:
+    _join_hosts(args)
+    env = _environment(args.game)
+    flags = {name: value for name, value in vars(args).items() if value is not None}
+    settings = {
+        n.removeprefix(SETTING): value for n, value in flags.items() if n.startswith(SETTING)
+    }
+    name, seed = args.agent or agents.NTuple.name, args.seed or 0
+    out = args.out or Path("runs", f"{args.game}-{name}".replace(":", "-"))
+    if args.resume and not checkpoints.is_unused(out):
+        saved = checkpoints.read_run(out, env)
+        name, seed = args.agent or saved.agent, flags.get("seed", saved.seed)
+        settings = (saved.settings if name == saved.agent else {}) | settings
+    agent = checkpoints.agent_named(name)(env, **settings)
+    arrays = jax.tree.leaves(jax.eval_shape(agent.init, jax.random.key(0)))
+    # Saving copies the state twice.
+    _check_memory(4 * sum(x.size * x.dtype.itemsize for x in arrays), "These settings", "the sizes")
+    limits = {"minutes": args.minutes, "rounds": args.rounds, "save_every": args.save_every}
+    return training.train(agent, args.game, out, seed=seed, resume=args.resume, **limits)
+
+
+def is_users_fault(error: Exception, game: str) -> bool:
+    """Whether it was raised by way of the module that holds a user's own environment."""
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    return game.partition(":")[0] in modules
+
+
+def _environment(game: str) -> agents.Environment:
+    if game in _GAMES:
+        return _GAMES[game]
+    module, _, name = game.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), name]):
+        raise ValueError(f"GAME must be {', '.join(_GAMES)} or module:name; got {game!r}.")
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        raise ValueError(f"Cannot import {module}: {error}.") from None
+    env = found() if isinstance(found, type) and issubclass(found, agents.Environment) else found
+    if not isinstance(env, agents.Environment):
+        raise ValueError(f"{module} has no branchax.agents.Environment called {name}.")
+    return env
+
+
+def _join_hosts(args: Namespace) -> None:
+    given = args.coordinator, args.hosts, args.host
+    if given == (None, None, None):
+        return
+    if None in given or args.host >= args.hosts:
+        raise ValueError(
+            "--coordinator, --hosts and --host go together, with --host below --hosts."
+        )
+    if args.agent != agents.MuZero.name:
+        raise ValueError("Several hosts need --agent muzero.")
+    jax.distributed.initialize(
+        *given, cluster_detection_method="deactivate", coordinator_bind_address=args.coordinator
+    )
+
+
+def _check_memory(needed: int, request: str, flags: str) -> None:
+    if needed > (free := free_bytes()):
+        raise ValueError(
+            f"{request} need about {needed // 10**6:,} MB, but {free // 10**6:,} MB is free. "
+            f"Lower {flags}."
+        )

@@ -1,0 +1,164 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from branchax import agents
+from branchax.agents import checkpoints
+from branchax.cli import main
+from tests.agents.worlds import SMALL_MUZERO
+from tests.support import run_hosts, start_python
+
+PIG = ["train", "pig", "--lanes", "8", "--moves", "32", "--seed", "3"]
+PROGRAM = "-c", "import sys; from branchax.cli import main; sys.exit(main())"
+DOORS = "tests.agents.worlds:Doors"
+
+
+def metrics(folder):
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [{**json.loads(line), "seconds": None} for line in lines]
+
+
+def assert_same_run(one, other):
+    ours, theirs = (load_file(checkpoints.in_folder(folder)[-1]) for folder in (one, other))
+    np.testing.assert_equal(ours, theirs)
+    assert metrics(one) == metrics(other)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    assert main([*PIG, "--rounds", "3", "--out", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+def refusal(capsys, *argv):
+    capsys.readouterr()
+    with pytest.raises(SystemExit, match="2"):
+        main(list(map(str, argv)))
+    *_, line = capsys.readouterr().err.splitlines()
+    return line
+
+
+def test_a_run_leaves_metrics_a_curve_and_a_player(run, capsys):
+    assert [line["moves"] for line in metrics(run)] == [256, 512, 768]
+    assert (run / "curve.png").read_bytes().startswith(b"\x89PNG")
+    assert main(["play", "pig", "--checkpoint", str(run), "--simulations", "0"]) == 0
+    assert "Finished 32 games" in capsys.readouterr().out
+
+
+def test_minutes_count_across_resumes_and_a_missing_extra_gets_one_line(run, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    minutes = checkpoints.read_run(run, agents.PIG).seconds / 61
+    assert main(["train", "pig", "--resume", "--out", str(run), "--minutes", str(minutes)]) == 0
+    assert len(metrics(run)) == 3 and "pip install 'branchax[plot]'\n" in capsys.readouterr().out
+
+
+def test_real_kills_and_ctrl_c_change_nothing(tmp_path, capsys):
+    def rounds():
+        path = out / "metrics.jsonl"
+        return path.read_text().count("\n") if path.exists() else 0
+
+    (out := tmp_path / "broken").mkdir()
+    command = *PIG, "--out", out, "--resume", "--minutes", 60, "--save-every"
+    # Killed among saves, and between two of them.
+    for stop, save_every in (signal.SIGKILL, 0), (signal.SIGKILL, 1000), (signal.SIGINT, 1000):
+        wanted = rounds() + 20
+        with start_python(*PROGRAM, *command, save_every) as process:
+            try:
+                while rounds() < wanted and process.poll() is None:
+                    time.sleep(0.01)
+                assert "Another run is writing" in refusal(capsys, *command, 0)
+            finally:
+                process.send_signal(stop)
+            printed, errors = process.communicate(timeout=100)
+    assert (process.returncode, "Saved. Next: branchax train" in printed) == (130, True), errors
+    assert len(checkpoints.read_run(out, agents.PIG).metrics) == rounds()
+    assert main([*PIG, "--out", str(tmp_path / "whole"), "--rounds", str(rounds())]) == 0
+    assert_same_run(out, tmp_path / "whole")
+    assert len(contents(out)) == 4
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        (PIG, "is not empty"),
+        (["train", "2048", "--resume"], "trained on 'Pig', not 'Game2048'"),
+        (["train", "pig", "--resume", "--lanes", "9"], "has lanes 8, not 9"),
+        (["train", "pig", "--resume", "--seed", "0"], "has seed 3, not 0"),
+        (["train", "pig", "--resume", "--agent", "muzero"], "has agent 'n-tuple', not 'muzero'"),
+        (["train", "pig", "--width", "9"], "n-tuple agent has no setting width"),
+        (["train", "pig", "--minutes", "nan"], "--minutes: expected a number"),
+        (["train", "pig", "--lanes", "2000000000"], "MB is free"),
+        (["train", "pig", "--hosts", "2"], "go together"),
+        (["train", "no_such:Thing"], "Cannot import no_such"),
+        (["train", "json:loads"], "json has no branchax.agents.Environment called loads"),
+        (["train", DOORS], "needs a Game with patterns"),
+    ],
+)
+def test_a_refusal_changes_no_file(run, capsys, argv, cause):
+    before = contents(run)
+    assert cause in refusal(capsys, *argv, "--out", run)
+    assert contents(run) == before
+
+
+def test_a_fault_in_a_users_environment_keeps_its_traceback():
+    with pytest.raises(TypeError):
+        main(["train", "tests.agents.worlds:Broken"])
+
+
+def test_a_damaged_checkpoint_points_to_the_one_before(run, trained, capsys):
+    damaged = run / "round-3.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    before, resume = contents(run), ["train", "pig", "--resume", "--out", str(run)]
+    assert "Move it away to use round-0.safetensors" in refusal(capsys, *resume)
+    assert contents(run) == before
+    damaged.unlink()
+    assert main(resume) == 0
+    assert_same_run(run, trained)
+
+
+def test_a_full_disk_costs_no_checkpoint(run, capsys, monkeypatch):
+    def fsync(file):
+        if os.fstat(file).st_size > 2000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = contents(run)
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert "No space left on device" in refusal(capsys, "train", "pig", "--resume", "--out", run)
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("agent", ["n-tuple", "muzero"])
+def test_the_first_format_still_opens(agent):
+    loaded, state = agents.load(
+        Path(__file__).parent.parent / "fixtures" / f"{agent}-v1", agents.PIG
+    )
+    assert agents.pig.skill(loaded.player(state, 0)) > 0.7
+
+
+def test_two_hosts_train_as_one_does(tmp_path):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL_MUZERO.items()]
+    command = "train", DOORS, "--agent", "muzero", *flags, "--out"
+    assert main([*command, str(tmp_path / "one"), "--rounds", "4"]) == 0
+    assert main([*command, str(tmp_path / "two"), "--rounds", "0"]) == 0
+    printed = run_hosts(*PROGRAM, *command, tmp_path / "two", "--resume", "--rounds", 4, devices=1)
+    assert ["Saved." in each for each in printed] == [True, False]
+    assert_same_run(tmp_path / "one", tmp_path / "two")
