@@ -37,7 +37,7 @@ def test_pig_is_played_as_it_is_solved():
 
 def test_it_learns_pig():
     agent = agents.NTuple(agents.PIG, lanes=64, moves=8192)
-    state = jax.jit(agent.init)(jax.random.key(0))
+    state = agent.placed(jax.jit(agent.init)(jax.random.key(0)))
     assert pig.skill(agent.player(state, 0)) < 0.5
     for _ in range(3):
         state, _ = agent.round(state)

@@ -2,12 +2,16 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Bool, Float
 
+from branchax.agents.devices import SHARED
 from branchax.agents.environment import Environment, States, where_lanes
 from branchax.agents.match import Player
 from branchax.agents.settings import Settings
@@ -20,6 +24,9 @@ class Agent(abc.ABC):
 
     name: ClassVar[str]
     settings_type: ClassVar[type[Settings]]
+    specs: ClassVar[Any]  # For each part of the state, whether the devices split it or share it.
+    settings: Any
+    mesh: Mesh
 
     def __init__(self, env: Environment, **settings: Any) -> None:
         """Settings override the environment's, which override the defaults."""
@@ -34,8 +41,6 @@ class Agent(abc.ABC):
         env.check()
         self.env, self.settings = env, self.settings_type(**settings)
 
-    settings: Any
-
     @property
     @abc.abstractmethod
     def moves_per_round(self) -> int: ...
@@ -43,13 +48,24 @@ class Agent(abc.ABC):
     @abc.abstractmethod
     def init(self, key: Array) -> Any: ...
 
-    def placed(self, state: Any) -> Any:
-        """Puts a whole state where `round` wants it."""
-        return state
-
     @abc.abstractmethod
+    def round_of_a_shard(self, state: Any) -> tuple[Any, Metrics]:
+        """Plays and learns for about a second, under `shard_map`.
+
+        The metrics are those of all shards, and include the totals of `Episodes.restarted`.
+        """
+
+    def placed(self, state: Any) -> Any:
+        """Puts a whole state on the devices."""
+        return jax.device_put(
+            state, jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs)
+        )
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def round(self, state: Any) -> tuple[Any, Metrics]:
-        """Plays and learns for about a second. The metrics include the totals of `restarted`."""
+        """Uses up the state that it is given."""
+        specs: Any = {"in_specs": (self.specs,), "out_specs": (self.specs, SHARED)}
+        return jax.shard_map(self.round_of_a_shard, mesh=self.mesh, **specs)(state)
 
     @abc.abstractmethod
     def player(self, state: Any, num_simulations: int) -> Player:

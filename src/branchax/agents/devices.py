@@ -19,3 +19,13 @@ def lane_mesh(devices: Sequence[Any]) -> Mesh:
 def shard_key(key: Array) -> Array:
     """Under `shard_map`, makes a key of this shard's own from a shared one."""
     return jax.random.fold_in(key, jax.lax.axis_index(AXIS))
+
+
+def even_mesh(rows: int, most: int | None = None) -> Mesh:
+    """As many devices of each host as share some rows evenly: at least one, and up to `most`."""
+    local = [jax.local_devices(host) for host in range(jax.process_count())]
+    if rows % len(local):
+        raise ValueError(f"The lanes, and any batch, must be multiples of the {len(local)} hosts.")
+    limit = min(*map(len, local), max((most or rows) // len(local), 1))
+    count = max(n for n in range(1, limit + 1) if rows % (n * len(local)) == 0)
+    return lane_mesh([device for devices in local for device in devices[:count]])

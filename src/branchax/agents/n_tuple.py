@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 
 import branchax as bx
 from branchax.agents.agent import Agent, Episodes, Metrics
+from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
 from branchax.agents.environment import Environment, Game, States, where_lanes
 from branchax.agents.match import Player
 from branchax.agents.planning import Planner
@@ -26,10 +27,10 @@ _BUCKETS = 4093  # Patterns are counted modulo this prime.
 
 @dataclass
 class NTupleSettings(Settings):
-    lanes: int = setting(16, COUNT, "games played side by side")
-    moves: int = setting(16384, COUNT, "moves of each lane in a round")
+    lanes: int = setting(256, COUNT, "games played side by side")
+    moves: int = setting(2048, COUNT, "moves of each lane in a round")
     learning_rate: float = setting(0.2, SHARE, "the step size")
-    decay_steps: int = setting(2_000_000, COUNT, "the step size is halved after 3 times this many")
+    decay_steps: int = setting(100_000, COUNT, "the step size is halved after 3 times this many")
     trace: float = setting(0.5, SHARE, "lambda, of the lambda-returns")
     exploration: float = setting(0.0, SHARE, "the share of random moves")
     sharpness: float = setting(25.0, POSITIVE, "how closely the prior of a search follows Q")
@@ -52,6 +53,7 @@ class _Move(NamedTuple):
 
 class NTuple(Agent):
     name, settings_type = "n-tuple", NTupleSettings
+    specs = State._make([SHARED, SPLIT, SHARED, SHARED])
     env: Game
 
     def __init__(self, env: Environment, **settings: Any) -> None:
@@ -61,6 +63,8 @@ class NTuple(Agent):
                 f"The n-tuple agent needs a Game with patterns, which {type(env).__name__} is not. "
                 f"The muzero agent takes any environment."
             )
+        # With fewer lanes each, more devices would spend their time merging.
+        self.mesh = even_mesh(self.settings.lanes, most=max(self.settings.lanes // 32, 1))
         self._num_segments = -(-self.settings.moves // _SEGMENT)
 
     @property
@@ -74,10 +78,18 @@ class NTuple(Agent):
         weights = jnp.zeros((self.env.patterns(afterstates).shape[2], self.env.num_patterns))
         return State(weights, episodes, key, jnp.zeros(()))
 
-    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-    def round(self, state: State) -> tuple[State, Metrics]:
-        state, (ended, errors) = lax.scan(self._segment, state, length=self._num_segments)
-        return state, jax.tree.map(jnp.sum, ended) | {"td_error": errors.mean()}
+    def round_of_a_shard(self, state: State) -> tuple[State, Metrics]:
+        """Each shard learns on a copy. A weight then moves by the mean of the copies that moved."""
+        key, own_key = jax.random.split(state.key)
+        copy = state._replace(
+            weights=lax.pcast(state.weights, AXIS, to="varying"), key=shard_key(own_key)
+        )
+        copy, (ended, errors) = lax.scan(self._segment, copy, length=self._num_segments)
+        change = copy.weights - state.weights
+        change, count = lax.psum((change, (change != 0).astype(change.dtype)), AXIS)
+        metrics = lax.psum(jax.tree.map(jnp.sum, ended), AXIS)
+        state = copy._replace(weights=state.weights + change / jnp.maximum(count, 1), key=key)
+        return state, metrics | {"td_error": lax.pmean(errors.mean(), AXIS)}
 
     def player(self, state: State, num_simulations: int) -> Player:
         def choose(weights: Array, key: Array, states: States, subtree: None) -> tuple[Array, None]:

@@ -94,8 +94,6 @@ def _join_hosts(args: Namespace) -> None:
         raise ValueError(
             "--coordinator, --hosts and --host go together, with --host below --hosts."
         )
-    if args.agent != agents.MuZero.name:
-        raise ValueError("Several hosts need --agent muzero.")
     jax.distributed.initialize(
         *given, cluster_detection_method="deactivate", coordinator_bind_address=args.coordinator
     )

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding
 from jax.tree_util import Partial
 
 import branchax as bx
 from branchax import learn
 from branchax.agents.agent import Agent, Episodes, Metrics
-from branchax.agents.devices import AXIS, SHARED, SPLIT, lane_mesh, shard_key
+from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
 from branchax.agents.environment import Environment, States
 from branchax.agents.match import Player
 from branchax.agents.muzero import network, replay
@@ -32,14 +31,13 @@ class State(NamedTuple):
     replay: Any
 
 
-_SPECS = State(SHARED, SHARED, SHARED, SPLIT, SPLIT)
-
-
 class MuZero(Agent):
     name, settings_type = "muzero", MuZeroSettings
+    specs = State(SHARED, SHARED, SHARED, SPLIT, SPLIT)
 
     def __init__(self, env: Environment, **settings: Any) -> None:
         super().__init__(env, **settings)
+        self.mesh = even_mesh(math.gcd(self.settings.lanes, self.settings.batch))
         self._bins = Bins(self.settings.bins, self.settings.min_value, self.settings.max_value)
         self._update = self._new_update(jax.random.key(0))
 
@@ -55,14 +53,6 @@ class MuZero(Agent):
         size = self.settings.lanes, self.settings.replay * self.settings.moves
         ring = jax.tree.map(lambda x: jnp.zeros(size + x.shape[2:], x.dtype), moves)
         return State(learner, key, jnp.zeros((), jnp.int32), episodes, ring)
-
-    def placed(self, state: State) -> State:
-        return jax.device_put(state, State(*(NamedSharding(self._mesh, spec) for spec in _SPECS)))
-
-    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-    def round(self, state: State) -> tuple[State, Metrics]:
-        specs: Any = {"in_specs": (_SPECS,), "out_specs": (_SPECS, SHARED)}
-        return jax.shard_map(self._round_of_a_shard, mesh=self._mesh, **specs)(state)
 
     def player(self, state: State, num_simulations: int) -> Player:
         def choose(weights: Any, key: Array, states: States, subtree: None) -> tuple[Array, None]:
@@ -122,7 +112,7 @@ class MuZero(Agent):
         own = moves.rewards + discounts * (1 - trace) * next_values
         return bx.linear_recurrence(discounts * trace, own, initial=next_values[-1], reverse=True)
 
-    def _round_of_a_shard(self, state: State) -> tuple[State, Metrics]:
+    def round_of_a_shard(self, state: State) -> tuple[State, Metrics]:
         settings, (key, own_key) = self.settings, jax.random.split(state.key)
         play_key, draw_key = jax.random.split(shard_key(own_key))
         episodes, moves, ended = self.self_play(state.learner.weights, play_key, state.episodes)
@@ -132,22 +122,12 @@ class MuZero(Agent):
             trajectories, targets = replay.lessons(self.env, ring, batch[0], settings.unroll)
             return self._update(learner, trajectories, targets, row_weights=batch[1])
 
-        shape = settings.steps, settings.batch // self._mesh.size
+        shape = settings.steps, settings.batch // self.mesh.size
         num_moves = num_rounds * settings.moves
         batches = replay.draw(draw_key, ring, num_moves, settings.unroll, settings.priority, shape)
         learner, reports = lax.scan(step, state.learner, batches)
         losses = {f"{head}_loss": loss.mean() for head, loss in reports.losses.items()}
         return State(learner, key, num_rounds, episodes, ring), lax.psum(ended, AXIS) | losses
-
-    @functools.cached_property
-    def _mesh(self) -> Mesh:
-        """As many devices of each host as can share the lanes and a batch evenly."""
-        hosts, rows = jax.process_count(), math.gcd(self.settings.lanes, self.settings.batch)
-        if rows % hosts:
-            raise ValueError(f"lanes and batch must be multiples of the {hosts} hosts.")
-        local = [jax.local_devices(host) for host in range(hosts)]
-        count = max(n for n in range(1, min(map(len, local)) + 1) if rows % (n * hosts) == 0)
-        return lane_mesh([device for devices in local for device in devices[:count]])
 
     def _new_update(self, key: Array) -> learn.Update:
         def learning_rate(step: Array) -> Array:
