@@ -40,6 +40,16 @@ def test_spawns_are_uniform_and_one_in_ten_is_a_four():
     np.testing.assert_allclose((boards[boards > 0] == 2).mean(), 0.1, atol=0.01)
 
 
+def test_draws_follow_the_outcomes_logits():
+    boards = jnp.tile(integers(0, 2, 1, 16).astype(jnp.int8), (40_000, 1))
+    _, outcomes = jax.jit(game.GAME_2048.draw)(jax.random.key(0), boards)
+    expected, counts = (
+        jax.nn.softmax(game.spawn_logits(boards)[0]),
+        np.bincount(outcomes, minlength=32),
+    )
+    np.testing.assert_allclose(counts / 40_000, expected, rtol=0.2)
+
+
 def test_games_are_played_out_legally_while_the_batch_shrinks(monkeypatch):
     monkeypatch.setattr(match, "_SMALLEST_BATCH", 4)
     *_, games = play_2048(num_games=9, num_simulations=8, max_nodes=12)

@@ -56,10 +56,9 @@ class Agent(abc.ABC):
         """
 
     def placed(self, state: Any) -> Any:
-        """Puts a whole state on the devices."""
-        return jax.device_put(
-            state, jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs)
-        )
+        """Puts a whole state on the devices. Over hosts, `device_put` refuses keys."""
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs)
+        return jax.jit(lambda state: state, out_shardings=shardings)(state)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def round(self, state: Any) -> tuple[Any, Metrics]:
@@ -86,3 +85,12 @@ class Episodes(NamedTuple):
         """Replaces the episodes that are over. Also returns their number and total score."""
         ended = {"episodes": is_over.sum(), "total_score": jnp.where(is_over, self.scores, 0).sum()}
         return where_lanes(is_over, self.start(env, key, len(is_over)), self), ended
+
+
+def explored(key: Array, actions: Array, legal: Bool[Array, "B A"], share: float) -> Array:
+    """Replaces a share of the actions by random legal ones."""
+    if not share:
+        return actions
+    coin_key, action_key = jax.random.split(key)
+    explores = jax.random.bernoulli(coin_key, share, actions.shape)
+    return jnp.where(explores, jax.random.categorical(action_key, jnp.log(legal)), actions)

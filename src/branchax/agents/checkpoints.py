@@ -59,7 +59,7 @@ def in_folder(folder: Path) -> list[Path]:
 def save(folder: Path, run: Run, state: Any) -> None:
     """Nothing is deleted until the new checkpoint is whole."""
     _store.save_tree(folder / f"round-{len(run.metrics)}.safetensors", _KIND, state, vars(run))
-    for old in in_folder(folder)[:-2]:
+    for old in in_folder(folder)[:-2] + _drafts(folder):
         old.unlink()
 
 
@@ -106,8 +106,6 @@ def claimed(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if os.name == "posix":
             _lock(folder, stack)
-        for draft in _drafts(folder):
-            draft.unlink()
         yield
 
 

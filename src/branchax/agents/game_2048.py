@@ -78,7 +78,11 @@ def spawn_at_random(key: Array, afterstates: Boards) -> Boards:
 
 class Game2048(Game):
     num_actions, num_outcomes, num_patterns = 4, 32, 16**5
-    settings: ClassVar[dict[str, Any]] = {"muzero": {"min_value": 0, "max_value": 4000}}
+    # The spawns explore enough, and a random move can ruin a board.
+    settings: ClassVar[dict[str, Any]] = {
+        "n-tuple": {"exploration": 0},
+        "muzero": {"exploration": 0, "min_value": 0, "max_value": 6000},
+    }
 
     def reset(self, key: Array, count: int) -> Boards:
         return new_boards(key, count)
@@ -97,6 +101,14 @@ class Game2048(Game):
 
     def resolve(self, afterstates: Boards, outcomes: Array) -> Boards:
         return spawn(afterstates, outcomes)
+
+    def draw(self, key: Array, afterstates: Boards) -> tuple[Boards, Array]:
+        """Counts empty cells, which is quicker than the general way."""
+        which, size = jax.random.uniform(key, (2, len(afterstates)))
+        empties = (afterstates == 0) @ np.triu(np.ones((16, 16), np.float32))
+        cells = (empties < ((1 - which) * empties[:, -1])[:, None]).sum(axis=1)
+        outcomes = cells + 16 * (size < 0.1)
+        return spawn(afterstates, outcomes), outcomes
 
     def observe(self, states: Boards) -> Float[Array, "B 256"]:
         return indicators(jnp.minimum(states, 15), 16)

@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
 import branchax as bx
-from branchax.agents.agent import Agent, Episodes, Metrics
+from branchax.agents.agent import Agent, Episodes, Metrics, explored
 from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
 from branchax.agents.environment import Environment, Game, States, where_lanes
 from branchax.agents.match import Player
@@ -28,11 +28,11 @@ _BUCKETS = 4093  # Patterns are counted modulo this prime.
 @dataclass
 class NTupleSettings(Settings):
     lanes: int = setting(256, COUNT, "games played side by side")
-    moves: int = setting(2048, COUNT, "moves of each lane in a round")
+    moves: int = setting(4096, COUNT, "moves of each lane in a round")
     learning_rate: float = setting(0.2, SHARE, "the step size")
     decay_steps: int = setting(100_000, COUNT, "the step size is halved after 3 times this many")
     trace: float = setting(0.5, SHARE, "lambda, of the lambda-returns")
-    exploration: float = setting(0.0, SHARE, "the share of random moves")
+    exploration: float = setting(0.1, SHARE, "the share of random moves")
     sharpness: float = setting(25.0, POSITIVE, "how closely the prior of a search follows Q")
 
 
@@ -129,13 +129,10 @@ class NTuple(Agent):
     def _move(self, weights: Array, episodes: Episodes, key: Array) -> tuple[Episodes, _Move]:
         q, legal = self._planner(weights).qvalues(episodes.states)
         q, is_real = jnp.where(legal, q, -jnp.inf), legal.any(axis=1)
-        action = greedy = q.argmax(axis=1)
-        if self.settings.exploration:
-            key, coin_key, action_key = jax.random.split(key, 3)
-            explores = jax.random.bernoulli(coin_key, self.settings.exploration, greedy.shape)
-            action = jnp.where(explores, jax.random.categorical(action_key, jnp.log(legal)), greedy)
+        greedy, keys = q.argmax(axis=1), jax.random.split(key)
+        action = explored(keys[0], greedy, legal, self.settings.exploration)
         afterstates, reward = self.env.act(episodes.states, action)
-        states, _ = self.env.draw(key, afterstates)
+        states, _ = self.env.draw(keys[1], afterstates)
         moved = where_lanes(is_real, Episodes(states, episodes.scores + reward), episodes)
         best = jnp.where(is_real, q.max(axis=1), 0)
         return moved, _Move(self.env.patterns(afterstates), reward, best, is_real, action == greedy)

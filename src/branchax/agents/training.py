@@ -72,19 +72,16 @@ def _open(agent: Agent, folder: Path, run: Run, resume: bool, stack: contextlib.
     """Returns the state to start from, and brings `run` up to it. An error changes no file."""
     if resume and not folder.is_dir():
         raise ValueError(f"{folder} is not a folder, so there is no run to resume.")
-    if checkpoints.is_unused(folder):
-        state = jax.jit(agent.init)(jax.random.key(run.seed))
-    elif resume:
-        _take_up(run, checkpoints.read_run(folder, agent.env), folder)
-        state = checkpoints.read_state(folder, agent)
-    else:
-        raise ValueError(f"{folder} is not empty. Resume its run, or choose another folder.")
     if hosts.is_leader():
         stack.enter_context(checkpoints.claimed(folder))
-        if not (resume or checkpoints.is_unused(folder)):
-            raise ValueError(f"Another run has written to {folder} in the meantime.")
-        if run.metrics or not checkpoints.is_unused(folder):
-            checkpoints.write_metrics(folder, run)
+    if checkpoints.is_unused(folder):
+        return jax.jit(agent.init)(jax.random.key(run.seed))
+    if not resume:
+        raise ValueError(f"{folder} is not empty. Resume its run, or choose another folder.")
+    _take_up(run, checkpoints.read_run(folder, agent.env), folder)
+    state = checkpoints.read_state(folder, agent)
+    if hosts.is_leader():
+        checkpoints.write_metrics(folder, run)
     return state
 
 

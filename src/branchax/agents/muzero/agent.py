@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 import branchax as bx
 from branchax import learn
-from branchax.agents.agent import Agent, Episodes, Metrics
+from branchax.agents.agent import Agent, Episodes, Metrics, explored
 from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
 from branchax.agents.environment import Environment, States
 from branchax.agents.match import Player
@@ -77,9 +77,7 @@ class MuZero(Agent):
         keys = jax.random.split(key, self.settings.moves)
         episodes, (moves, ended) = lax.scan(functools.partial(self._move, weights), episodes, keys)
         last = self.model(weights).root(self.env.observe(episodes.states)).value
-        values = moves.returns
-        returns = self._returns(moves, jnp.append(values[1:], last[None], axis=0))
-        moves = moves._replace(returns=returns, surprise=abs(returns - values))
+        moves = moves._replace(returns=self._returns(moves, last))
         return (
             episodes,
             jax.tree.map(lambda x: x.swapaxes(0, 1), moves),
@@ -87,30 +85,36 @@ class MuZero(Agent):
         )
 
     def _move(self, weights: Any, episodes: Episodes, key: Array) -> tuple[Episodes, Any]:
-        search_key, step_key, start_key = jax.random.split(key, 3)
+        search_key, action_key, step_key, start_key = jax.random.split(key, 4)
         output = self.search(weights, search_key, episodes.states, self.settings.simulations, True)
-        states, rewards, outcomes = self.env.step(step_key, episodes.states, output.action)
+        legal = self.env.legal_actions(episodes.states)
+        actions = explored(action_key, output.action, legal, self.settings.exploration)
+        states, rewards, outcomes = self.env.step(step_key, episodes.states, actions)
         if self.settings.outcomes == "true" and outcomes is None:
             raise ValueError(f"{type(self.env).__name__}.step gives no true outcomes to use.")
         is_last, value = self.env.is_over(states), searched_value(output)
         move = Moves(
             states=episodes.states,
-            actions=output.action,
+            actions=actions,
             outcomes=outcomes if self.settings.outcomes == "true" else None,
             rewards=rewards.astype(value.dtype),
             is_last=is_last,
             weights=output.action_weights,
+            values=value,
+            is_random=actions != output.action,
             returns=value,  # Until the later moves are known.
-            surprise=value,
         )
         moved = Episodes(states, episodes.scores + rewards)
         episodes, ended = moved.restarted(self.env, start_key, is_last)
         return episodes, (move, ended)
 
-    def _returns(self, moves: Moves, next_values: Array) -> Array:
-        discounts, trace = self.settings.discount * ~moves.is_last, self.settings.trace
+    def _returns(self, moves: Moves, last_value: Array) -> Array:
+        """λ-returns on the search's values. A random move cuts the trace."""
+        discounts = self.settings.discount * ~moves.is_last
+        next_values = jnp.append(moves.values[1:], last_value[None], axis=0)
+        trace = self.settings.trace * jnp.roll(~moves.is_random, -1, axis=0).at[-1].set(False)
         own = moves.rewards + discounts * (1 - trace) * next_values
-        return bx.linear_recurrence(discounts * trace, own, initial=next_values[-1], reverse=True)
+        return bx.linear_recurrence(discounts * trace, own, reverse=True)
 
     def round_of_a_shard(self, state: State) -> tuple[State, Metrics]:
         settings, (key, own_key) = self.settings, jax.random.split(state.key)

@@ -20,8 +20,9 @@ class Moves(NamedTuple):
     rewards: Float[Array, "B T"]
     is_last: Bool[Array, "B T"]
     weights: Float[Array, "B T A"]  # The search's policy.
-    returns: Float[Array, "B T"]
-    surprise: Float[Array, "B T"]  # How far the search's value was from the return.
+    values: Float[Array, "B T"]  # The search's value.
+    is_random: Bool[Array, "B T"]
+    returns: Float[Array, "B T"]  # Of the action that was taken.
 
 
 def store(ring: Moves, moves: Moves, num_rounds: Array) -> Moves:
@@ -42,9 +43,9 @@ def draw(
     """
     ages = (num_moves - 1 - jnp.arange(ring.actions.shape[1])) % ring.actions.shape[1]
     is_whole = ((ages >= unroll) & (ages < num_moves))[None]
-    # The floor bounds the weights.
-    floor = 0.1 * jnp.mean(ring.surprise, where=is_whole) + 1e-9
-    priorities = jnp.where(is_whole, (ring.surprise / floor + 1) ** exponent, 0)
+    surprise = abs(ring.returns - ring.values)
+    floor = 0.1 * jnp.mean(surprise, where=is_whole) + 1e-9  # It bounds the weights.
+    priorities = jnp.where(is_whole, (surprise / floor + 1) ** exponent, 0)
     probabilities = (priorities / priorities.sum()).ravel()
     places = jax.random.choice(key, len(probabilities), shape, p=probabilities)
     # Rounding can draw a place that has no probability.
@@ -62,7 +63,7 @@ def lessons(env: Environment, ring: Moves, places: Array, unroll: int) -> tuple[
     moves = jax.tree.map(lambda x: x[:, :-1], (window.actions, rewards, window.outcomes))
     targets = {
         "policy": jnp.where(is_real[..., None], window.weights, jnp.nan),
-        "value": returns,
+        "value": jnp.where(is_real & window.is_random, window.values, returns),
         "reward": rewards[:, :-1],
         "afterstate_value": returns[:, :-1],
         "chance": jnp.zeros_like(returns[:, :-1]),  # The network finds the codes itself.

@@ -21,6 +21,7 @@ class MuZeroSettings(Settings):
     max_value: float = setting(1000.0, _ANY, "higher returns are clipped")
     discount: float = setting(0.99, SHARE, "the discount of each move")
     trace: float = setting(0.7, SHARE, "lambda, of the lambda-returns")
+    exploration: float = setting(0.1, SHARE, "the share of random moves")
     unroll: int = setting(5, COUNT, "moves that the model is unrolled for in learning")
     batch: int = setting(256, COUNT, "trajectories in a step")
     steps: int = setting(32, COUNT, "steps in a round")
