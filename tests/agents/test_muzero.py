@@ -11,7 +11,9 @@ from tests.support import normal
 KEY = jax.random.key(0)
 
 
-@pytest.mark.parametrize("settings", [{}, {"outcomes": "true", "search": "puct", "simulations": 24}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"outcomes": "true", "search": "puct", "simulations": 24}]
+)
 def test_it_learns_a_model_of_chance(settings):
     agent = agents.MuZero(Doors(), **SMALL_MUZERO | settings, exploration=0.4)
     state = agent.placed(jax.jit(agent.init)(KEY))

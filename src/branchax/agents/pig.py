@@ -24,7 +24,15 @@ class Pig(Game):
     num_actions, num_outcomes, num_patterns = 2, 6, 2 * MOVES * _POTS
     settings: ClassVar[dict[str, Any]] = {
         "n-tuple": {"exploration": 0.7, "learning_rate": 0.3, "decay_steps": 200, "sharpness": 500},
-        "muzero": {"min_value": 0, "max_value": 120, "discount": 1, "width": 64, "bins": 32},
+        "muzero": {
+            "min_value": 0,
+            "max_value": 120,
+            "discount": 1,
+            "trace": 0.3,
+            "decay_steps": 200,
+            "width": 64,
+            "bins": 32,
+        },
     }
 
     def reset(self, key: Array, count: int) -> Array:

@@ -1,0 +1,93 @@
+"""How well the agents learn with their defaults, and how fast self-play is beside mctx's."""
+
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import mctx
+import numpy as np
+
+from benchmarks.harness import Table, compile_times, figure, main, race, ratio
+from branchax import agents
+from branchax.agents import GAME_2048, PIG, pig
+from branchax.agents.muzero.search import policy_for
+from branchax.cli.cores import use_every_core
+
+
+def trained(agent, minutes, seed=0):
+    with tempfile.TemporaryDirectory() as folder:
+        return jax.device_get(agents.train(agent, folder, minutes=minutes, seed=seed))
+
+
+def scores_of(title, *players):
+    table = Table(title, "player", "games", "mean score")
+    for name, player, games in players:
+        scores = agents.scores(GAME_2048, player, games)
+        table.row(name, games, f"{scores.mean():,.0f} ± {scores.std(ddof=1) / games**0.5:,.0f}")
+
+
+def n_tuple():
+    agent = agents.NTuple(GAME_2048)
+    state = trained(agent, minutes=2)
+    scores_of(
+        "2048 after two minutes",
+        ("n-tuple, no search", agent.player(state, 0), 1024),
+        ("n-tuple, 50 simulations", agent.player(state, 50), 256),
+    )
+
+
+def muzero_on_pig():
+    columns = "seed", "no search", "16 simulations"
+    table = Table("Pig after three minutes: the way from random to optimal", *columns)
+    agent = agents.MuZero(PIG)
+    for seed in range(3):
+        state = trained(agent, 3, seed)
+        table.row(seed, *(f"{pig.skill(agent.player(state, n)):.1%}" for n in (0, 16)))
+
+
+def at_random(key, boards, subtree):
+    return jax.random.categorical(key, jnp.log(GAME_2048.legal_actions(boards))), None
+
+
+def greedily(key, boards, subtree):
+    """Takes the most points at once, and breaks ties at random."""
+    points = GAME_2048.act_every_way(boards)[1] + jax.random.uniform(key, (len(boards), 4))
+    return jnp.where(GAME_2048.legal_actions(boards), points, -1).argmax(axis=1), None
+
+
+def muzero_on_2048(checkpoint):
+    players = [("random", at_random, 2048), ("greedy", greedily, 2048)]
+    if checkpoint:
+        agent, state = agents.load(checkpoint, GAME_2048)
+        players += [(f"MuZero, {n} simulations", agent.player(state, n), 256) for n in (0, 16)]
+    scores_of("2048", *players)
+
+
+class WithMctx(agents.MuZero):
+    def search(self, weights, key, states, budget, explores):
+        model, options = self.model(weights), policy_for("puct", explores)[1]
+        root = mctx.RootFnOutput(**model.root(self.env.observe(states)))
+        invalid = ~self.env.legal_actions(states)
+        policy = mctx.stochastic_muzero_policy
+        return policy(None, key, root, model.act, model.resolve, budget, invalid, **options)
+
+
+def self_play():
+    """On one device, because mctx fails `shard_map`'s checks, and with a briefly trained model."""
+    columns = "mctx, moves/s", "ours, moves/s", "speed-up", "compile s, mctx / ours"
+    table = Table("Self-play on 2048, by PUCT with 50 simulations", "lanes", *columns)
+    state = trained(agents.MuZero(GAME_2048), minutes=1)
+    for lanes in 64, 256:
+        settings = {"lanes": lanes, "search": "puct", "simulations": 50, "moves": 8}
+        loops = {kind: kind(GAME_2048, **settings).self_play for kind in (WithMctx, agents.MuZero)}
+        episodes = jax.tree.map(lambda x, lanes=lanes: np.array(x[:lanes]), state.episodes)
+        inputs = jax.device_put((state.learner.weights, jax.random.key(0), episodes))
+        results = race(loops, *inputs, seconds=8).values()
+        speeds = (figure(8 * lanes / result.seconds) for result in results)
+        table.row(lanes, *speeds, ratio(*results), compile_times(*results))
+
+
+if __name__ == "__main__":
+    use_every_core()
+    sections = [n_tuple, muzero_on_pig, muzero_on_2048, self_play]
+    main(__doc__, sections, checkpoint="a run of `branchax train 2048 --agent muzero`")
