@@ -154,6 +154,24 @@ def test_add_is_the_transpose_of_dot_and_skips_invalid_rows():
         bx.indicator_add(x[:2], weights, jnp.ones(3))
 
 
+@pytest.mark.parametrize("how", ["vmap", "shard_map"])
+def test_add_gives_each_lane_or_shard_its_own_table(how):
+    def add(x, weights, amounts):
+        return bx.indicator_add(x, weights, amounts)[None]
+
+    mesh, split = jax.make_mesh((2,), ("shards",), (jax.sharding.AxisType.Auto,)), P("shards")
+    mapped = {
+        "vmap": jax.vmap(lambda *args: add(*args)[0], (0, None, 0)),
+        "shard_map": jax.shard_map(add, mesh=mesh, in_specs=(split, P(), split), out_specs=split),
+    }[how]
+    x, weights, amounts = jnp.array([[2, -1], [0, 1]]), normal(0, 2, 3), jnp.array([1.0, 10.0])
+    selected = jnp.array([[[0, 0, 1], [1, 1, 1]], [[10, 0, 0], [0, 10, 0]]])
+    assert_close(
+        with_gradient(lambda w: mapped(x, w, amounts), weights),
+        with_gradient(lambda w: w + selected, weights),
+    )
+
+
 def test_dot_over_more_variables_than_are_fused():
     x, weights = sample([3] * 37, (4,)), normal(0, 37, 3, 2)
     dense = np.concatenate(blocks(x, [3] * 37), -1)
