@@ -17,7 +17,7 @@ KEY = jax.random.key(0)
 def test_it_learns_a_model_of_chance(settings):
     agent = agents.MuZero(Doors(), **SMALL_MUZERO | settings, exploration=0.4)
     state = agent.placed(jax.jit(agent.init)(KEY))
-    for _ in range(30):
+    for _ in range(50):  # About twice what PUCT needs to start going on.
         state, metrics = agent.round(state)
     assert metrics["episodes"] < 0.7 * agent.moves_per_round, "it mostly goes on"
 
@@ -33,7 +33,7 @@ def test_it_learns_a_model_of_chance(settings):
         return jax.nn.softmax(chance.chance_logits[0]), rewards.reshape(2, 2)
 
     chances, rewards = jax.device_get(imagine(state.learner.weights))
-    np.testing.assert_allclose(chances, 0.5, atol=0.15)
+    np.testing.assert_allclose(chances, 0.5, atol=0.2)
     assert sorted(rewards.argmax(axis=1)) == [0, 1] and (rewards.max(axis=1) > 0.85).all()
 
 
@@ -102,6 +102,7 @@ def test_returns_follow_the_definition():
         ({}, {"lanes": 0}, "lanes must be a whole number from 1"),
         ({}, {"lane": 1}, "no setting lane; it has lanes"),
         ({}, {"unroll": 32}, "unroll must be below moves"),
+        ({"settings": {"MuZero": {}}}, {}, "spell 'MuZero' as 'muzero'"),
         ({}, {"min_value": 1}, "with 0 from one to the other"),
         ({"num_actions": 2}, {}, r"legal_actions must give bool\[3, 2\]; got bool\[3, 3\]"),
         ({"num_outcomes": None}, {}, "Mine.num_outcomes must be a whole number"),

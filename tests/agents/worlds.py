@@ -35,6 +35,40 @@ class Broken(Doors):
         return states["place"] @ "a"
 
 
+class Tally(agents.Game):
+    """One move, which pays 6. Odd lanes start at their end.
+
+    It holds keys, and has a branch and a loop that start from constants.
+    """
+
+    num_actions, num_outcomes, num_patterns = 1, 1, 1
+
+    def reset(self, key, count):
+        return jnp.arange(count) % 2 == 0, jax.random.split(key, count)
+
+    def legal_actions(self, states):
+        return states[0][:, None]
+
+    def observe(self, states):
+        return states[0][:, None] * 1.0
+
+    def act(self, states, actions):
+        def pay(action):
+            total = jax.lax.fori_loop(0, 3, lambda _, total: total + action + 2, 0)
+            return jax.lax.cond(action == 0, lambda: total, lambda: 0)
+
+        return states[1], jax.vmap(pay)(actions)
+
+    def outcome_logits(self, afterstates):
+        return jnp.zeros((len(afterstates), 1))
+
+    def resolve(self, afterstates, outcomes):
+        return outcomes > 0, afterstates
+
+    def patterns(self, afterstates):
+        return jnp.zeros((len(afterstates), 1, 1), int)
+
+
 SMALL_MUZERO = {
     "lanes": 16,
     "moves": 8,

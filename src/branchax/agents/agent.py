@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Bool, Float
 
-from branchax.agents.devices import SHARED
+from branchax.agents.devices import SHARED, sharded
 from branchax.agents.environment import Environment, States, where_lanes
 from branchax.agents.match import Player
 from branchax.agents.settings import Settings
@@ -32,6 +32,9 @@ class Agent(abc.ABC):
         """Settings override the environment's, which override the defaults."""
         if not isinstance(env, Environment):
             raise TypeError(f"env must be an instance of agents.Environment, got {env!r}.")
+        for name in env.settings:
+            if name != self.name and _letters(name) == _letters(self.name):
+                raise ValueError(f"In the environment's settings, spell {name!r} as {self.name!r}.")
         known = [field.name for field in dataclasses.fields(self.settings_type)]
         settings = {**env.settings.get(self.name, {}), **settings}
         if unknown := settings.keys() - known:
@@ -63,8 +66,7 @@ class Agent(abc.ABC):
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def round(self, state: Any) -> tuple[Any, Metrics]:
         """Uses up the state that it is given."""
-        specs: Any = {"in_specs": (self.specs,), "out_specs": (self.specs, SHARED)}
-        return jax.shard_map(self.round_of_a_shard, mesh=self.mesh, **specs)(state)
+        return sharded(self.round_of_a_shard, self.mesh, (self.specs,), (self.specs, SHARED))(state)
 
     @abc.abstractmethod
     def player(self, state: Any, num_simulations: int) -> Player:
@@ -94,3 +96,7 @@ def explored(key: Array, actions: Array, legal: Bool[Array, "B A"], share: float
     coin_key, action_key = jax.random.split(key)
     explores = jax.random.bernoulli(coin_key, share, actions.shape)
     return jnp.where(explores, jax.random.categorical(action_key, jnp.log(legal)), actions)
+
+
+def _letters(name: str) -> list[str]:
+    return [char for char in name.lower() if char.isalnum()]

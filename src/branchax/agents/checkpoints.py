@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from safetensors import SafetensorError
 
 from branchax import _store
 from branchax.agents.agent import Agent
@@ -43,6 +44,11 @@ class Run:
     def seconds(self) -> float:
         return self.metrics[-1]["seconds"] if self.metrics else 0.0
 
+    @property
+    def is_done(self) -> bool:
+        is_late = self.minutes is not None and self.seconds >= 60 * self.minutes
+        return is_late or (self.rounds is not None and len(self.metrics) >= self.rounds)
+
 
 def agent_named(name: str) -> type[Agent]:
     if name not in AGENTS:
@@ -57,25 +63,39 @@ def in_folder(folder: Path) -> list[Path]:
 
 
 def save(folder: Path, run: Run, state: Any) -> None:
-    """Nothing is deleted until the new checkpoint is whole."""
-    _store.save_tree(folder / f"round-{len(run.metrics)}.safetensors", _KIND, state, vars(run))
-    for old in in_folder(folder)[:-2] + _drafts(folder):
+    """No checkpoint is deleted until the new one is whole."""
+    for draft in _drafts(folder):
+        draft.unlink()
+    path = folder / f"round-{len(run.metrics)}.safetensors"
+    try:
+        _store.save_tree(path, _KIND, state, vars(run))
+    except SafetensorError as error:  # The metrics are in the header, which holds 100 MB.
+        raise ValueError(
+            f"{path} cannot hold the metrics of so many rounds ({error}). The earlier checkpoints "
+            f"are kept. For so long a run, use more moves in a round."
+        ) from None
+    for old in in_folder(folder)[:-2]:
         old.unlink()
 
 
 def read_run(folder: Path, env: Environment) -> Run:
-    with _latest(folder) as path:
+    path = _latest(folder)
+    try:
         _, saved = _store.load(path, _KIND)
         with _store.reading(path):
             run = Run(**saved["details"])
+    except ValueError as error:
+        earlier = in_folder(folder)[:-1]
+        remedy = f" Move it away to use {earlier[-1].name}." if earlier else ""
+        raise ValueError(f"{error}{remedy}") from None
     if run.game != type(env).__name__:
         raise ValueError(f"{folder} was trained on {run.game!r}, not {type(env).__name__!r}.")
     return run
 
 
 def read_state(folder: Path, agent: Agent) -> Any:
-    with _latest(folder) as path:
-        return _store.load_tree(path, _KIND, jax.jit(agent.init)(jax.random.key(0)))[0]
+    like = jax.jit(agent.init)(jax.random.key(0))  # First, as a live run deletes old checkpoints.
+    return _store.load_tree(_latest(folder), _KIND, like)[0]
 
 
 def load(folder: _store.StrPath, env: Environment) -> tuple[Agent, Any]:
@@ -91,17 +111,24 @@ def write_metrics(folder: Path, run: Run) -> None:
 
 
 def append_metrics(folder: Path, metrics: dict[str, Any]) -> None:
-    with (folder / METRICS).open("a") as file:
-        file.write(_line(metrics))
+    try:
+        with (folder / METRICS).open("a") as file:
+            file.write(_line(metrics))
+    except OSError as error:  # That of a full disk names no file.
+        raise OSError(error.errno, error.strerror, str(folder / METRICS)) from None
 
 
 def is_unused(folder: Path) -> bool:
-    return not folder.exists() or set(folder.iterdir()) == set(_drafts(folder))
+    if not folder.is_dir():
+        return not folder.exists()
+    return set(folder.iterdir()) == set(_drafts(folder))
 
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Keeps other runs out, with a lock that dies with the process. Windows has no such lock."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file. A run needs a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         if os.name == "posix":
@@ -125,15 +152,10 @@ def _drafts(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if _store.is_draft(path)]
 
 
-@contextlib.contextmanager
-def _latest(folder: Path) -> Iterator[Path]:
+def _latest(folder: Path) -> Path:
     if not (paths := in_folder(folder) if folder.is_dir() else []):
         raise ValueError(f"{folder} is not a folder with a checkpoint.")
-    try:
-        yield paths[-1]
-    except ValueError as error:
-        remedy = f" Move it away to use {paths[-2].name}." if paths[:-1] else ""
-        raise ValueError(f"{error}{remedy}") from None
+    return paths[-1]
 
 
 def _line(metrics: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Splitting lanes over devices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,14 @@ SPLIT, SHARED = jax.P(AXIS), jax.P()
 
 def lane_mesh(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices), AXIS)
+
+
+def sharded(fun: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Callable[..., Any]:
+    """`shard_map` without its type checks, so every sum over devices must be written out.
+
+    They would refuse any environment with a loop that starts from a constant, or such a branch.
+    """
+    return jax.shard_map(fun, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
 def shard_key(key: Array) -> Array:

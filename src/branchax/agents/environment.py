@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int, Real
 from branchax.agents.settings import COUNT
 
 States = Any  # A pytree of [B, ...].
+_TRIAL_LANES = 3
 
 
 class Step(NamedTuple):
@@ -30,7 +31,7 @@ class Environment(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, key: Array, count: int) -> States:
-        """Starts `count` episodes."""
+        """Starts `count` episodes. Each must have a legal action."""
 
     @abc.abstractmethod
     def legal_actions(self, states: States) -> Bool[Array, "B A"]:
@@ -49,7 +50,7 @@ class Environment(abc.ABC):
 
     def check(self) -> None:
         """Tries the methods on abstract arrays, so that a mistake gets an error that names it."""
-        name, key, count = type(self).__name__, jax.random.key(0), 3
+        name, key, count = type(self).__name__, jax.random.key(0), _TRIAL_LANES
         for size in "num_actions", "num_outcomes":
             COUNT.check(f"{name}.{size}", getattr(self, size, None))
         states = jax.eval_shape(lambda: self.reset(key, count))
@@ -58,11 +59,19 @@ class Environment(abc.ABC):
         legal, seen = jax.eval_shape(lambda x: (self.legal_actions(x), self.observe(x)), states)
         _expect(f"{name}.legal_actions", legal, (count, self.num_actions), bool)
         _expect(f"{name}.observe", seen, (count, seen.size // count))
-        step = jax.eval_shape(self.step, key, states, jnp.zeros(count, jnp.int32))
+        self._check_step(states, jnp.zeros(count, jnp.int32))
+
+    def _check_step(self, states: States, actions: Array) -> None:
+        name, step = (
+            type(self).__name__,
+            jax.eval_shape(self.step, jax.random.key(0), states, actions),
+        )
         structure: Any = jax.tree.structure(states)
         if not isinstance(step, Step) or structure != jax.tree.structure(step.states):
             raise TypeError(f"{name}.step must return a Step with states like those of reset.")
-        _expect(f"{name}.step, for rewards,", step.rewards, (count,))
+        _expect(f"{name}.step, for rewards,", step.rewards, actions.shape)
+        if step.outcomes is not None:
+            _expect(f"{name}.step, for outcomes,", step.outcomes, actions.shape)
         for new, old in zip(jax.tree.leaves(step.states), jax.tree.leaves(states)):
             _expect(f"{name}.step, as reset does,", new, old.shape, old.dtype)
 
@@ -84,7 +93,7 @@ class Game(Environment):
 
     def patterns(self, afterstates: States) -> Int[Array, "B views tables"]:
         """For the n-tuple agent: each view of an afterstate selects one weight from each table."""
-        raise NotImplementedError(f"{type(self).__name__} has no patterns for the n-tuple agent.")
+        raise TypeError(f"{type(self).__name__} has no patterns for the n-tuple agent.")
 
     def act_every_way(self, states: States) -> tuple[States, Real[Array, "B A"]]:
         """As `act`, with an axis for the actions after the batch's."""
@@ -104,6 +113,29 @@ class Game(Environment):
         marks = (1 - jax.random.uniform(key, (len(totals), 1))) * totals[:, -1:]
         outcomes = (totals < marks).sum(axis=1)
         return self.resolve(afterstates, outcomes), outcomes
+
+    def check_patterns(self) -> None:
+        def first_patterns() -> Array:
+            states = self.reset(jax.random.key(0), _TRIAL_LANES)
+            return self.patterns(self.act(states, jnp.zeros(_TRIAL_LANES, jnp.int32))[0])
+
+        name, got = type(self).__name__, jax.eval_shape(first_patterns)
+        COUNT.check(f"{name}.num_patterns", self.num_patterns)
+        if got.ndim != 3 or len(got) != _TRIAL_LANES or not jnp.issubdtype(got.dtype, jnp.integer):
+            raise TypeError(
+                f"For {_TRIAL_LANES} lanes, {name}.patterns must give integers of "
+                f"[{_TRIAL_LANES}, views, tables]; got {got.dtype}{list(got.shape)}."
+            )
+
+    def _check_step(self, states: States, actions: Array) -> None:
+        name, (afterstates, rewards) = (
+            type(self).__name__,
+            jax.eval_shape(self.act, states, actions),
+        )
+        _expect(f"{name}.act, for rewards,", rewards, actions.shape)
+        logits = jax.eval_shape(self.outcome_logits, afterstates)
+        _expect(f"{name}.outcome_logits", logits, (len(actions), self.num_outcomes))
+        super()._check_step(states, actions)
 
 
 def _expect(method: str, got: Any, shape: tuple[int, ...], dtype: Any = None) -> None:

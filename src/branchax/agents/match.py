@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from branchax import mcts
-from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key
+from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key, sharded
 from branchax.agents.environment import Environment, States, where_lanes
 from branchax.agents.settings import Range
 
@@ -39,8 +40,8 @@ def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Ite
     mesh = lane_mesh(jax.local_devices()[:num_games])
     key, start_key = jax.random.split(jax.random.key(seed))
     batch = np.arange(_rounded_up(num_games, mesh.size))
-    states, zeros = jax.device_get(env.reset(start_key, len(batch))), np.zeros_like(batch)
-    games = Games(states, zeros, zeros, batch >= num_games)
+    states, zeros = env.reset(start_key, len(batch)), np.zeros_like(batch)
+    games = Games(_on_host(states), zeros, zeros, batch >= num_games)
     player = player if isinstance(player, jax.tree_util.Partial) else jax.tree_util.Partial(player)
     player, key = jax.device_put((player, key), NamedSharding(mesh, SHARED))
     lanes = jax.device_put((states, None), NamedSharding(mesh, SPLIT))
@@ -52,7 +53,7 @@ def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Ite
             batch, lanes = _taken((batch, jax.device_get(lanes)), kept)
             lanes = jax.device_put(lanes, NamedSharding(mesh, SPLIT))
         key, lanes, results = _move(env, mesh, player, key, lanes)
-        games = _recorded(games, batch, *jax.device_get((lanes[0], *results)))
+        games = _recorded(games, batch, *_on_host((lanes[0], *results)))
         yield _taken(games, slice(num_games))
 
 
@@ -69,15 +70,15 @@ def _move(env: Environment, mesh: Mesh, player: Player, key: Array, lanes: Any) 
         player_key, step_key = jax.random.split(shard_key(key))
         actions, subtree = player(player_key, states, subtree)
         step = env.step(step_key, states, actions)
-        states = where_lanes(env.is_over(states), states, step.states)
+        states, rewards = where_lanes(
+            env.is_over(states), (states, jnp.zeros_like(step.rewards)), (step.states, step.rewards)
+        )
         subtree = None if subtree is None else subtree.after(actions, step.outcomes)
-        return (states, subtree), (step.rewards, env.is_over(states))
+        return (states, subtree), (rewards, env.is_over(states))
 
     key, move_key = jax.random.split(key)
-    sharded = jax.shard_map(
-        move, mesh=mesh, in_specs=(SHARED, SHARED, SPLIT, SPLIT), out_specs=SPLIT
-    )
-    return key, *sharded(player, move_key, *lanes)
+    everywhere = sharded(move, mesh, (SHARED, SHARED, SPLIT, SPLIT), SPLIT)
+    return key, *everywhere(player, move_key, *lanes)
 
 
 def _recorded(games: Games, batch: np.ndarray, states: Any, rewards: Any, is_over: Any) -> Games:
@@ -91,6 +92,15 @@ def _recorded(games: Games, batch: np.ndarray, states: Any, rewards: Any, is_ove
         states, scores + np.where(finished, 0, rewards), moves + ~finished, finished | is_over
     )
     return jax.tree.map(put, games, moved)
+
+
+def _on_host(tree: Any) -> Any:
+    """NumPy cannot hold keys, so they become their raw numbers."""
+
+    def raw(x: Any) -> Any:
+        return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+    return jax.device_get(jax.tree.map(raw, tree))
 
 
 def _taken(tree: Any, rows: Any) -> Any:

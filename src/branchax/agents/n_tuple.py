@@ -63,6 +63,7 @@ class NTuple(Agent):
                 f"The n-tuple agent needs a Game with patterns, which {type(env).__name__} is not. "
                 f"The muzero agent takes any environment."
             )
+        env.check_patterns()
         # With fewer lanes each, more devices would spend their time merging.
         self.mesh = even_mesh(self.settings.lanes, most=max(self.settings.lanes // 32, 1))
         self._num_segments = -(-self.settings.moves // _SEGMENT)
@@ -81,9 +82,7 @@ class NTuple(Agent):
     def round_of_a_shard(self, state: State) -> tuple[State, Metrics]:
         """Each shard learns on a copy. A weight then moves by the mean of the copies that moved."""
         key, own_key = jax.random.split(state.key)
-        copy = state._replace(
-            weights=lax.pcast(state.weights, AXIS, to="varying"), key=shard_key(own_key)
-        )
+        copy = state._replace(key=shard_key(own_key))
         copy, (ended, errors) = lax.scan(self._segment, copy, length=self._num_segments)
         change = copy.weights - state.weights
         change, count = lax.psum((change, (change != 0).astype(change.dtype)), AXIS)

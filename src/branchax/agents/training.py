@@ -21,7 +21,7 @@ DEFAULT_MINUTES = 2.0
 
 def train(
     agent: Agent,
-    out: Any,
+    out: str | Path,
     *,
     minutes: float | None = None,
     rounds: int | None = None,
@@ -56,13 +56,13 @@ def train(
         while True:
             on_round(run)
             is_due = time.monotonic() - saved >= save_every
-            flags = hosts.on_any(_is_done(run), is_interrupted.is_set(), is_due)
-            if any(flags):
+            is_done, must_stop, is_due = hosts.on_any(run.is_done, is_interrupted.is_set(), is_due)
+            if is_done or must_stop or is_due:
                 saved = time.monotonic()
                 _save(folder, run, state)
-            if flags[1]:
+            if must_stop:
                 raise KeyboardInterrupt(f"Saved round {len(run.metrics)}.")
-            if flags[0]:
+            if is_done:
                 return state
             state, metrics = agent.round(state)
             _record(folder, run, agent, jax.device_get(metrics), time.monotonic() - began)
@@ -77,7 +77,8 @@ def _open(agent: Agent, folder: Path, run: Run, resume: bool, stack: contextlib.
     if checkpoints.is_unused(folder):
         return jax.jit(agent.init)(jax.random.key(run.seed))
     if not resume:
-        raise ValueError(f"{folder} is not empty. Resume its run, or choose another folder.")
+        remedy = "Resume its run, or choose" if checkpoints.in_folder(folder) else "Choose"
+        raise ValueError(f"{folder} is not empty. {remedy} another folder.")
     _take_up(run, checkpoints.read_run(folder, agent.env), folder)
     state = checkpoints.read_state(folder, agent)
     if hosts.is_leader():
@@ -95,11 +96,6 @@ def _take_up(run: Run, saved: Run, folder: Path) -> None:
         run.minutes, run.rounds = saved.minutes, saved.rounds
 
 
-def _is_done(run: Run) -> bool:
-    is_late = run.minutes is not None and run.seconds >= 60 * run.minutes
-    return is_late or (run.rounds is not None and len(run.metrics) >= run.rounds)
-
-
 def _save(folder: Path, run: Run, state: Any) -> None:
     state = hosts.gathered(state)
     with hosts.together():
@@ -112,8 +108,9 @@ def _record(folder: Path, run: Run, agent: Agent, metrics: Metrics, seconds: flo
     for name, number in numbers.items():
         if not math.isfinite(number):
             raise ValueError(
-                f"In round {count}, {name} is {number}. Check the environment's numbers, or start "
-                f"again with a lower learning rate. The earlier checkpoints are kept."
+                f"In round {count}, {name} is {number}. Check that the environment's numbers are "
+                f"finite and any patterns below num_patterns, or start again with a lower learning "
+                f"rate. The earlier checkpoints are kept."
             )
     total, episodes = numbers.pop("total_score"), numbers.pop("episodes")
     line: dict[str, Any] = {

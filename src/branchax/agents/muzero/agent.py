@@ -124,7 +124,9 @@ class MuZero(Agent):
 
         def step(learner: learn.State, batch: tuple[Array, Array]) -> tuple[learn.State, Any]:
             trajectories, targets = replay.lessons(self.env, ring, batch[0], settings.unroll)
-            return self._update(learner, trajectories, targets, row_weights=batch[1])
+            return self._update(
+                learner, trajectories, targets, row_weights=batch[1], axis_name=AXIS
+            )
 
         shape = settings.steps, settings.batch // self.mesh.size
         num_moves = num_rounds * settings.moves

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from branchax.agents.settings import COUNT, POSITIVE, SHARE, Choice, Range, Settings, setting
+from branchax.agents.settings import COUNT, SHARE, Choice, Range, Settings, setting
 
 _ANY = Range(float, -math.inf)
 
@@ -28,7 +28,7 @@ class MuZeroSettings(Settings):
     learning_rate: float = setting(2e-3, SHARE, "the step size")
     decay_steps: int = setting(2000, COUNT, "the step size is halved after 3 times this many")
     replay: int = setting(16, COUNT, "rounds that the replay holds")
-    priority: float = setting(0.5, POSITIVE, "the exponent of the replay's priorities")
+    priority: float = setting(0.5, SHARE, "the exponent of the replay's priorities")
 
     def __post_init__(self) -> None:
         super().__post_init__()
