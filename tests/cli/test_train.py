@@ -1,19 +1,22 @@
+import contextlib
 import errno
 import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from branchax import agents
 from branchax.agents import checkpoints
-from branchax.cli import main
+from branchax.cli import curve, main
 from tests.agents.worlds import SMALL_MUZERO
 from tests.support import run_hosts, start_python
 
@@ -57,9 +60,8 @@ def refusal(capsys, *argv):
     return line
 
 
-def test_a_run_leaves_metrics_a_curve_and_a_player(run, capsys):
+def test_a_run_leaves_metrics_and_a_player(run, capsys):
     assert [line["moves"] for line in metrics(run)] == [256, 512, 768]
-    assert (run / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert main(["play", "pig", "--checkpoint", str(run), "--simulations", "0"]) == 0
     assert "Finished 32 games" in capsys.readouterr().out
 
@@ -68,7 +70,9 @@ def test_minutes_count_across_resumes_and_a_missing_extra_gets_one_line(run, cap
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     minutes = checkpoints.read_run(run, agents.PIG).seconds / 61
     assert main(["train", "pig", "--resume", "--out", str(run), "--minutes", str(minutes)]) == 0
-    assert len(metrics(run)) == 3 and "pip install 'branchax[plot]'\n" in capsys.readouterr().out
+    printed, notes = capsys.readouterr()
+    assert len(metrics(run)) == 3 and "pip install 'branchax[plot]'\n" in printed
+    assert "has reached its limit" in notes
 
 
 def test_real_kills_and_ctrl_c_change_nothing(tmp_path, capsys):
@@ -93,7 +97,22 @@ def test_real_kills_and_ctrl_c_change_nothing(tmp_path, capsys):
     assert len(checkpoints.read_run(out, agents.PIG).metrics) == rounds()
     assert main([*PIG, "--out", str(tmp_path / "whole"), "--rounds", str(rounds())]) == 0
     assert_same_run(out, tmp_path / "whole")
-    assert len(contents(out)) == 4
+    assert len(contents(out).keys() - {"curve.png"}) == 3
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_round(tmp_path):
+    with start_python(*PROGRAM, *PIG, "--moves", 200_000_000, "--out", tmp_path) as process:
+        try:
+            while not checkpoints.in_folder(tmp_path) and process.poll() is None:
+                time.sleep(0.01)
+            for _ in range(60):  # All that arrive during one compilation count as one.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(timeout=1)
+                    break
+                process.send_signal(signal.SIGINT)
+            assert process.returncode == 130
+        finally:
+            process.kill()
 
 
 @pytest.mark.parametrize(
@@ -108,6 +127,7 @@ def test_real_kills_and_ctrl_c_change_nothing(tmp_path, capsys):
         (["train", "pig", "--minutes", "nan"], "--minutes: expected a number"),
         (["train", "pig", "--lanes", "2000000000"], "MB is free"),
         (["train", "pig", "--hosts", "2"], "go together"),
+        (["train", "pig", "--coordinator", "127.0.0.1"], "expected ADDRESS:PORT"),
         (["train", "no_such:Thing"], "Cannot import no_such"),
         (["train", "json:loads"], "json has no branchax.agents.Environment called loads"),
         (["train", DOORS], "needs a Game with patterns"),
@@ -117,6 +137,21 @@ def test_a_refusal_changes_no_file(run, capsys, argv, cause):
     before = contents(run)
     assert cause in refusal(capsys, *argv, "--out", run)
     assert contents(run) == before
+
+
+@pytest.mark.parametrize(
+    ("out", "flags", "cause"),
+    [
+        ("file", [], "file is a file. A run needs a folder."),
+        ("file", ["--resume"], "file is not a folder"),
+        ("file/run", [], "run: Not a directory."),
+        (".", [], "is not empty. Choose another folder."),
+    ],
+)
+def test_a_place_that_cannot_hold_a_run(tmp_path, capsys, out, flags, cause):
+    (tmp_path / "file").write_text("mine")
+    assert cause in refusal(capsys, *PIG, *flags, "--out", tmp_path / out)
+    assert contents(tmp_path) == {"file": b"mine"}
 
 
 def test_a_fault_in_a_users_environment_keeps_its_traceback():
@@ -146,12 +181,35 @@ def test_a_full_disk_costs_no_checkpoint(run, capsys, monkeypatch):
     assert contents(run) == before
 
 
-@pytest.mark.parametrize("agent", ["n-tuple", "muzero"])
-def test_the_first_format_still_opens(agent):
-    loaded, state = agents.load(
-        Path(__file__).parent.parent / "fixtures" / f"{agent}-v1", agents.PIG
-    )
-    assert agents.pig.skill(loaded.player(state, 0)) > 0.7
+def test_a_curve_is_drawn_and_failing_to_is_no_failure(run, capsys):
+    pytest.importorskip("matplotlib")
+    assert (run / "curve.png").read_bytes().startswith(b"\x89PNG")
+    (run / "curve.png").unlink()
+    (run / "curve.png").mkdir()
+    assert main(["train", "pig", "--resume", "--out", str(run)]) == 0
+    assert "curve could not be written" in capsys.readouterr().out
+
+
+def test_the_recent_score_weighs_episodes_and_looks_back_only_so_far():
+    lines = [{"episodes": 1, "score": 9}, {"episodes": 3, "score": 1}] * 5
+    assert curve.recent_score(lines, 6) == 3
+    assert curve.recent_score(lines + [{"episodes": 0, "score": None}] * 1000, 1010) is None
+
+
+@pytest.mark.parametrize(("name", "rounds"), [("n-tuple", 2), ("muzero", 60)])
+def test_the_first_format_still_opens(name, rounds):
+    folder = Path(__file__).parent.parent / "fixtures" / f"{name}-v1"
+    agent, state = agents.load(folder, agents.PIG)
+    assert (agent.name, len(checkpoints.read_run(folder, agents.PIG).metrics)) == (name, rounds)
+    loaded = {
+        jax.tree_util.keystr(path, simple=True, separator="/"): (
+            np.asarray(jax.random.key_data(leaf)) if isinstance(leaf, jax.Array) else leaf
+        )
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }
+    np.testing.assert_equal(loaded, load_file(folder / f"round-{rounds}.safetensors"))
+    if name == "n-tuple":  # The other is too small to play well.
+        assert agents.pig.skill(agent.player(state, 0)) > 0.9
 
 
 def test_two_hosts_train_as_one_does(tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -32,10 +33,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, TypeError, ValueError) as error:
         if commands.is_users_fault(error, args.game):
             raise  # They need the traceback.
-        parser.error(str(error))
+        parser.error(_explained(error))
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)
         return INTERRUPTED
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
 
 
 def _build_parser() -> _Parser:
@@ -83,7 +90,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("several hosts", "Run it on each. They share DIR.").add_argument
-    add("--coordinator", metavar="ADDRESS:PORT", help="where host 0 listens")
+    add("--coordinator", type=_address, metavar="ADDRESS:PORT", help="where host 0 listens")
     add("--hosts", type=_reader(COUNT), metavar="N", help="how many there are")
     add("--host", type=_reader(Range(int, 0, COUNT.high)), metavar="N", help="this one, from 0")
 
@@ -103,6 +110,13 @@ def _add_settings(add: Callable[..., Any]) -> None:
         )
         flag, text = "--" + name.replace("_", "-"), f"{about['meaning']} ({defaults})"
         add(flag, dest=commands.SETTING + name, help=text, **values)
+
+
+def _address(text: str) -> str:
+    """JAX would abort on a bad one, or wait for minutes."""
+    if not (match := re.fullmatch(r"\S+:(\d{1,5})", text)) or not 0 < int(match[1]) < 2**16:
+        raise argparse.ArgumentTypeError(f"expected ADDRESS:PORT, got {text!r}")
+    return text
 
 
 def _reader(allowed: Range) -> Callable[[str], Any]:

@@ -38,6 +38,8 @@ class _Match:
 
     def pace(self, games: Games) -> str:
         count = (int(games.moves.sum()) - len(games.moves)) * max(self._num_simulations, 1)
+        if not count:
+            return "one move each"
         unit = "simulations" if self._num_simulations else "moves"
         seconds = max(self._latest - self._start, 1e-9)
         return f"{count / seconds:,.0f} {unit} a second, for {seconds:.0f} s"
@@ -47,7 +49,7 @@ class _Match:
             return "Compiling the search..."
         shown, done = int(np.argmin(games.finished)), int(games.finished.sum())
         return Group(
-            f"Game {shown + 1}: score {_short(games.scores[shown])} "
+            f"Game {shown + 1}: score {short(games.scores[shown])} "
             f"after {games.moves[shown]:,} moves",
             _draw_board(games.boards[shown]) if self._has_tiles else "",
             ProgressBar(len(games.scores), done, width=28),
@@ -61,8 +63,8 @@ class _Match:
         count = f"{len(scores)} of " * (len(scores) < len(games.scores)) + f"{len(games.scores)}"
         return Group(
             f"Finished {count} {'game' if count == '1' else 'games'}.",
-            f"Score: mean {_short(np.mean(scores))}, median {_short(np.median(scores))}, "
-            f"lowest {_short(min(scores))}, highest {_short(max(scores))}",
+            f"Score: mean {short(np.mean(scores))}, median {short(np.median(scores))}, "
+            f"lowest {short(min(scores))}, highest {short(max(scores))}",
             *([_tile_rates(games.boards[games.finished].max(axis=1))] if self._has_tiles else []),
             self.pace(games),
         )
@@ -95,7 +97,7 @@ def play(
     return status
 
 
-def _short(score: Any) -> str:
+def short(score: Any) -> str:
     return f"{score:,.0f}" if abs(score) >= 100 else f"{score:.3g}"
 
 
