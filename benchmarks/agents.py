@@ -50,8 +50,8 @@ def at_random(key, boards, subtree):
 
 
 def greedily(key, boards, subtree):
-    """Takes the most points at once, and breaks ties at random."""
-    points = GAME_2048.act_every_way(boards)[1] + jax.random.uniform(key, (len(boards), 4))
+    """Takes the most points at once, and the first action among equals: that keeps to a corner."""
+    points = GAME_2048.act_every_way(boards)[1]
     return jnp.where(GAME_2048.legal_actions(boards), points, -1).argmax(axis=1), None
 
 
