@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -14,13 +15,25 @@ def describe(value: Any) -> str:
     return f"{value.dtype}[{','.join(map(str, value.shape))}]"
 
 
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
     """Returns each leaf with the expression that reaches it, such as `state['board']`."""
     return [(name + jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(tree)]
 
 
-def check_count(name: str, value: Any, minimum: int = 0) -> int:
-    """Returns `value` as a Python integer of at least `minimum`."""
+def check_function(name: str, value: Any, of: str = "") -> None:
+    """`of` spells out its arguments, where their order is easy to get wrong."""
+    if not callable(value):
+        wanted = f"a function of {of}" if of else "a function"
+        raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}.")
+
+
+def check_count(name: str, value: Any, minimum: int = 0, maximum: float = math.inf) -> int:
+    """Returns `value` as a Python integer from `minimum` to `maximum`."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} sets array shapes, so it cannot be traced. Pass a Python integer; "
@@ -32,6 +45,8 @@ def check_count(name: str, value: Any, minimum: int = 0) -> int:
         raise TypeError(f"{name} must be an integer, got {value!r}.") from None
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {count}.")
+    if count > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {count}.")
     return count
 
 
@@ -86,18 +101,24 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf) -> f
     if isinstance(value, str) or np.ndim(value) != 0 or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, got {value!r}.")
     if not (low <= value <= high and math.isfinite(value)):
-        bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
-        raise ValueError(f"{name} must be a finite number {bounds}, got {value}.")
+        raise ValueError(f"{name} must be a finite number{bounds(low, high)}, got {value}.")
     return float(value)
+
+
+def bounds(low: float, high: float) -> str:
+    """Returns the words that go after "a number", with their space."""
+    if high < math.inf:
+        return f" from {low} to {high}"
+    return f" of at least {low}" if low > -math.inf else ""
 
 
 def check_key(name: str, key: Any) -> jax.Array:
     """Returns one typed PRNG key, given that or a legacy one."""
     if isinstance(key, (jax.Array, np.ndarray)):
         if key.shape == (2,) and key.dtype == np.uint32:
-            return jax.random.wrap_key_data(jax.numpy.asarray(key))
+            return jax.random.wrap_key_data(jnp.asarray(key))
         if key.shape == () and is_key(key):
-            return jax.numpy.asarray(key)
+            return jnp.asarray(key)
     got = describe(key) if hasattr(key, "dtype") else repr(key)
     raise TypeError(f"{name} must be one PRNG key, such as jax.random.key(0); got {got}.")
 
@@ -105,6 +126,11 @@ def check_key(name: str, key: Any) -> jax.Array:
 def is_key(array: Any) -> bool:
     """Whether it holds typed PRNG keys. Theirs are the only dtypes that are not NumPy's."""
     return not isinstance(array.dtype, np.dtype)
+
+
+def is_narrow_float(dtype: Any) -> bool:
+    """A running sum of these soon stalls: in bfloat16, 256 + 1 is 256."""
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
 
 
 def is_concrete(value: Any) -> bool:

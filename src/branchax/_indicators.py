@@ -273,7 +273,7 @@ def _log_lookup(x: Array, log_weights: Array, counts: _Counts) -> Array:
 
 def _widened(table: Array) -> Array:
     """Long sums in half precision stall, and the gradient of a look-up is such a sum too."""
-    return table.astype(jnp.float32) if table.dtype.itemsize < 4 else table
+    return table.astype(jnp.float32) if _checks.is_narrow_float(table.dtype) else table
 
 
 def _take(table: Array, rows: Array) -> Array:
@@ -317,8 +317,7 @@ def _sum_rows(codes: Int[Array, "*rows V"], table: Inexact[Array, "V K *outputs"
 
 
 def _logsumexp(terms: Array, axis: int) -> Array:
-    """Where every term is -inf, the result is -inf and its gradient is zero, not NaN."""
-    empty = jnp.all(terms == -jnp.inf, axis, keepdims=True)
-    return jnp.where(
-        empty.squeeze(axis), -jnp.inf, jax.nn.logsumexp(jnp.where(empty, 0, terms), axis)
-    )
+    """Where the result is infinite, its gradient is zero, not NaN."""
+    peak = lax.stop_gradient(terms).max(axis, keepdims=True)
+    finite = jax.nn.logsumexp(jnp.where(jnp.isinf(peak), 0, terms), axis, keepdims=True)
+    return jnp.where(jnp.isinf(peak), peak, finite).squeeze(axis)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
 
-from branchax._lanes.branch import fill, pick
+from branchax._masks import fill, pick
 
 MAX_SIZE = 10_000_000
 ALWAYS_FORWARD = "differentiates in forward mode, even under jax.grad"
@@ -120,5 +120,5 @@ def _is_complex(x: Any) -> bool:
 
 
 def _is_moving(y: Any) -> bool:
-    is_inexact = jnp.issubdtype(y.dtype, jnp.inexact)
-    return is_inexact and isinstance(y, ad.JVPTracer) and not isinstance(y.tangent, ad.Zero)
+    has_tangent = isinstance(y, ad.JVPTracer) and not isinstance(y.tangent, ad.Zero)
+    return has_tangent and jnp.issubdtype(y.dtype, jnp.inexact)

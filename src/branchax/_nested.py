@@ -11,10 +11,10 @@ from jax import Array
 from branchax import _checks, _jacobians
 from branchax._closures import Hoister, replicated, sharded_like
 from branchax._compat import AnyJaxpr, split_consts
-from branchax._lanes.branch import fill, pick
 from branchax._lanes.jaxprs import used_inputs
 from branchax._lanes.per_lane import call_per_lane
 from branchax._lanes.varying import call_in_shard, with_axes
+from branchax._masks import fill, pick
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,8 +37,7 @@ def nested(fun: F, *, max_jacobian_size: int = _jacobians.MAX_SIZE) -> F:
         max_jacobian_size: Refuses a derivative in `P` numbers of `N` outputs if `P * (P + N)` is
             more than this.
     """
-    if not callable(fun):
-        raise TypeError(f"fun must be a function, got {type(fun).__name__}.")
+    _checks.check_function("fun", fun)
     limit = _checks.check_count("max_jacobian_size", max_jacobian_size)
 
     @functools.wraps(fun, updated=())

@@ -25,7 +25,7 @@ def test_a_game_that_starts_at_its_end_scores_nothing():
         ({"act": lambda self, x, a: (x[1], 0)}, r"act, for rewards, must give int32\[3\]"),
         ({"patterns": lambda self, x: jnp.zeros((3, 1), int)}, r"integers of \[3, views, tables"),
         ({"patterns": agents.Game.patterns}, "Mine has no patterns"),
-        ({"num_patterns": 0}, "Mine.num_patterns must be a whole number from 1"),
+        ({"num_patterns": 0}, "Mine.num_patterns must be at least 1"),
     ],
 )
 def test_bad_rules(changes, message):

@@ -99,13 +99,13 @@ def test_returns_follow_the_definition():
 @pytest.mark.parametrize(
     ("changes", "settings", "message"),
     [
-        ({}, {"lanes": 0}, "lanes must be a whole number from 1"),
+        ({}, {"lanes": 0}, "lanes must be at least 1"),
         ({}, {"lane": 1}, "no setting lane; it has lanes"),
         ({}, {"unroll": 32}, "unroll must be below moves"),
         ({"settings": {"MuZero": {}}}, {}, "spell 'MuZero' as 'muzero'"),
         ({}, {"min_value": 1}, "with 0 from one to the other"),
         ({"num_actions": 2}, {}, r"legal_actions must give bool\[3, 2\]; got bool\[3, 3\]"),
-        ({"num_outcomes": None}, {}, "Mine.num_outcomes must be a whole number"),
+        ({"num_outcomes": None}, {}, "Mine.num_outcomes must be an integer"),
         ({"observe": lambda self, x: x["place"]}, {}, r"observe must give int32\[3, 1\]"),
         ({"step": lambda self, key, x, a: (x, a)}, {}, "step must return a Step"),
         (

@@ -11,11 +11,12 @@ from typing import Any, Protocol
 
 import jax
 from jax import Array, lax
-from jax.interpreters import ad
 
 from branchax._compat import AnyJaxpr
+from branchax._jacobians import sparse_jvp
 from branchax._lanes.jaxprs import used_inputs
 from branchax._lanes.varying import Axes, call_in_shard, varying_axes
+from branchax._masks import fill, pick
 
 
 class Role(enum.Enum):
@@ -110,15 +111,11 @@ class Tangent(Derived):
 
     def __call__(self, size: int, *args: Array) -> list[Any]:
         primals, tangents = args[: len(self.perturbed)], args[len(self.perturbed) :]
-        moved: list[bool] = []
 
         def outputs(*values: Array) -> list[Any]:
-            outs = pick(self.wanted, self.inner(size, *fill(self.perturbed, values, primals)))
-            moved.extend(map(_is_perturbed, outs))
-            return outs
+            return pick(self.wanted, self.inner(size, *values))
 
-        _, out_tangents = jax.jvp(outputs, pick(self.perturbed, primals), list(tangents))
-        return [tangent if keep else None for tangent, keep in zip(out_tangents, moved)]
+        return sparse_jvp(outputs, primals, fill(self.perturbed, tangents))[1]
 
 
 @dataclass(frozen=True)
@@ -163,19 +160,5 @@ def resized(aval: Any, role: Role, size: int) -> Any:
     return aval if role is Role.SHARED else aval.update(shape=(size, *aval.shape[1:]))
 
 
-def pick(mask: Sequence[bool], items: Sequence[Any]) -> list[Any]:
-    return [item for item, chosen in zip(items, mask) if chosen]
-
-
-def fill(mask: Sequence[bool], picked: Sequence[Any], rest: Sequence[Any] = ()) -> list[Any]:
-    """Undoes `pick`: the other places are taken from `rest`, or are None."""
-    chosen = iter(picked)
-    return [next(chosen) if m else other for m, other in zip(mask, rest or [None] * len(mask))]
-
-
 def _lane_axes(roles: Sequence[Role]) -> list[int | None]:
     return [None if role is Role.SHARED else 0 for role in roles]
-
-
-def _is_perturbed(value: Any) -> bool:
-    return isinstance(value, ad.JVPTracer) and not isinstance(value.tangent, ad.Zero)

@@ -11,13 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.interpreters import partial_eval
 
 from branchax._compat import split_consts
-from branchax._lanes.branch import Derived, Role, Trace, Traced, fill, pick
+from branchax._lanes.branch import Derived, Role, Trace, Traced
 from branchax._lanes.execute import Switch
+from branchax._lanes.jaxprs import without_dead_code
 from branchax._lanes.rows import repeat_row
 from branchax._lanes.varying import vary, varying_axes
+from branchax._masks import fill, pick
 
 # These run the user's code in a backward pass.
 CUSTOM_BACKWARD = frozenset({"custom_vjp_call", "custom_lin", "custom_linear_solve", "linear_call"})
@@ -109,7 +110,6 @@ def with_closures_passed(
 
 def _call_without_dead_code(fun: Any, *args: Array) -> list[Any]:
     jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-    bare, consts = split_consts(jaxpr)
-    bare, _ = partial_eval.dce_jaxpr(bare, [True] * len(bare.outvars), instantiate=True)
+    bare, consts = without_dead_code(jaxpr)
     outputs = jax.core.eval_jaxpr(bare, [], *consts, *args)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)

@@ -15,9 +15,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from branchax._compat import AnyJaxpr, is_jaxpr, split_consts
-from branchax._lanes.jaxprs import find_eqn, inner_jaxprs
-
-_CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
+from branchax._lanes.jaxprs import CUSTOM_RULES, find_eqn, inner_jaxprs
 
 
 def call_compiled(fun: Callable[..., list[Array]], *args: Any) -> list[Array]:
@@ -60,7 +58,7 @@ def _fingerprint(jaxpr: AnyJaxpr) -> Hashable:
 
 def _params(eqn: JaxprEqn) -> Hashable:
     name = eqn.primitive.name
-    if name in _CUSTOM_RULES:
+    if name in CUSTOM_RULES:
         # Their rules are fresh objects in each trace, and concrete values are not differentiated.
         return _value(eqn.params["call_jaxpr"])
     if name == "batched_switch":
@@ -68,7 +66,7 @@ def _params(eqn: JaxprEqn) -> Hashable:
         return switch.strategy, switch.in_roles, switch.out_roles, _value(inner_jaxprs(eqn))
     if name == "per_lane":
         # Tracing the program is slow, but only that shows the custom rules that it has applied.
-        has_rules = any(find_eqn(j, _CUSTOM_RULES) for j in eqn.params["batch"].program.jaxprs)
+        has_rules = any(find_eqn(j, CUSTOM_RULES) for j in eqn.params["batch"].program.jaxprs)
         return _value(inner_jaxprs(eqn) if has_rules else eqn.params["batch"])
     return tuple((key, _value(value)) for key, value in eqn.params.items())
 

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from branchax._compat import AnyJaxpr
-from branchax._lanes.branch import fill, pick
 from branchax._lanes.execute import Switch
 from branchax._lanes.jaxprs import inner_jaxprs, source_line
 from branchax._lanes.notes import Step, explaining, note_p
 from branchax._lanes.plan import machine_for
 from branchax._lanes.primitive import switch_p
+from branchax._masks import fill, pick
 
 
 class Explanation(tuple[Step, ...]):

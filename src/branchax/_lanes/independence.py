@@ -15,12 +15,12 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from branchax._checks import is_key
 from branchax._compat import AnyJaxpr, is_jaxpr
 from branchax._lanes.axis_rules import AXIS_RULES
-from branchax._lanes.jaxprs import inner_jaxprs, source_line, without_dead_code
+from branchax._lanes.jaxprs import CALLS, inner_jaxprs, source_line, without_dead_code
 from branchax._lanes.switch import BatchFunction
 
-_CALLS = {"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 _CONTROL_FLOW = {"cond", "scan", "while"}
 _PASS_THROUGH = {"device_put", "optimization_barrier"}  # Output `i` is operand `i`.
 _SHAPE_PARAMS = {"limit_indices", "new_sizes", "shape", "slice_sizes"}
@@ -126,7 +126,7 @@ class _Comparison:
         if eqn.primitive is not twin.primitive or len(eqn.outvars) != len(twin.outvars):
             raise _Unproved(eqn, "is replaced by other code for another number of lanes")
         strides = self._read(eqn.invars, twin.invars, eqn)
-        if name in _CALLS:
+        if name in CALLS:
             (body,), (twin_body,) = inner_jaxprs(eqn), inner_jaxprs(twin)
             return _Comparison(*self._sizes).jaxprs(body, twin_body, strides, eqn)
         if name == "note":
@@ -222,7 +222,7 @@ def _same_value(value: Any, twin: Any) -> bool:
 
 
 def _as_numpy(value: Any) -> np.ndarray:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and is_key(value):
         with jax.ensure_compile_time_eval():
             value = jax.random.key_data(value)
     return np.asarray(value)

@@ -15,6 +15,8 @@ COLLECTIVES = frozenset(
     {"all_gather", "all_gather_invariant", "all_to_all", "axis_index", "pbroadcast", "pmax", "pmin"}
     | {"ppermute", "psum", "psum_invariant", "ragged_all_to_all", "reduce_scatter"}
 )
+CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CALLS = CUSTOM_RULES | {"closed_call", "jit", "remat2"}
 FOREIGN_CALLS = frozenset({"ffi_call", "pallas_call", "pure_callback"})
 # These turn until their input satisfies them, so they may never end on input not meant for them.
 OPEN_ENDED = frozenset(

@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
+from branchax._checks import is_key
 from branchax._compat import AnyJaxpr, in_plain_primitives
 from branchax._lanes.axis_rules import AXIS_RULES
 from branchax._lanes.jaxprs import (
@@ -98,6 +99,4 @@ def _backward_pass_has_axes(site: Site) -> bool:
 
 def _has_own_stream(atom: Any) -> bool:
     """The "rbg" generators draw for a whole batch from its first key."""
-    dtype = atom.aval.dtype
-    is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    return not is_key or dtype == jax.random.key_dtype("threefry2x32")
+    return not is_key(atom.aval) or atom.aval.dtype == jax.random.key_dtype("threefry2x32")

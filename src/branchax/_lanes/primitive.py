@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from branchax._compat import AnyJaxpr
-from branchax._lanes.branch import Role, Stacked, Tangent, Transposed, fill, pick, resized
+from branchax._lanes.branch import Role, Stacked, Tangent, Transposed, resized
 from branchax._lanes.custom_rules import (
     CUSTOM_BACKWARD,
     PaddingGuarded,
@@ -26,8 +26,9 @@ from branchax._lanes.custom_rules import (
 )
 from branchax._lanes.eager import call_compiled
 from branchax._lanes.execute import Switch, execute
-from branchax._lanes.jaxprs import COLLECTIVES, find_eqn, holds_tracers, source_line
+from branchax._lanes.jaxprs import COLLECTIVES, CUSTOM_RULES, find_eqn, holds_tracers, source_line
 from branchax._lanes.plan import ACCELERATOR, CPU
+from branchax._masks import fill, pick
 
 switch_p = Primitive("batched_switch")
 switch_p.multiple_results = True
@@ -70,7 +71,7 @@ def _primal_outputs(
 ) -> list[Array]:
     branches = tuple(
         Primal(branch, perturbed, bool(find_eqn(jaxpr, {"custom_vjp_call"})))
-        if find_eqn(jaxpr, {"custom_jvp_call", "custom_vjp_call"})
+        if find_eqn(jaxpr, CUSTOM_RULES)
         else branch
         for branch, jaxpr in zip(switch.branches, _jaxprs(switch, index, args))
     )

@@ -16,13 +16,13 @@ from jax import Array, lax
 from jax.extend.core import Literal, jaxpr_as_fun
 
 from branchax._compat import AnyJaxpr, split_consts
-from branchax._lanes.branch import fill, pick
 from branchax._lanes.jaxprs import OPEN_ENDED, find_eqn, inner_jaxprs
 from branchax._lanes.loops import largest
 from branchax._lanes.plan import Stage
 from branchax._lanes.rows import group_lanes, put_rows, take_rows, where_rows
 from branchax._lanes.twins import Options, with_twins
 from branchax._lanes.varying import relabel
+from branchax._masks import fill, pick
 
 _LARGE_CARRY_BYTES = 512
 

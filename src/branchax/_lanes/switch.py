@@ -88,8 +88,7 @@ class BatchFunction:
     """A function of `[n, ...]` operands, with its traces at the sizes that it will run at."""
 
     def __init__(self, name: str, fun: Callable[..., Any], operands: Any, num_lanes: int) -> None:
-        if not callable(fun):
-            raise TypeError(f"{name} must be a function, got {type(fun).__name__}.")
+        _checks.check_function(name, fun)
         self.name, self.num_lanes, self._fun, self._operands = name, num_lanes, fun, operands
         self.traces: dict[int, AnyJaxpr] = {}
         self.outputs = self._trace(num_lanes)

@@ -13,12 +13,11 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching
 
 from branchax._compat import AnyJaxpr
-from branchax._lanes.jaxprs import map_eqns, map_jaxprs
+from branchax._lanes.jaxprs import CALLS, map_eqns, map_jaxprs
 from branchax._lanes.notes import Step, note
 
 # JAX batches every jaxpr that these hold, so no twin is left behind in one.
-_CONTAINERS = {"closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "scan"}
-_CONTAINERS |= {"custom_linear_solve"}
+_CONTAINERS = CALLS | {"custom_linear_solve", "scan"}
 
 
 class Options(NamedTuple):

@@ -51,8 +51,7 @@ def vmap(
     The other arguments are `jax.vmap`'s. `explain` tells what was done to each branch and loop.
     """
     _checks.check_choice("strategy", strategy, STRATEGIES)
-    if not callable(fun):
-        raise TypeError(f"fun must be a function, got {type(fun).__name__}.")
+    _checks.check_function("fun", fun)
     options = Options(strategy, equinox_loops, has_named_axis=axis_name is not None)
 
     @functools.wraps(fun, updated=())

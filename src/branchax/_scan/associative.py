@@ -50,8 +50,7 @@ def associative_scan(
     Returns:
         A pytree with the structure, shapes and dtypes of `elems`.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function of two arguments, got {type(fn).__name__}.")
+    _checks.check_function("fn", fn, of="two arguments")
     _checks.check_choice("schedule", schedule, SCHEDULES)
     _check_elems(elems, axis)
     structure = jax.tree.structure(elems)

@@ -3,9 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax.typing import DTypeLike
-
+from branchax._checks import is_narrow_float
 from branchax._compat import AnyJaxpr
 from branchax._lanes.cost import estimate_cost
 from branchax._lanes.jaxprs import all_eqns, find_eqn
@@ -38,11 +36,6 @@ def choose_plan(schedule: str, step: AnyJaxpr, length: int, platform: str | None
     if is_symbolic or any(is_narrow_float(aval.dtype) for aval in step.out_avals):
         return Plan("brent_kung")  # JAX's own, which needs no sizes and rounds like a tree.
     return (_plan_for_cpu if platform == "cpu" else _plan_for_accelerator)(step, length)
-
-
-def is_narrow_float(dtype: DTypeLike) -> bool:
-    """A running sum of these soon stalls: in bfloat16, 256 + 1 is 256."""
-    return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
 
 
 def _plan_for_cpu(step: AnyJaxpr, length: int) -> Plan:

@@ -18,9 +18,10 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from branchax import _checks
+from branchax._lanes.eager import call_compiled
 from branchax._lanes.varying import vary, varying_axes
 from branchax._scan.associative import check_axis, run_plan
-from branchax._scan.plan import SCHEDULES, choose_plan, is_narrow_float
+from branchax._scan.plan import SCHEDULES, choose_plan
 from branchax._scan.sequential import Leaves, delayed, trace_step
 
 
@@ -107,7 +108,7 @@ def _broadcast_like(x: Array, other: Array) -> Array:
 
 
 def _execute(a: Array, b: Array, initial: Array, *, form: _Form, platform: str | None) -> Array:
-    if is_narrow_float(b.dtype):
+    if _checks.is_narrow_float(b.dtype):
         widened = (x.astype(jnp.float32) for x in (a, b, initial))
         return _execute(*widened, form=form, platform=platform).astype(b.dtype)
     plan = choose_plan(form.schedule, trace_step(_compose, [a, b]), len(b), platform)
@@ -161,14 +162,8 @@ def _batch(args: Sequence[Array], dims: Sequence[Any], *, form: _Form) -> tuple[
     return _recur(a.swapaxes(0, 1), b.swapaxes(0, 1), initial, 0, form), 1
 
 
-@functools.partial(jax.jit, static_argnames="form")
-def _compiled(*args: Array, form: _Form) -> Array:
-    return recurrence_p.bind(*args, form=form)
-
-
 def _run_eagerly(*args: Array, form: _Form) -> Array:
-    with jax.disable_jit(False):
-        return _compiled(*args, form=form)
+    return call_compiled(lambda *xs: [recurrence_p.bind(*xs, form=form)], *args)[0]
 
 
 # Takes gates of [T, ...] in which any other axis may be 1, values of [T, ...], and a state.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int, Real
 
-from branchax.agents.settings import COUNT
+from branchax import _checks
 
 States = Any  # A pytree of [B, ...].
 _TRIAL_LANES = 3
@@ -52,7 +52,7 @@ class Environment(abc.ABC):
         """Tries the methods on abstract arrays, so that a mistake gets an error that names it."""
         name, key, count = type(self).__name__, jax.random.key(0), _TRIAL_LANES
         for size in "num_actions", "num_outcomes":
-            COUNT.check(f"{name}.{size}", getattr(self, size, None))
+            _checks.check_count(f"{name}.{size}", getattr(self, size, None), 1)
         states = jax.eval_shape(lambda: self.reset(key, count))
         for leaf in jax.tree.leaves(states):
             _expect(f"{name}.reset", leaf, (count, *leaf.shape[1:]))
@@ -62,10 +62,8 @@ class Environment(abc.ABC):
         self._check_step(states, jnp.zeros(count, jnp.int32))
 
     def _check_step(self, states: States, actions: Array) -> None:
-        name, step = (
-            type(self).__name__,
-            jax.eval_shape(self.step, jax.random.key(0), states, actions),
-        )
+        name = type(self).__name__
+        step = jax.eval_shape(self.step, jax.random.key(0), states, actions)
         structure: Any = jax.tree.structure(states)
         if not isinstance(step, Step) or structure != jax.tree.structure(step.states):
             raise TypeError(f"{name}.step must return a Step with states like those of reset.")
@@ -120,7 +118,7 @@ class Game(Environment):
             return self.patterns(self.act(states, jnp.zeros(_TRIAL_LANES, jnp.int32))[0])
 
         name, got = type(self).__name__, jax.eval_shape(first_patterns)
-        COUNT.check(f"{name}.num_patterns", self.num_patterns)
+        _checks.check_count(f"{name}.num_patterns", self.num_patterns, 1, 2**31 - 1)
         if got.ndim != 3 or len(got) != _TRIAL_LANES or not jnp.issubdtype(got.dtype, jnp.integer):
             raise TypeError(
                 f"For {_TRIAL_LANES} lanes, {name}.patterns must give integers of "
@@ -128,10 +126,8 @@ class Game(Environment):
             )
 
     def _check_step(self, states: States, actions: Array) -> None:
-        name, (afterstates, rewards) = (
-            type(self).__name__,
-            jax.eval_shape(self.act, states, actions),
-        )
+        name = type(self).__name__
+        afterstates, rewards = jax.eval_shape(self.act, states, actions)
         _expect(f"{name}.act, for rewards,", rewards, actions.shape)
         logits = jax.eval_shape(self.outcome_logits, afterstates)
         _expect(f"{name}.outcome_logits", logits, (len(actions), self.num_outcomes))

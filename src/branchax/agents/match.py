@@ -10,10 +10,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from branchax import mcts
+from branchax import _checks, mcts
 from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key, sharded
 from branchax.agents.environment import Environment, States, where_lanes
-from branchax.agents.settings import Range
 
 # Below this, dropping finished games from the batch saves less than compiling again costs.
 _SMALLEST_BATCH = 64
@@ -36,7 +35,7 @@ def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Ite
 
     The same seed plays the same games on the same number of devices.
     """
-    num_games = Range(int, 1).check("num_games", num_games)
+    num_games = _checks.check_count("num_games", num_games, 1)
     mesh = lane_mesh(jax.local_devices()[:num_games])
     key, start_key = jax.random.split(jax.random.key(seed))
     batch = np.arange(_rounded_up(num_games, mesh.size))
@@ -96,11 +95,8 @@ def _recorded(games: Games, batch: np.ndarray, states: Any, rewards: Any, is_ove
 
 def _on_host(tree: Any) -> Any:
     """NumPy cannot hold keys, so they become their raw numbers."""
-
-    def raw(x: Any) -> Any:
-        return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-
-    return jax.device_get(jax.tree.map(raw, tree))
+    raw = jax.tree.map(lambda x: jax.random.key_data(x) if _checks.is_key(x) else x, tree)
+    return jax.device_get(raw)
 
 
 def _taken(tree: Any, rows: Any) -> Any:

@@ -9,10 +9,10 @@ from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import Float
 
+from branchax import _checks
 from branchax.agents.game_2048 import GAME_2048, Boards
 from branchax.agents.match import Games, Player, play
 from branchax.agents.planning import Planner
-from branchax.agents.settings import Range
 
 # A node holds three 4-byte numbers for each of its 36 edges, and a few more of its own.
 _BYTES_PER_NODE = 800
@@ -26,7 +26,7 @@ def play_2048(
 
     With `max_nodes`, each search starts from the last one's subtree.
     """
-    num_simulations = Range(int, 1).check("num_simulations", num_simulations)
+    num_simulations = _checks.check_count("num_simulations", num_simulations, 1)
     yield from play(GAME_2048, player(num_simulations, max_nodes), num_games, seed)
 
 

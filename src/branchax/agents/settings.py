@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-import operator
 from typing import Any, NamedTuple
+
+from branchax import _checks
 
 
 class Range(NamedTuple):
@@ -13,26 +14,18 @@ class Range(NamedTuple):
 
     def __str__(self) -> str:
         number = "a whole number" if self.kind is int else "a number"
-        if self.high < math.inf:
-            return f"{number} from {self.low} to {self.high}"
-        return f"{number} of at least {self.low}" if self.low > -math.inf else number
+        return number + _checks.bounds(self.low, self.high)
 
     def check(self, name: str, value: Any) -> Any:
-        try:
-            number = operator.index(value) if self.kind is int else float(value + 0)
-        except TypeError:
-            raise TypeError(f"{name} must be {self}, got {value!r}.") from None
-        if not (self.low <= number <= self.high and abs(number) < math.inf):
-            raise ValueError(f"{name} must be {self}, got {value!r}.")
-        return number
+        check: Any = _checks.check_count if self.kind is int else _checks.check_number
+        return check(name, value, self.low, self.high)
 
 
 class Choice(NamedTuple):
     options: tuple[str, ...]
 
     def check(self, name: str, value: Any) -> Any:
-        if value not in self.options:
-            raise ValueError(f"{name} must be one of {', '.join(self.options)}; got {value!r}.")
+        _checks.check_choice(name, value, self.options)
         return value
 
 

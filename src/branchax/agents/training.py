@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
+from branchax import _checks
 from branchax.agents import checkpoints, hosts
 from branchax.agents.agent import Agent, Metrics
 from branchax.agents.checkpoints import Run
-from branchax.agents.settings import POSITIVE, Range
 
 DEFAULT_MINUTES = 2.0
 
@@ -42,10 +42,10 @@ def train(
         save_every: Seconds between checkpoints.
         on_round: Is called at the start, and after each round.
     """
-    run, folder = Run.of(agent, Range(int, 0, 2**32 - 1).check("seed", seed)), Path(out)
-    run.minutes = minutes and POSITIVE.check("minutes", minutes)
-    run.rounds = rounds and Range(int, 0).check("rounds", rounds)
-    POSITIVE.check("save_every", save_every)
+    run, folder = Run.of(agent, _checks.check_count("seed", seed, 0, 2**32 - 1)), Path(out)
+    run.minutes = minutes and _checks.check_number("minutes", minutes, 0)
+    run.rounds = rounds and _checks.check_count("rounds", rounds)
+    _checks.check_number("save_every", save_every, 0)
     with contextlib.ExitStack() as stack:
         with hosts.together():
             state = _open(agent, folder, run, resume, stack)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import branchax
+from branchax._checks import printable
 from branchax.agents import AGENTS
 from branchax.agents.settings import COUNT, POSITIVE, Choice, Range
 from branchax.cli import commands
@@ -20,8 +21,7 @@ _GAME = "2048, pig, or your own environment as module:name"
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in message)
-        self.exit(2, f"{self.prog}: {line}\n")
+        self.exit(2, f"{self.prog}: {printable(message)}\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

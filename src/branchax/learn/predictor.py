@@ -36,8 +36,7 @@ class Predictor:
     def __init__(
         self, apply: Callable[[Any, Any], Any], example: Any, *, max_batch_size: int = 1024
     ) -> None:
-        if not callable(apply):
-            raise TypeError(f"apply must be a function, got {type(apply).__name__}.")
+        _checks.check_function("apply", apply)
         self._apply, self._example = apply, Example(example)
         self._max_batch_size = _checks.check_count("max_batch_size", max_batch_size, 1)
         self._jitted: dict[Any, Callable[..., Any]] = {}

@@ -224,8 +224,7 @@ def _read_losses(model: Any, losses: Any) -> dict[str, Loss]:
     if not (by_head := parts.by_path("losses", losses, known)):
         raise ValueError(f"losses must have a function for one or more of the heads {known}.")
     for path, loss in by_head.items():
-        if not callable(loss):
-            raise TypeError(f"losses[{path!r}] must be a function, got {loss!r}.")
+        _checks.check_function(f"losses[{path!r}]", loss)
     return by_head
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import softmax
 
 from branchax import _checks
+from branchax._checks import printable
 from branchax.mcts.sampled import samples_in
 from branchax.mcts.tree import Tree
 
@@ -24,7 +25,7 @@ def principal_variation(
         node = max(children, key=view.rank)
         lines.append({"move": view.move(node), **view.edge_facts(node), **view.node_facts(node)})
     columns = [name for name in _COLUMNS if any(name in line for line in lines)]
-    cells = [columns, *([_printable(line.get(name, "")) for name in columns] for line in lines)]
+    cells = [columns, *([printable(line.get(name, "")) for name in columns] for line in lines)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
@@ -144,13 +145,8 @@ def _short(number: Any) -> str:
     return f"{number:.0f}" if 1e4 <= abs(number) < 1e9 else f"{number:.4g}"
 
 
-def _printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def _label(title: list[str], facts: dict[str, str]) -> str:
     """Graphviz reads backslashes, quotes and entities, even in a quoted string."""
     lines = [*title, *(f"{name} {text}" for name, text in facts.items())]
     escapes = {ord("\\"): r"\\", ord('"'): r"\"", ord("&"): "&amp;"}
-    return '"' + r"\n".join(_printable(line).translate(escapes) for line in lines) + '"'
+    return '"' + r"\n".join(printable(line).translate(escapes) for line in lines) + '"'

@@ -10,9 +10,9 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from branchax._compat import AnyJaxpr
-from branchax._lanes.branch import fill, pick
 from branchax._lanes.per_lane import call_per_lane, standard_promotion
 from branchax._lanes.varying import call_in_shard, keep_sums_local, vary, varying_axes, with_axes
+from branchax._masks import fill, pick
 from branchax.ode.backward import Backward
 from branchax.ode.forward import NUM_SETTINGS, Solve
 from branchax.ode.tape import blank_tape, record

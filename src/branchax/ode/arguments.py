@@ -110,19 +110,21 @@ def check_times(t0: Any, ts: Any) -> None:
         raise ValueError("ts must hold at least one time.")
     if (values := _concrete(ts)) is None:
         return
-    names = [f"ts[{i}]" for i in range(len(values))]
     if t0 is not None and (start := _concrete(t0)) is not None:
-        names, values = ["t0", *names], np.append(start, values)
+        values = np.append(start, values)
+
+    def quoted(i: Any) -> str:
+        place = i + len(ts) - len(values)
+        return f"{'t0' if place < 0 else f'ts[{place}]'} is {values[i]}"
+
     if not (finite := np.isfinite(values)).all():
-        raise ValueError(
-            f"Times must be finite, but {names[finite.argmin()]} is {values[finite.argmin()]}."
-        )
+        raise ValueError(f"Times must be finite, but {quoted(finite.argmin())}.")
     wrong_way = np.diff(values) * (-1 if values[-1] < values[0] else 1) < 0
     if wrong_way.any():
         i = wrong_way.argmax()
         raise ValueError(
-            f"Times must run one way, from t0 through ts, but {names[i]} is {values[i]} and "
-            f"{names[i + 1]} is {values[i + 1]}, on the way from {values[0]} to {values[-1]}."
+            f"Times must run one way, from t0 through ts, but {quoted(i)} and {quoted(i + 1)}, "
+            f"on the way from {values[0]} to {values[-1]}."
         )
 
 

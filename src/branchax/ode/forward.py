@@ -15,11 +15,11 @@ from jax.core import ShapedArray
 
 from branchax import _jacobians
 from branchax._compat import AnyJaxpr
-from branchax._lanes.branch import pick
 from branchax._lanes.jaxprs import holds_tracers
 from branchax._lanes.live_loop import while_live
 from branchax._lanes.per_lane import call_per_lane
 from branchax._lanes.varying import with_axes
+from branchax._masks import pick
 from branchax.ode.control import Limits
 from branchax.ode.integrator import Integrator, Walk
 from branchax.ode.method import Method, pack, unpack
@@ -74,13 +74,13 @@ class Solve:
         larger = replace(self, num_orders=self.num_orders + (dts is not None))
         if any(perturbed):
             larger = larger._with_sensitivities(primals, perturbed)
+            direction = _jacobians.coordinates(pick(perturbed, dinputs))
         flat = call_per_lane(larger, *primals)
         size, stride = len(self.blocks), len(larger.blocks)
         values, moved = [], []
         for place in (order * stride + i for order in range(self.num_orders) for i in range(size)):
             terms = []
             if any(perturbed):
-                direction = _jacobians.coordinates(pick(perturbed, dinputs))
                 terms.append(_jacobians.contract(flat[place + size], direction))
             if dts is not None:
                 slopes = flat[place + stride].T

@@ -39,8 +39,7 @@ def odeint(
         hmax: The largest step.
         options: Further keywords for `solve`, such as `method` or `sensitivity`.
     """
-    if not callable(func):
-        raise TypeError(f"func must be a function of (y, t, *args), got {type(func).__name__}.")
+    _checks.check_function("func", func, of="(y, t, *args)")
     intervals = max(len(t) - 1, 1) if hasattr(t, "__len__") else 1
     steps = (
         _MAX_STEPS

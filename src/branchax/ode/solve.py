@@ -87,8 +87,7 @@ def solve(
     Returns:
         A `Solution`. If it is not `ok`, its `ys` are NaN from where the solve failed.
     """
-    if not callable(f):
-        raise TypeError(f"f must be a function of (t, y, args), got {type(f).__name__}.")
+    _checks.check_function("f", f, of="(t, y, args)")
     _checks.check_choice("sensitivity", sensitivity, _SENSITIVITIES)
     layout = Layout(y0)
     clock = _Clock(t0, ts, doses, discontinuities, layout.dtype)

@@ -18,7 +18,7 @@ from jax import Array, lax
 from branchax import _jacobians
 from branchax._closures import Closure
 from branchax._compat import AnyJaxpr
-from branchax._lanes.branch import pick
+from branchax._masks import pick
 
 Blocks = list[Array]
 Inputs = Sequence[Array]

@@ -1,0 +1,14 @@
+"""Takes some items out of a list, and puts them back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+def pick(mask: Sequence[bool], items: Sequence[Any]) -> list[Any]:
+    return [item for item, chosen in zip(items, mask) if chosen]
+
+
+def fill(mask: Sequence[bool], picked: Sequence[Any], rest: Sequence[Any] = ()) -> list[Any]:
+    """Undoes `pick`: the other places are taken from `rest`, or are None."""
+    chosen = iter(picked)
+    return [next(chosen) if m else other for m, other in zip(mask, rest or [None] * len(mask))]
