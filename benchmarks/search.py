@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import mctx
 import numpy as np
 
 from benchmarks.harness import Table, compile_times, figure, main, milliseconds, race, ratio
+from benchmarks.kernels import count_work
 from benchmarks.models import init_mlp, mlp
 from branchax import mcts
 
@@ -104,13 +106,24 @@ class Workload:
         )
         return float(visits(*self.inputs())[:, 1:].sum(axis=1).mean()) / self.simulations
 
+    def work(self, library, platform):
+        """Leaves out the root's noise, whose sampler has loops of its own."""
+        options = {} if self.policy == "Gumbel" else {"dirichlet_fraction": 0.0}
+
+        def search(*args):
+            return self.search(library, *args, **options).action_weights
+
+        with mock.patch("jax.default_backend", return_value=platform):
+            counts = count_work(search, *self.inputs())
+        return " / ".join(figure(count / self.simulations) for count in counts)
+
     def race(self, libraries=(mcts, mctx)):
         contenders = {library: functools.partial(self.act, library) for library in libraries}
         return race({**contenders, "network": self.network_alone}, *self.inputs())
 
 
 def compare(title, workloads):
-    columns = "mctx ms", "ours ms", "speed-up", "network ms", "mean depth", "same weights"
+    columns = "mctx ms", "ours ms", "speed-up", "ours / network", "mean depth", "same weights"
     columns += "compile s, mctx / ours", "peak MB, mctx / ours"
     table = Table(title, "policy, lanes x actions, simulations", *columns)
     for workload in workloads:
@@ -121,7 +134,7 @@ def compare(title, workloads):
             milliseconds(theirs),
             milliseconds(ours),
             ratio(theirs, ours),
-            milliseconds(network),
+            ratio(ours, network),
             f"{workload.mean_depth():.1f}",
             f"{agreeing.sum()} of {workload.lanes}",
             compile_times(theirs, ours),
@@ -135,6 +148,8 @@ HEADLINE = [
     Workload("stochastic", 128, 4, 50, width=512, hidden_layers=3),
     Workload("MuZero", 64, 82, 100),
     Workload("Gumbel", 128, 4, 200),
+    Workload("MuZero", 128, 4, 50),
+    Workload("MuZero", 128, 4, 50, width=512, hidden_layers=3),
 ]
 OTHER_SIZES = [
     *(Workload(policy, 1, 4, 50) for policy in ("stochastic", "MuZero", "Gumbel")),
@@ -144,7 +159,6 @@ OTHER_SIZES = [
     Workload("Gumbel", 8, 18, 16),
     Workload("Gumbel", 1024, 82, 2),
     Workload("Gumbel", 1024, 4, 8),
-    Workload("MuZero", 128, 4, 50, width=512, hidden_layers=3),
     Workload("stochastic", 2048, 4, 16),
 ]
 
@@ -177,5 +191,16 @@ def growth():
             )
 
 
+def kernels():
+    """Counted on a CPU, whose compiler fuses much as a GPU's does."""
+    columns = "mctx", "ours for a CPU", "ours for an accelerator"
+    table = Table(
+        "Kernels / loop turns in a simulation", "policy, lanes x actions, simulations", *columns
+    )
+    for workload in HEADLINE[0], HEADLINE[5], Workload("Gumbel", 128, 4, 50):
+        plans = (mctx, "cpu"), (mcts, "cpu"), (mcts, "gpu")
+        table.row(workload, *(workload.work(library, platform) for library, platform in plans))
+
+
 if __name__ == "__main__":
-    main(__doc__, [headline, other_sizes, growth])
+    main(__doc__, [headline, other_sizes, growth, kernels])

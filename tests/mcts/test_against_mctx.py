@@ -1,5 +1,6 @@
 """For the same key, the same action, weights and tree as mctx."""
 
+import dataclasses
 import functools
 import inspect
 import warnings
@@ -31,8 +32,8 @@ def test_every_name_has_the_same_signature():
         assert name in mcts.__all__
         if inspect.isfunction(theirs):
             assert described(ours)[: len(described(theirs))] == described(theirs), name
-        elif hasattr(theirs, "__dataclass_fields__"):
-            fields = dict.fromkeys(theirs.__dataclass_fields__)
+        elif dataclasses.is_dataclass(theirs):
+            fields = {field.name: None for field in dataclasses.fields(theirs)}
             assert list(ours(**fields)) == list(fields), name
 
 
@@ -64,6 +65,12 @@ def test_masks_and_a_depth_limit(policy, dtype):
     invalid = (integers(0, 3, 6, 3) == 0).at[0].set(True).at[1].set(False).astype(dtype)
     output = Toy().check(policy, invalid_actions=invalid, max_depth=3, num_simulations=30)
     assert (output.search_tree.node_visits == 0).any(), "no leaf was evaluated again"
+
+
+@each_policy
+def test_the_plan_for_accelerators(policy, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    Toy(actions=18, sharpness=8.0).check(policy, num_simulations=40)
 
 
 def test_traced_settings():

@@ -14,7 +14,7 @@ from branchax._compat import AnyJaxpr
 from branchax._lanes.branch import Branch, Role, resized
 from branchax._lanes.jaxprs import FOREIGN_CALLS, OPEN_ENDED, find_eqn
 from branchax._lanes.plan import Machine, Plan, plan_branch
-from branchax._lanes.rows import group_lanes, put_rows, repeat_row, take_rows, where_rows
+from branchax._lanes.rows import group_lanes, in_chunks, put_rows, repeat_row, take_rows, where_rows
 from branchax._lanes.varying import axes_of, keep_sums_local, vary
 
 # The outputs so far. None stands for zeros that no branch has touched.
@@ -80,13 +80,8 @@ def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> lis
     if compacted := [k for k, sizes in enumerate(plans) if sizes]:
         order, bounds = group_lanes(index[None] == jnp.array(compacted, jnp.int32)[:, None])
         for group, k in enumerate(compacted):
-            start, stop = bounds[group], bounds[group + 1]
-            for size, smaller in zip(plans[k], [*plans[k][1:], 0]):
-                # The next size takes a remainder that fits it, or is under half of this one.
-                last = stop - (max(smaller, size // 2) if smaller else 0)
-                start, outputs = run.in_chunks(
-                    switch.branches[k], size, order, (start, last, stop), outputs
-                )
+            span = bounds[group : group + 2]
+            outputs = run.on_span(switch.branches[k], plans[k], order, span, outputs)
     return [_or_zeros(out, aval) for out, aval in zip(outputs, switch.out_avals)]
 
 
@@ -127,30 +122,29 @@ class _Run:
             branch, own, lambda x: where_rows(own, x, repeat_row(x, stand_in, len(x)))
         )
 
-    def in_chunks(
-        self, branch: Branch, size: int, order: Array, span: tuple[Array, ...], outputs: Outputs
-    ) -> tuple[Array, Outputs]:
-        """Runs a branch on `order[start:stop]`, `size` lanes a turn, until `last` is reached."""
-        start, last, stop = span
-        _, shapes = self.switch.trace(branch, size, self.avals)
+    def _on_chunk(self, branch: Branch, outputs: Outputs, lanes: Array, real: Array) -> Outputs:
+        results = self._call(branch, real, lambda x: take_rows(x, lanes))
 
-        def turn(carry: tuple[Array, Outputs]) -> tuple[Array, Outputs]:
-            start, outputs = carry
-            slots = start + jnp.arange(size, dtype=jnp.int32)
-            lanes, real = take_rows(order, jnp.minimum(slots, stop - 1)), slots < stop
-            results = self._call(branch, real, lambda x: take_rows(x, lanes))
+        def merge(old: Any, new: Any, role: Role) -> Any:
+            if role is Role.SHARED or old is None:
+                return old if new is None else old + new
+            # Padding repeats the last lane, but with other cotangents: it must not land.
+            rows = jnp.where(real, lanes, len(old))
+            return put_rows(old, rows, jnp.zeros((), old.dtype) if new is None else new)
 
-            def merge(old: Any, new: Any, role: Role) -> Any:
-                if role is Role.SHARED or old is None:
-                    return old if new is None else old + new
-                # Padding repeats the last lane, but with other cotangents: it must not land.
-                rows = jnp.where(real, lanes, len(order))
-                return put_rows(old, rows, jnp.zeros((), old.dtype) if new is None else new)
+        return list(map(merge, outputs, results, self.switch.out_roles))
 
-            return start + size, list(map(merge, outputs, results, self.switch.out_roles))
-
-        initial = start, self._buffers(outputs, shapes)
-        return lax.while_loop(lambda carry: carry[0] < last, turn, initial)
+    def on_span(
+        self, branch: Branch, sizes: Sequence[int], order: Array, span: Array, outputs: Outputs
+    ) -> Outputs:
+        """Runs a branch on `order[span[0] : span[1]]`, in chunks of falling sizes."""
+        (start, stop), visit = span, functools.partial(self._on_chunk, branch)
+        for size, smaller in zip(sizes, [*sizes[1:], 0]):
+            outputs = self._buffers(outputs, self.switch.trace(branch, size, self.avals)[1])
+            # The next size takes a remainder that fits it, or is under half of this one.
+            leave = max(smaller, size // 2) if smaller else 0
+            start, outputs = in_chunks(visit, outputs, order, (start, stop), size, leave)
+        return outputs
 
     def _call(self, branch: Branch, real: Array, gather: Callable[[Array], Array]) -> Outputs:
         """Calls a branch on gathered lanes, of which those not `real` are padding."""

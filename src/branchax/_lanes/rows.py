@@ -1,9 +1,16 @@
-"""Moving whole lanes: gathers, scatters and selects along the leading axis."""
+"""Moving whole lanes. All compaction is `group_lanes`, then a gather, the work, and a scatter."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
+
+from branchax._lanes.loops import largest
+
+S = TypeVar("S")
 
 
 def take_rows(table: Array, rows: Array) -> Array:
@@ -41,3 +48,29 @@ def group_lanes(member: Bool[Array, "G B"]) -> tuple[Int[Array, "B"], Int[Array,
     place = jnp.sum(jnp.where(member, rank, 0), axis=0, dtype=jnp.int32) - 1
     order = put_rows(jnp.zeros_like(place), place, jnp.arange(num_lanes, dtype=jnp.int32))
     return order, jnp.pad(rank[:, -1], (1, 0))
+
+
+def in_chunks(
+    visit: Callable[[S, Array, Array], S],
+    state: S,
+    order: Array,
+    span: Array | tuple[Array, Array],
+    size: int,
+    leave: int = 0,
+) -> tuple[Array, S]:
+    """Applies `visit(state, lanes, real)` to `order[span[0] : span[1]]`, `size` lanes a turn.
+
+    Padding repeats the last lane, and is not `real`. Returns where it stopped, which is as soon as
+    at most `leave` lanes are left, and the state.
+    """
+    start, stop = span
+
+    def turn(carry: tuple[Array, S]) -> tuple[Array, S]:
+        done, state = carry
+        slots = start + done + jnp.arange(size, dtype=jnp.int32)
+        lanes = take_rows(order, jnp.minimum(slots, jnp.maximum(stop - 1, 0)))
+        return done + size, visit(state, lanes, slots < stop)
+
+    most = largest(stop - start - leave)
+    done, state = lax.while_loop(lambda carry: carry[0] < most, turn, (jnp.int32(0), state))
+    return start + done, state

@@ -19,7 +19,7 @@ from branchax._compat import AnyJaxpr, split_consts
 from branchax._lanes.jaxprs import OPEN_ENDED, find_eqn, inner_jaxprs
 from branchax._lanes.loops import largest
 from branchax._lanes.plan import Stage
-from branchax._lanes.rows import group_lanes, put_rows, take_rows, where_rows
+from branchax._lanes.rows import group_lanes, in_chunks, put_rows, take_rows, where_rows
 from branchax._lanes.twins import Options, with_twins
 from branchax._lanes.varying import relabel
 from branchax._masks import fill, pick
@@ -189,20 +189,12 @@ def _where_live(live: Array, new: Array, old: Array) -> Array:
 
 
 def _copy_rows(chosen: Array, sources: Arrays, targets: Arrays) -> Arrays:
-    order, (_, count) = group_lanes(chosen[None])
-    size = -(-len(chosen) // 32)
+    def copy(targets: Arrays, rows: Array, real: Array) -> Arrays:
+        places = jnp.where(real, rows, len(chosen))
+        return [put_rows(t, places, take_rows(s, rows)) for s, t in zip(sources, targets)]
 
-    def turn(state: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
-        done, targets = state
-        slots = done + jnp.arange(size, dtype=jnp.int32)
-        rows = take_rows(order, jnp.minimum(slots, len(order) - 1))
-        places = jnp.where(slots < count, rows, len(order))
-        return done + size, [
-            put_rows(t, places, take_rows(s, rows)) for s, t in zip(sources, targets)
-        ]
-
-    most = largest(count)
-    return lax.while_loop(lambda state: state[0] < most, turn, (jnp.int32(0), targets))[1]
+    order, span = group_lanes(chosen[None])
+    return in_chunks(copy, targets, order, span, -(-len(chosen) // 32))[1]
 
 
 def _safe_to_leave_unmasked(cond: AnyJaxpr, body: AnyJaxpr) -> list[bool]:

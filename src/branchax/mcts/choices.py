@@ -1,24 +1,19 @@
 """Keeps each node's next choice, so that walking down a tree is only following pointers."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from branchax._lanes.loops import largest
-from branchax._lanes.rows import group_lanes, put_rows, take_rows
+from branchax._lanes.rows import group_lanes, in_chunks, put_rows, take_rows
 from branchax.mcts.forest import Forest, Leaf
 from branchax.mcts.node import Node
 from branchax.mcts.selection import Context, NodeRule
+from branchax.mcts.tuning import renewal_size, stride
 
-# Levels walked per loop turn. A turn costs more than a step, most of all on an accelerator.
-STRIDE = 4
 # Most nodes have a child or two. Until all of its likeliest few actions have been tried, a rule
 # that follows the prior chooses one of them, so the others need no score.
 SHORTLIST = 4
-# In a tree this small, most paths have one node to renew, and a larger chunk would be padding.
-_FEW_NODES = 20
 
 
 def choose_at_roots(forest: Forest, rule: NodeRule, seed: Array) -> Leaf:
@@ -39,9 +34,9 @@ def follow_choices(forest: Forest, top: Leaf, max_depth: Array | None) -> Leaf:
 
     def turn(walk: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         row, depth, steps = walk
-        for _ in range(STRIDE):
+        for _ in range(stride()):
             row, depth = step(row, take_rows(forest.successor, row), depth)
-        return row, depth, steps + STRIDE
+        return row, depth, steps + stride()
 
     child = forest.unless_end(forest.child(0, top.parent, top.action), forest.roots)
     first = forest.row(child, forest.roots)
@@ -85,31 +80,11 @@ def renew_choices(
         nodes = forest.nodes(kind, rows, actions)
         forest = _keep(forest, kind, rows, real, jax.vmap(take_rows)(actions, choose(rows, nodes)))
         order, exhausted = group_lanes((real & (nodes.child_visits > 0).all(axis=1))[None])
-        return _in_chunks(among_all, forest, take_rows(rows, order), exhausted, len(rows) // 4)
+        return in_chunks(among_all, forest, take_rows(rows, order), exhausted, -(-size // 4))[1]
 
     renew = among_shortlist if kind == 0 and forest.shortlist is not None else among_all
-    is_shallow = len(forest.visits) <= _FEW_NODES * forest.num_lanes
-    size = (1 if is_shallow else 2) * forest.num_lanes // len(forest.fans) ** 2
-    return _in_chunks(renew, forest, queue, span, max(size, 8))
-
-
-def _in_chunks(
-    renew: Callable[[Forest, Array, Array], Forest],
-    forest: Forest,
-    queue: Array,
-    span: Array,
-    size: int,
-) -> Forest:
-    start, stop = span
-
-    def turn(state: tuple[Array, Forest]) -> tuple[Array, Forest]:
-        done, forest = state
-        slots = start + done + jnp.arange(size, dtype=jnp.int32)
-        rows = take_rows(queue, jnp.minimum(slots, len(queue) - 1))
-        return done + size, renew(forest, rows, slots < stop)
-
-    longest = largest(stop - start)
-    return lax.while_loop(lambda state: state[0] < longest, turn, (jnp.int32(0), forest))[1]
+    size = renewal_size(forest.num_lanes, forest.num_nodes, len(forest.fans))
+    return in_chunks(renew, forest, queue, span, size)[1]
 
 
 def _keep(forest: Forest, kind: int, rows: Array, real: Array, choice: Array) -> Forest:

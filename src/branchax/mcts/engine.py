@@ -52,7 +52,7 @@ def search(
 ) -> Tree:
     """Searches with the given selection functions, and returns the trees.
 
-    Built-in selection functions and qtransforms, and keyword `functools.partial`s of them, take
+    Built-in selection functions and qtransforms, and keyword partials of them, take
     the fast path. Any other callable runs at every level of every simulation.
 
     Args:

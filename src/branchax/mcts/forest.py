@@ -61,7 +61,7 @@ class Forest(Record):
     visits: Int[Array, "rows"]
     value: Float[Array, "rows"]
     raw_value: Float[Array, "rows"]
-    # The edge into each node. A root is its own parent.
+    # The edge into each node. A root is its own parent, by an edge that changes no return.
     parent: Int[Array, "rows"]
     action: Int[Array, "rows"]
     reward: Float[Array, "rows"]
@@ -111,7 +111,7 @@ class Forest(Record):
             parent=rows,
             action=jnp.full_like(rows, Tree.NO_PARENT),
             reward=jnp.zeros(num_rows, root.value.dtype),
-            discount=jnp.zeros(num_rows, root.value.dtype),
+            discount=table(jnp.ones_like(root.value)),
             choice=jnp.zeros_like(rows),
             successor=rows,
             fans=(fan(widths[0], root.prior_logits), *map(fan, widths[1:])),

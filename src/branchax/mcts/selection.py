@@ -19,6 +19,7 @@ from branchax.mcts.qtransforms import (
     qtransform_completed_by_mix_value,
 )
 from branchax.mcts.tree import QTransform, Tree
+from branchax.mcts.tuning import is_cpu, unfused
 
 
 class Context(NamedTuple):
@@ -89,9 +90,11 @@ def best_action(scores: Array, invalid: Array | None = None) -> Array:
     """Returns the first valid action with the highest score, or 0 if none is valid."""
     if invalid is not None:
         scores = jnp.where(invalid, -jnp.inf, scores)
-    if len(scores) <= 8:
+    if not is_cpu():
         return jax.lax.argmax(scores, 0, jnp.int32)
     # Two plain reductions, because XLA's argmax is not vectorised on a CPU.
+    if jnp.issubdtype(scores.dtype, jnp.floating):
+        scores = unfused(scores)
     is_best = (scores == scores.max()) | jnp.isnan(scores)
     return jnp.where(is_best, jnp.arange(len(scores), dtype=jnp.int32), len(scores)).min()
 
