@@ -254,6 +254,13 @@ def test_log_lookup_of_impossible_values_has_no_nan():
     assert pull_back(jnp.ones((3, 2)))[0].tolist() == [[1, 2], [1, 1]]
 
 
+def test_an_infinite_log_weight_puts_no_nan_in_the_gradient():
+    x, log_weights = np.array([[0], [1], [-1]]), jnp.array([[jnp.inf, 0.0]])
+    leaves, pull_back = jax.vjp(functools.partial(bx.indicator_log_lookup, x), log_weights)
+    assert leaves.tolist() == [[np.inf], [0], [np.inf]]
+    assert pull_back(jnp.ones((3, 1)))[0].tolist() == [[1, 1]]
+
+
 def test_no_variables():
     x = np.zeros((3, 0), int)
     assert bx.indicators(x, 4).shape == (3, 0)

@@ -5,7 +5,6 @@ import pytest
 
 from branchax.agents import Games
 from branchax.cli import main, memory
-from branchax.cli import play as play_module
 
 QUICK = ["play", "2048", "--games", "4", "--simulations", "8"]
 
@@ -43,7 +42,7 @@ def test_ctrl_c_prints_what_has_finished(capsys, monkeypatch, finished, flags, e
         yield Games(np.ones((2, 16), int), np.array([1200, 8]), np.ones(2), np.array(finished))
         raise KeyboardInterrupt  # Not a real signal: a job in the background ignores those.
 
-    monkeypatch.setattr(play_module, "play_2048", interrupted)
+    monkeypatch.setattr("branchax.agents.play_2048", interrupted)
     assert main([*QUICK, *flags]) == 130
     assert expected in capsys.readouterr().out
 

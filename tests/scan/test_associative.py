@@ -328,7 +328,7 @@ def test_operator_may_return_a_tuple_for_a_list():
             {},
         ),
         (TypeError, "float32.* but a is int32", jnp.divide, np.arange(3), {}),
-        (TypeError, "same shape", jnp.dot, np.ones((3, 2, 2)), {}),
+        (TypeError, "same shape", jnp.outer, np.ones((3, 2, 2)), {}),
         (TypeError, "same structure", lambda a, b: a[0], (np.ones(3), np.ones(3)), {}),
         (TypeError, "same structure", lambda a, b: {"y": a["x"]}, {"x": np.ones(3)}, {}),
     ],

@@ -27,7 +27,7 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Traces `fun(*args, **kwargs)`, and lists each branch and loop that branchax handles in it.
 
     That covers `vmap`, `batched_switch` and the search, on the default backend. Nothing is run.
-    Arrays and `jax.ShapeDtypeStruct`s among the arguments are traced; the rest stay as they are.
+    An argument that is an array or a `jax.ShapeDtypeStruct` is traced; the rest stay as they are.
 
     Returns:
         Steps, each with its `source` line, `kind`, number of `lanes`, whether it was `compacted`,

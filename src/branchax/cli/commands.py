@@ -21,7 +21,7 @@ _GAMES = {"2048": agents.GAME_2048, "pig": agents.PIG}
 
 
 def play(args: Namespace) -> int:
-    env, games = _environment(args.game), None
+    env = _environment(args.game)
     _check_memory(
         bytes_needed(args.games, args.simulations),
         f"{args.games:,} games at {args.simulations:,} simulations",
@@ -36,8 +36,10 @@ def play(args: Namespace) -> int:
         )
     elif not args.simulations:
         raise ValueError("--simulations must be at least 1 without --checkpoint.")
-    options = {"as_json": args.json, "games": games, "has_tiles": env is agents.GAME_2048}
-    return playing.play(args.games, args.simulations, args.seed, **options)
+    else:
+        games = agents.play_2048(args.games, args.simulations, args.seed)
+    has_tiles = env is agents.GAME_2048
+    return playing.play(games, args.simulations, as_json=args.json, has_tiles=has_tiles)
 
 
 def train(args: Namespace) -> int:

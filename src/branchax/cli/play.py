@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from branchax.agents import Games, play_2048
+from branchax.agents import Games
 
 INTERRUPTED = 130
 # Backgrounds by exponent, from the 256 terminal colours. Larger tiles keep the last one.
@@ -70,24 +70,13 @@ class _Match:
         )
 
 
-def play(
-    num_games: int,
-    num_simulations: int,
-    seed: int,
-    *,
-    as_json: bool,
-    games: Iterator[Games] | None = None,
-    has_tiles: bool = True,
-) -> int:
-    """Plays, prints the games that have finished, and returns the exit status.
-
-    `games` takes the place of the built-in player's.
-    """
+def play(games: Iterator[Games], num_simulations: int, *, as_json: bool, has_tiles: bool) -> int:
+    """Shows the games as they go on, prints those that have finished, and returns the status."""
     match, status = _Match(num_simulations, has_tiles), 0
     console = Console(highlight=False, quiet=as_json)
     try:
         with Live(console=console, get_renderable=match.view, transient=True, refresh_per_second=8):
-            for moved in games or play_2048(num_games, num_simulations, seed):
+            for moved in games:
                 match.record(moved)
     except KeyboardInterrupt:
         status = INTERRUPTED

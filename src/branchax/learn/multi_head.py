@@ -23,7 +23,7 @@ Heads = str | Iterable[str] | None
 class MultiHead(eqx.Module):
     """Maps one example to `{name: head(trunk(x))}`.
 
-    The trunk and the heads are any modules or functions, `MultiHead`s included. A head of a head
+    The trunk and the heads are any modules or functions, even a `MultiHead`. A head of a head
     is called "outer/inner". Those that take a `key` get one of their own.
 
     >>> model = MultiHead(jnp.abs, {"double": lambda x: 2 * x, "root": jnp.sqrt})

@@ -29,7 +29,7 @@ class Predictor:
     Args:
         apply: A pure function of one example. As in Equinox, any leaf of `params` that is not an
             array is a constant of the compiled code.
-        example: One input: a pytree of arrays, or of `jax.ShapeDtypeStruct`s.
+        example: One input: a pytree whose leaves are arrays or `jax.ShapeDtypeStruct`.
         max_batch_size: A larger batch runs in pieces, which bounds memory and compilations.
     """
 

@@ -1,0 +1,74 @@
+"""Imports point one way: cli, agents, the fields, the core."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import branchax
+
+PACKAGE = Path(branchax.__file__).parent
+FIELDS = {"circuits", "learn", "mcts", "ode"}
+PARTS = FIELDS | {"agents", "cli"}
+
+
+def imports_of(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = "." * node.level + (node.module or "")
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def is_allowed(part, name):
+    package, _, rest = name.partition(".")
+    target, _, inside = rest.partition(".")
+    if package != "branchax" or target in (part, ""):
+        return bool(package)  # A relative import would slip past these rules.
+    if part == "cli":
+        return True
+    if part == "agents":  # They show what users can build, so they get no more than users do.
+        is_public = target in branchax.__all__ and not inside
+        return is_public or target in ("_checks", "_store")
+    return target not in PARTS
+
+
+@pytest.mark.parametrize(
+    ("part", "source", "expected"),
+    [
+        ("mcts", "from branchax._lanes.rows import take_rows", True),
+        ("mcts", "from branchax import learn", False),
+        ("mcts", "from ..ode import solve", False),
+        ("_lanes", "def f(): import branchax.mcts.tree", False),
+        ("agents", "from branchax import mcts, indicators", True),
+        ("agents", "from branchax.mcts.forest import Forest", False),
+        ("agents", "from branchax._lanes import rows", False),
+        ("agents", "from branchax.cli import main", False),
+    ],
+)
+def test_the_rules(part, source, expected):
+    assert all(is_allowed(part, name) for name in imports_of(source)) == expected
+
+
+def test_every_module_keeps_to_them():
+    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}
+    wrong = [
+        f"{path.relative_to(PACKAGE)} imports {name}"
+        for path in paths
+        for name in imports_of(path.read_text())
+        if not is_allowed(path.relative_to(PACKAGE).parts[0], name)
+    ]
+    assert paths and not wrong
+
+
+def test_importing_the_package_loads_no_field_and_starts_no_backend():
+    code = (
+        "import sys, branchax, jax; print(*sys.modules);"
+        "jax.config.update('jax_num_cpu_devices', 3)"  # Raises once a backend has started.
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    heavy = {"equinox", "optax", "rich", "safetensors", "scipy.sparse"}
+    assert "branchax" in loaded and not loaded & (heavy | {f"branchax.{part}" for part in PARTS})
