@@ -344,3 +344,24 @@ def test_unknown_strategy_and_collectives_are_refused():
     with pytest.raises(ValueError, match=r"calls psum at .*test_switch\.py"):
         f = functools.partial(bx.batched_switch, INDEX, [lambda x: lax.psum(x, "i")])
         jax.vmap(f, axis_name="i")(X[None])
+
+
+@pytest.mark.parametrize("strategy", ["compact", "select"])
+def test_code_grows_in_step_with_the_branches(strategy):
+    def size(count):
+        def loss(weights, index, x):
+            branches = [lambda x, a=a, b=b: jnp.tanh(x @ a) @ b for a, b in weights]
+            return bx.batched_switch(index, branches, x, strategy=strategy).sum()
+
+        weights = [(np.ones((4, 4)), np.ones((4, 4)))] * count
+        lowered = jax.jit(jax.grad(loss)).lower(weights, np.zeros(8, int), np.ones((8, 4)))
+        return lowered.as_text().count("stablehlo.")
+
+    assert size(16) < 4.4 * size(4)
+
+
+def test_eager_calls_that_differ_only_in_who_reads_which_weight():
+    a, b, x, index = jnp.array(2.0), jnp.array(3.0), jnp.ones(3), jnp.arange(3)
+    for last in a, b:
+        branches = [lambda x, w=w: x * w for w in (a, b, last)]
+        assert bx.batched_switch(index, branches, x).tolist() == [2, 3, last]

@@ -5,6 +5,7 @@ and batching wrap those traces, and are only traced at the sizes that end up bei
 """
 
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 import jax
 from jax import Array, lax
 
-from branchax._compat import AnyJaxpr
+from branchax._compat import AnyJaxpr, split_consts
 from branchax._jacobians import sparse_jvp
 from branchax._lanes.jaxprs import used_inputs
 from branchax._lanes.varying import Axes, call_in_shard, varying_axes
@@ -34,6 +35,13 @@ class Branch(Protocol):
     def granules(self) -> tuple[int, ...]:
         """The branch can run on any multiple of one of these numbers of lanes."""
 
+    @property
+    def reads(self) -> tuple[bool, ...]:
+        """Which arguments it is given. Those that are other branches' weights are None.
+
+        Tracing every branch with all the weights would take the square of their number.
+        """
+
     def __call__(self, size: int, *args: Array) -> list[Any]:
         """Runs on `size` lanes. An output that is known to be zero may be None."""
 
@@ -48,7 +56,8 @@ class Trace:
     present: tuple[bool, ...] = ()  # If some outputs are known to be zero: which ones are not.
 
     def __call__(self, *args: Array) -> list[Any]:
-        outputs = call_in_shard(self.jaxpr, [args[i] for i in self.positions], varying_axes(args))
+        inputs = [args[i] for i in self.positions]
+        outputs = call_in_shard(self.jaxpr, inputs, varying_axes(jax.tree.leaves(args)))
         return fill(self.present, outputs) if self.present else outputs
 
 
@@ -62,6 +71,11 @@ class Traced:
     @property
     def granules(self) -> tuple[int, ...]:
         return tuple(trace.size for trace in self.traces)
+
+    @functools.cached_property
+    def reads(self) -> tuple[bool, ...]:
+        read = {position for trace in self.traces for position in trace.positions}
+        return tuple(role is not Role.SHARED or i in read for i, role in enumerate(self.roles))
 
     def __call__(self, size: int, *args: Array) -> list[Any]:
         trace = max((t for t in self.traces if size % t.size == 0), key=lambda t: t.size)
@@ -84,6 +98,13 @@ class Mapped:
     shard_axes: Axes
     granules = (1,)
 
+    @functools.cached_property
+    def reads(self) -> tuple[bool, ...]:
+        jaxpr, consts = split_consts(self.jaxpr)
+        read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | set(map(id, jaxpr.outvars))
+        inputs = zip(jaxpr.invars[len(consts) :], self.roles)
+        return tuple(role is not Role.SHARED or id(var) in read for var, role in inputs)
+
     def __call__(self, size: int, *args: Array) -> list[Any]:
         def one_lane(*inputs: Array) -> list[Array]:
             return call_in_shard(self.jaxpr, inputs, self.shard_axes)
@@ -101,6 +122,10 @@ class Derived:
     def granules(self) -> tuple[int, ...]:
         return self.inner.granules
 
+    @property
+    def reads(self) -> tuple[bool, ...]:
+        return self.inner.reads
+
 
 @dataclass(frozen=True)
 class Tangent(Derived):
@@ -108,6 +133,10 @@ class Tangent(Derived):
 
     perturbed: tuple[bool, ...]
     wanted: tuple[bool, ...]
+
+    @property
+    def reads(self) -> tuple[bool, ...]:
+        return (*self.inner.reads, *pick(self.perturbed, self.inner.reads))
 
     def __call__(self, size: int, *args: Array) -> list[Any]:
         primals, tangents = args[: len(self.perturbed)], args[len(self.perturbed) :]
@@ -129,30 +158,37 @@ class Transposed(Derived):
     linear_types: tuple[tuple[Any, Role], ...]
     seeded: tuple[bool, ...]
 
+    @property
+    def reads(self) -> tuple[bool, ...]:
+        fixed = [not linear for linear in self.linear]
+        return (*pick(fixed, self.inner.reads), *[True] * sum(self.seeded))
+
     def __call__(self, size: int, *args: Array) -> list[Any]:
-        num_fixed = self.linear.count(False)
+        num_fixed, own = self.linear.count(False), pick(self.linear, self.inner.reads)
         fixed = fill([not linear for linear in self.linear], args[:num_fixed])
 
         def outputs(*values: Array) -> list[Any]:
-            return pick(self.seeded, self.inner(size, *fill(self.linear, values, fixed)))
+            return pick(self.seeded, self.inner(size, *fill(self.linear, fill(own, values), fixed)))
 
-        avals = [resized(aval, role, size) for aval, role in self.linear_types]
+        avals = [resized(aval, role, size) for aval, role in pick(own, self.linear_types)]
         jaxpr, shapes = jax.make_jaxpr(outputs, return_shape=True)(*avals)
         cotangents = [ct for ct, shape in zip(args[num_fixed:], shapes) if shape is not None]
         results = jax.linear_transpose(jax.extend.core.jaxpr_as_fun(jaxpr), *avals)(cotangents)
-        # None spares each branch from adding zeros to every other branch's weights.
-        return [ct if used else None for ct, used in zip(results, used_inputs(jaxpr))]
+        # None spares a branch from adding zeros to weights that it does not move.
+        return fill(own, [ct if used else None for ct, used in zip(results, used_inputs(jaxpr))])
 
 
 @dataclass(frozen=True)
 class Stacked(Derived):
     """The inner branch, vmapped over an axis that all of a lane's copies share a branch along."""
 
+    count: int
     in_axes: tuple[int | None, ...]
     out_axes: tuple[int, ...]
 
     def __call__(self, size: int, *args: Array) -> list[Any]:
-        return jax.vmap(lambda *xs: self.inner(size, *xs), self.in_axes, list(self.out_axes))(*args)
+        inner = functools.partial(self.inner, size)
+        return jax.vmap(inner, self.in_axes, list(self.out_axes), axis_size=self.count)(*args)
 
 
 def resized(aval: Any, role: Role, size: int) -> Any:

@@ -59,6 +59,10 @@ class PaddingGuarded(Derived):
     out_roles: tuple[Role, ...]
     has_custom_backward: bool
 
+    @property
+    def reads(self) -> tuple[bool, ...]:
+        return (*self.inner.reads, True)
+
     def __call__(self, size: int, *args: Array) -> list[Any]:
         *operands, real = args
         outputs = self.inner(size, *operands)
@@ -100,7 +104,8 @@ def with_closures_passed(
     for branch in switch.branches:
         jaxpr, shapes = switch.trace(branch, len(index), avals)
         bare, consts = split_consts(jaxpr)
-        positions = (*range(len(passed), len(passed) + len(consts)), *range(len(args)))
+        own = pick(branch.reads, range(len(args)))
+        positions = (*range(len(passed), len(passed) + len(consts)), *own)
         traces.append(Trace(len(index), positions, bare, tuple(y is not None for y in shapes)))
         passed += [vary(const, axes) for const in consts]
     roles = switch.in_roles + (Role.SHARED,) * (len(passed) - len(args))
@@ -111,5 +116,5 @@ def with_closures_passed(
 def _call_without_dead_code(fun: Any, *args: Array) -> list[Any]:
     jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
     bare, consts = without_dead_code(jaxpr)
-    outputs = jax.core.eval_jaxpr(bare, [], *consts, *args)
+    outputs = jax.core.eval_jaxpr(bare, [], *consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)

@@ -63,7 +63,8 @@ def _params(eqn: JaxprEqn) -> Hashable:
         return _value(eqn.params["call_jaxpr"])
     if name == "batched_switch":
         switch = eqn.params["switch"]
-        return switch.strategy, switch.in_roles, switch.out_roles, _value(inner_jaxprs(eqn))
+        wiring = switch.in_roles, switch.out_roles, *(branch.reads for branch in switch.branches)
+        return switch.strategy, wiring, _value(inner_jaxprs(eqn))
     if name == "per_lane":
         # Tracing the program is slow, but only that shows the custom rules that it has applied.
         has_rules = any(find_eqn(j, CUSTOM_RULES) for j in eqn.params["batch"].program.jaxprs)

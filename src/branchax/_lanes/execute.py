@@ -16,6 +16,7 @@ from branchax._lanes.jaxprs import FOREIGN_CALLS, OPEN_ENDED, find_eqn
 from branchax._lanes.plan import Machine, Plan, plan_branch
 from branchax._lanes.rows import group_lanes, in_chunks, put_rows, repeat_row, take_rows, where_rows
 from branchax._lanes.varying import axes_of, keep_sums_local, vary
+from branchax._masks import fill, pick
 
 # The outputs so far. None stands for zeros that no branch has touched.
 Outputs = list[Any]
@@ -36,9 +37,12 @@ class Switch:
     def __repr__(self) -> str:
         return f"<{len(self.branches)} branches, strategy {self.strategy}>"
 
+    def read_by(self, branch: Branch, args: Sequence[Any]) -> list[tuple[Any, Role]]:
+        return pick(branch.reads, list(zip(args, self.in_roles)))
+
     def trace(self, branch: Branch, size: int, avals: Sequence[Any]) -> tuple[AnyJaxpr, Any]:
-        """Returns a branch's jaxpr on `size` lanes, and its outputs' shapes."""
-        sized = tuple(resized(aval, role, size) for aval, role in zip(avals, self.in_roles))
+        """Returns a branch's jaxpr on `size` lanes of the arguments it reads, and its shapes."""
+        sized = (resized(aval, role, size) for aval, role in self.read_by(branch, avals))
         return jax.make_jaxpr(_at_size(branch, size), return_shape=True)(*sized)
 
     def inner_jaxprs(self, eqn: JaxprEqn) -> list[AnyJaxpr]:
@@ -47,7 +51,7 @@ class Switch:
 
     def plan(self, branch: Branch, num_lanes: int, avals: Sequence[Any], machine: Machine) -> Plan:
         jaxpr, shapes = self.trace(branch, num_lanes, avals)
-        ports = [*zip(avals, self.in_roles), *zip(shapes, self.out_roles)]
+        ports = [*self.read_by(branch, avals), *zip(shapes, self.out_roles)]
         lane_bytes = [
             0 if role is Role.SHARED else x.size * x.dtype.itemsize
             for x, role in ports
@@ -60,10 +64,10 @@ class Switch:
         return wished._replace(sizes=tuple(sorted(possible, reverse=True)))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _at_size(branch: Branch, size: int) -> Callable[..., Outputs]:
     """One function object per branch and size, which is what JAX caches traces by."""
-    return lambda *args: branch(size, *args)
+    return lambda *args: branch(size, *fill(branch.reads, args))
 
 
 def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> list[Array]:
@@ -140,10 +144,15 @@ class _Run:
         """Runs a branch on `order[span[0] : span[1]]`, in chunks of falling sizes."""
         (start, stop), visit = span, functools.partial(self._on_chunk, branch)
         for size, smaller in zip(sizes, [*sizes[1:], 0]):
-            outputs = self._buffers(outputs, self.switch.trace(branch, size, self.avals)[1])
+            shapes = self.switch.trace(branch, size, self.avals)[1]
+            # Carrying the other branches' sums too would make the code grow as their square.
+            ports = zip(shapes, self.switch.out_roles)
+            own = [shape is not None or role is not Role.SHARED for shape, role in ports]
+            carry = fill(own, pick(own, self._buffers(outputs, shapes)))
             # The next size takes a remainder that fits it, or is under half of this one.
             leave = max(smaller, size // 2) if smaller else 0
-            start, outputs = in_chunks(visit, outputs, order, (start, stop), size, leave)
+            start, carry = in_chunks(visit, carry, order, (start, stop), size, leave)
+            outputs = fill(own, pick(own, carry), outputs)
         return outputs
 
     def _call(self, branch: Branch, real: Array, gather: Callable[[Array], Array]) -> Outputs:
@@ -155,9 +164,8 @@ class _Run:
             return gather(x) if role is Role.LANE else x
 
         jaxpr, shapes = self.switch.trace(branch, len(real), self.avals)
-        results = jaxpr_as_fun(keep_sums_local(jaxpr))(
-            *map(prepare, self.args, self.switch.in_roles)
-        )
+        inputs = (prepare(*port) for port in self.switch.read_by(branch, self.args))
+        results = jaxpr_as_fun(keep_sums_local(jaxpr))(*inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def _buffers(self, outputs: Outputs, shapes: Outputs) -> Outputs:

@@ -168,7 +168,7 @@ def _batch_within_lanes(
     out_axes = tuple(map(axis_for, switch.out_roles))
     stacked = replace(
         switch,
-        branches=tuple(Stacked(branch, in_axes, out_axes) for branch in switch.branches),
+        branches=tuple(Stacked(branch, size, in_axes, out_axes) for branch in switch.branches),
         out_avals=tuple(map(functools.partial(_with_axis, size), switch.out_avals, out_axes)),
     )
     operands = [

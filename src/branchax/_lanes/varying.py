@@ -82,10 +82,14 @@ def keep_sums_local(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return map_eqns(change, jaxpr)
 
 
-def call_in_shard(jaxpr: AnyJaxpr, inputs: Sequence[Array], axes: Axes) -> list[Array]:
-    """Runs a jaxpr on the types that it was traced with, and marks its results as varying."""
+def call_in_shard(jaxpr: AnyJaxpr, inputs: Sequence[Any], axes: Axes) -> list[Array]:
+    """Runs a jaxpr on the types that it was traced with, and marks its results as varying.
+
+    An input that it does not read may be None.
+    """
     jaxpr, consts = split_consts(jaxpr)
-    typed = [relabel(x, axes_of(var.aval)) for x, var in zip(inputs, jaxpr.invars[len(consts) :])]
+    ports = zip(inputs, jaxpr.invars[len(consts) :])
+    typed = [x if x is None else relabel(x, axes_of(var.aval)) for x, var in ports]
     return [relabel(out, axes) for out in jax.core.eval_jaxpr(jaxpr, [], *consts, *typed)]
 
 
