@@ -173,10 +173,12 @@ class Flows(NamedTuple):
     """
 
     leaves: list[Units]
-    edges: list[tuple[Float[Array, "N K B"], Float[Array, "N J B"]]]  # Pulls and terms.
+    edges: list[Any]  # Pulls `[N, K, B]` and terms `[N, J, B]`, or their product over the rows.
 
 
-def flows(arithmetic: Logs, network: Network, values: Any, at_root: Float[Array, "B"]) -> Flows:
+def flows(
+    arithmetic: Logs, network: Network, values: Any, at_root: Float[Array, "B"], sums_rows: bool
+) -> Flows:
     """Shares out the flow at the root. Each sum is redone, so that its shares add up to 1."""
 
     def step(stack: Layers, slots: Array, layer: _Layer) -> tuple[Array, Any]:
@@ -193,7 +195,8 @@ def flows(arithmetic: Logs, network: Network, values: Any, at_root: Float[Array,
         shares = (matmul(ratios.T, pulls) * terms).reshape(*stack.input_widths, -1)
         axes = set(range(len(stack.input_widths)))
         parts = [shares.sum(tuple(axes - {axis})) for axis in sorted(axes)]
-        return _to_children(jnp.add, slots, stack, layer, parts), (pulls, terms)
+        edges = matmul(pulls, terms.T) if sums_rows else (pulls, terms)  # While they are in cache.
+        return _to_children(jnp.add, slots, stack, layer, parts), edges
 
     slots = jnp.zeros_like(jax.tree.leaves(values)[0]).at[-1, 0].set(at_root)
     slots, edges = _sweep(network, step, slots, reverse=True)

@@ -27,7 +27,7 @@ def chunk_rows(network: Network) -> int:
     cells = max(network.starts[-1] * network.width, terms)
     if jax.default_backend() != "cpu":
         return max(_ACCELERATOR_CHUNK_CELLS // cells, 64)
-    return max(min(_CPU_CHUNK_CELLS // cells, max(256, 4096 // network.width)), 64)
+    return max(min(_CPU_CHUNK_CELLS // cells, max(512, 4096 // network.width)), 64)
 
 
 def in_chunks(network: Network, x: Array) -> Float[Array, "chunks rows V"]:
@@ -59,10 +59,12 @@ def _exactly(network: Network, compute: Callable[[Logs], tuple[Array, Any]]) -> 
     return lax.cond(failed, lambda: compute(Logs()), lambda: result)
 
 
-def _flows(network: Network, x: Array, at_root: Any, arithmetic: Logs) -> tuple[Array, Flows]:
+def _flows(
+    network: Network, x: Array, at_root: Any, arithmetic: Logs, sums_rows: bool = False
+) -> tuple[Array, Flows]:
     log_prob, values = passes.upward(arithmetic, network, x)
     at_root = jnp.where(log_prob == -jnp.inf, 0, at_root).astype(x.dtype)
-    return log_prob, passes.flows(arithmetic, network, values, at_root)
+    return log_prob, passes.flows(arithmetic, network, values, at_root, sums_rows)
 
 
 @jax.custom_jvp
@@ -88,10 +90,9 @@ def expected_statistics(network: Network, x: Array) -> tuple[Float[Array, "B"], 
     """The log-probabilities, and EM's statistics for each group of leaves, then each stack."""
 
     def compute(arithmetic: Logs) -> tuple[Array, list[Array]]:
-        result, flows = _flows(network, x, has_data(x), arithmetic)
+        result, flows = _flows(network, x, has_data(x), arithmetic, sums_rows=True)
         leaves = [group.statistics(x, flow) for group, flow in zip(network.leaves, flows.leaves)]
-        edges = zip(network.weights, flows.edges)
-        return result, leaves + [w.ratios * matmul(pulls, terms.mT) for w, (pulls, terms) in edges]
+        return result, leaves + [w.ratios * sums for w, sums in zip(network.weights, flows.edges)]
 
     return _exactly(network, compute)
 
