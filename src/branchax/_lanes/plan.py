@@ -76,7 +76,8 @@ def plan_branch(
     used = used_inputs(jaxpr) + [True] * len(jaxpr.outvars)
     moving = machine.byte * sum(size for size, needed in zip(lane_bytes, used) if needed)
     # Nothing is known about the index when compiling, so assume that it is uniform.
-    compacted = (1.15 * cost.total + moving) / num_branches + 2 * machine.turn
+    overhead = machine.turn + _overhead_of_a_turn(jaxpr, machine)
+    compacted = (1.15 * cost.total + moving) / num_branches + overhead
     estimate = f"it costs about {duration(cost.total)}, or {duration(compacted)} compacted"
     if cost.total == 0 or (strategy == "auto" and cost.total <= compacted):
         return Plan((), estimate)
@@ -93,9 +94,12 @@ def _chunk_sizes(
     # Where branches nest, several sizes at each level would multiply the code.
     if cost.matmul > cost.total / 2 and not find_eqn(jaxpr, {"batched_switch"}):
         return _sizes_for_matmuls(large, num_lanes, num_branches, cost.total)
-    overhead = machine.turn + _OPERATION * sum(1 for _ in all_eqns(jaxpr))
-    worth_a_turn = 4 * overhead * num_lanes / max(cost.total, 1)
+    worth_a_turn = 4 * _overhead_of_a_turn(jaxpr, machine) * num_lanes / max(cost.total, 1)
     return (min(large, _aligned(max(num_lanes / _MOST_TURNS, worth_a_turn))),)
+
+
+def _overhead_of_a_turn(jaxpr: AnyJaxpr, machine: Machine) -> float:
+    return machine.turn + _OPERATION * sum(1 for _ in all_eqns(jaxpr))
 
 
 def _sizes_for_matmuls(
