@@ -77,7 +77,10 @@ def _turns(all_samples, seconds):
 
 
 class Table:
-    """Prints a Markdown table, a row as soon as it is measured."""
+    """Prints a Markdown table, a row as soon as it is measured.
+
+    `report` finds a table by its title, and joins those that share one.
+    """
 
     def __init__(self, title, *columns):
         print(f"\n{title}\n")

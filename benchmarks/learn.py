@@ -50,11 +50,10 @@ def one_prediction():
         table.row(name, *cells, figure(seconds["ours"] / seconds["bare"]) + "x")
 
 
-def compare(title, *workloads):
-    table = Table(title, "workload", "against", "theirs ms", "ours ms", "speed-up")
-    for workload, against, theirs, ours in workloads:
-        cells = figure(1e3 * theirs), figure(1e3 * ours), figure(theirs / ours) + "x"
-        table.row(workload, against, *cells)
+def compare(workload, against, theirs, ours):
+    table = Table("Predictions", "workload", "against", "theirs ms", "ours ms", "speed-up")
+    cells = figure(1e3 * theirs), figure(1e3 * ours), figure(theirs / ours) + "x"
+    table.row(workload, against, *cells)
 
 
 def wide():
@@ -67,7 +66,7 @@ def wide():
         }
     )
     workload = "one prediction, 3 layers of 1024"
-    compare("A wide network", (workload, "repeating it to 32 rows", *seconds.values()))
+    compare(workload, "repeating it to 32 rows", *seconds.values())
 
 
 def random_sizes():
@@ -79,7 +78,7 @@ def random_sizes():
             np.asarray(predict(weights, x[:size]))
         seconds.append(time.perf_counter() - start)
     workload = "1,000 calls of 1 to 1,000 rows, with compilation"
-    compare("Random batch sizes", (workload, "`jax.jit`", *seconds))
+    compare(workload, "`jax.jit`", *seconds)
 
 
 def masked_stepper(model, optimizer):

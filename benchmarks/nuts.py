@@ -59,12 +59,12 @@ def sampler(model, *data):
     return sample
 
 
-def report(title, reference, samplers):
-    table = Table(title, "sampler", "seconds, by seed", "largest miss of a mean in sd, by seed")
+def report(model, reference, samplers):
+    table = Table("NUTS", "model", "sampler", "seconds, by seed", "largest miss of a mean in sd")
     runs = [[sample(seed) for sample in samplers.values()] for seed in SEEDS]
     for name, own in zip(samplers, zip(*runs)):
         misses = [(abs(draws.mean(0) - reference[0]) / reference[1]).max() for draws, _ in own]
-        table.row(name, ", ".join(figure(s) for _, s in own), ", ".join(map(figure, misses)))
+        table.row(model, name, ", ".join(figure(s) for _, s in own), figure(max(misses)))
 
 
 def read(folder, name):
@@ -86,7 +86,7 @@ def lynx_hare(data):
     table = read(data, "lynx_hare.json")
     ts, pelts = np.append(0.0, table["ts"]), np.vstack([table["y_init"], table["y"]])
     report(
-        "Lynx and hare", LYNX_HARE, {"NumPyro with branchax": sampler(lynx_hare_model, ts, pelts)}
+        "lynx and hare", LYNX_HARE, {"NumPyro with branchax": sampler(lynx_hare_model, ts, pelts)}
     )
 
 

@@ -164,11 +164,11 @@ OTHER_SIZES = [
 
 
 def headline():
-    compare("Headline workloads", HEADLINE)
+    compare("Searches", HEADLINE)
 
 
 def other_sizes():
-    compare("Other sizes", OTHER_SIZES)
+    compare("Searches", OTHER_SIZES)
 
 
 def growth():
