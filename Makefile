@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: $(VENV)/has-library
 	$(VENV)/bin/branchax play 2048
@@ -15,6 +15,9 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: $(VENV)/has-docs
+	$(VENV)/bin/sphinx-build --quiet --fail-on-warning docs build/site
 
 $(VENV)/has-library: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet "$(JAX)" -e .
