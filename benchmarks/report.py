@@ -11,27 +11,27 @@ from pathlib import Path
 DOCS = Path(__file__).parent.parent / "docs"
 ROWS = r"((?:\|.*\n)+)"
 SLOT = re.compile(rf"<!-- (.+?)(?: \| (.+))? -->\n\n{ROWS}")
-# A bar's label, then the table, the start of the row and the column that hold its ratio.
-BARS = {
+# For each bar: its label, the row's first cells, and the column.
+PANELS = {
     "Search, against mctx": [
-        ("Stochastic MuZero, 50 simulations", "Searches", "stochastic, 128 x 4, 50 |", 3),
-        ("the same, 200 simulations", "Searches", "stochastic, 128 x 4, 200", 3),
-        ("the same, 50 on a large network", "Searches", "stochastic, 128 x 4, 50, 3", 3),
-        ("MuZero, 82 actions", "Searches", "MuZero, 64 x 82", 3),
+        ("Stochastic MuZero, 50 simulations", "stochastic, 128 x 4, 50", "speed-up"),
+        ("the same, 200 simulations", "stochastic, 128 x 4, 200", "speed-up"),
+        ("50, on a large network", "stochastic, 128 x 4, 50, 3 x 512", "speed-up"),
+        ("MuZero, 82 actions", "MuZero, 64 x 82, 100", "speed-up"),
     ],
     "Branches and loops, against stock JAX": [
-        ("Maze with resets (jax.vmap)", "Branches", "Maze", 4),
-        ("mahjong with resets (jax.vmap)", "Branches", "sparrow_mahjong", 4),
-        ("Diffrax solves (jax.vmap)", "Branches", "Van der Pol", 4),
-        ("gradient of 8 experts (select)", "8 three-layer MLP experts", "gradient", 5),
+        ("Maze with resets (jax.vmap)", "Maze-v0", "speed-up"),
+        ("mahjong with resets (jax.vmap)", "sparrow_mahjong", "speed-up"),
+        ("Diffrax solves (jax.vmap)", "Van der Pol, 1024 lanes", "speed-up"),
+        ("gradient of 8 experts (select)", "gradient", "over select"),
     ],
     "ODE gradients, against Diffrax": [
-        ("non-stiff", "SIR gradient", "Diffrax, forward mode", 2),
-        ("stiff", "Robertson gradient", "Diffrax", 2),
+        ("non-stiff", "Diffrax, forward mode", "against ours"),
+        ("stiff", "Diffrax, Kvaerno5", "against ours"),
     ],
-    "Circuits, against libcirkit": [
-        ("log_prob, 16 variables", "Hidden Chow-Liu", "nltcs | `log_prob` |", 4),
-        ("log_prob, 180 variables", "Hidden Chow-Liu", "dna | `log_prob` |", 4),
+    "Circuits, against compiled libcirkit": [
+        ("log_prob, 16 variables", "nltcs | `log_prob`, against `torch.compile`", "speed-up"),
+        ("log_prob, 180 variables", "dna | `log_prob`, against `torch.compile`", "speed-up"),
     ],
 }
 
@@ -40,41 +40,57 @@ def cells(row):
     return [cell.strip() for cell in row[1:-1].split("|")]
 
 
-def printed_tables(path):
-    tables, text = {}, path.read_text(encoding="utf-8")
-    for title, lines in re.findall(rf"^([^|\n].*)\n\n{ROWS}", text, re.MULTILINE):
+def printed_tables(output):
+    tables = {}
+    for title, lines in re.findall(rf"^([^|\n].*)\n\n{ROWS}", output, re.MULTILINE):
         rows = list(map(cells, lines.splitlines()))
         tables.setdefault(title, rows[:2]).extend(rows[2:])
     return tables
 
 
+def version_in(output):
+    if not (found := re.search(r"^JAX (\d+)\.(\d+)\.(\d+)", output, re.MULTILINE)):
+        raise ValueError("Each file must hold what a benchmark printed, from its first line on.")
+    return tuple(map(int, found.groups()))
+
+
 def with_older(rows, older, column, version):
     if [row[0] for row in rows] != [row[0] for row in older]:
-        raise SystemExit(f"The two runs have different rows in the table with {rows[-1][0]!r}.")
+        raise ValueError(f"The two runs differ in the rows of the table with {rows[-1][0]!r}.")
     index = rows[0].index(column) + 1
-    repeats = [f"on {version}", *(row[index - 1] for row in older[1:])]
+    repeats = [f"on JAX {'.'.join(map(str, version))}", *(row[index - 1] for row in older[1:])]
     return [[*row[:index], cell, *row[index:]] for row, cell in zip(rows, repeats)]
 
 
 def updated(page, newest, oldest):
     tables, older = printed_tables(newest), printed_tables(oldest)
-    version = re.search(r"JAX [\d.]+", oldest.read_text(encoding="utf-8"))[0]
+    if version_in(newest) <= version_in(oldest):
+        raise ValueError("Give the run on the newest JAX first, and then the one on the oldest.")
+    for title in tables.keys() - {title for title, _, _ in SLOT.findall(page)}:
+        print(f"The page has no table for {title!r}.")
 
     def refill(slot):
         title, column, old = slot.groups()
         if (rows := tables.get(title)) is None:
             return slot[0]
-        if column and title in older:
-            rows = with_older(rows, older[title], column, version)
+        if len(rows) < len(old.splitlines()):
+            raise ValueError(f"{title!r} has fewer rows than on the page. Was its run cut short?")
+        if column:
+            rows = with_older(rows, older.get(title, []), column, version_in(oldest))
         return slot[0].removesuffix(old) + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
     return SLOT.sub(refill, page)
 
 
-def ratio_in(page, title, start, column):
-    (rows,) = (rows for name, _, rows in SLOT.findall(page) if name.startswith(title))
-    (row,) = (row for row in rows.splitlines() if row.startswith(f"| {start}"))
-    return float(cells(row)[column].removesuffix("x").replace(",", ""))
+def ratio_in(page, start, column):
+    tables = [rows.splitlines() for _, _, rows in SLOT.findall(page)]
+    (cell,) = (
+        cells(row)[cells(header).index(column)]
+        for header, *rows in tables
+        for row in rows
+        if column in cells(header) and row.startswith(f"| {start} |")
+    )
+    return float(cell.removesuffix("x").replace(",", ""))
 
 
 def draw(page, path):
@@ -82,15 +98,17 @@ def draw(page, path):
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
+    every_ratio = [ratio_in(page, *where) for bars in PANELS.values() for _, *where in bars]
     figure = Figure((8, 3.2), layout="constrained")
     grid = figure.subplots(2, 2, sharex=True, height_ratios=[2, 1])
-    for number, (axes, (title, bars)) in enumerate(zip(grid.flat, BARS.items())):
+    for number, (axes, (title, bars)) in enumerate(zip(grid.flat, PANELS.items())):
         ratios = [ratio_in(page, *where) for _, *where in bars]
         labels, lengths = [bar[0] for bar in bars], [x - 1 for x in ratios]
         drawn = axes.barh(labels, lengths, left=1, color=f"C{number}")
         axes.bar_label(drawn, [f"{x:.{int(x < 10)}f}x" for x in ratios], padding=3)
         axes.set_title(title, loc="right", fontweight="bold", fontsize=9)
-        axes.set(xscale="log", xlim=(1, 150), xticks=[1, 10, 100], xticklabels=[1, 10, 100])
+        axes.set(xscale="log", xticks=[1, 10, 100], xticklabels=[1, 10, 100])
+        axes.set_xlim(min(1, *every_ratio), 3 * max(every_ratio))
         axes.invert_yaxis()
         axes.tick_params(axis="y", length=0)
         axes.spines[["top", "right"]].set_visible(False)
@@ -102,7 +120,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("newest", type=Path, help="the output on the newest JAX")
     parser.add_argument("oldest", type=Path, help="the output on the oldest JAX")
-    path = DOCS / "figures.md"
-    page = updated(path.read_text(encoding="utf-8"), **vars(parser.parse_args()))
+    path, options = DOCS / "figures.md", parser.parse_args()
+    page = updated(*(x.read_text(encoding="utf-8") for x in (path, options.newest, options.oldest)))
     path.write_text(page, encoding="utf-8")
     draw(page, DOCS / "headline.svg")

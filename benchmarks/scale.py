@@ -100,11 +100,11 @@ def searching(policy, lanes=128, actions=4, simulations=50):
     return functools.partial(workload.act, mcts), *workload.inputs()
 
 
-def reusing(max_nodes):
-    workload = Workload("stochastic", 128, 4, 50)
+def reusing(simulations):
+    workload = Workload("stochastic", 128, 4, simulations)
 
     def move(params, key, root, subtree=None):
-        options = {"subtree": subtree, "max_nodes": max_nodes}
+        options = {"subtree": subtree, "max_nodes": 2 * simulations}
         output = workload.search(mcts, params, key, root, **options)
         return output.subtree.after(output.action, 0 * output.action)
 
@@ -123,7 +123,7 @@ def search():
         ("stochastic search", stochastic, "lanes", 128),
         ("stochastic search", stochastic, "simulations", 200),
         ("MuZero search", functools.partial(muzero, lanes=64, simulations=100), "actions", 82),
-        ("stochastic search with reuse", reusing, "max_nodes", 100),
+        ("stochastic search with reuse", reusing, "simulations", 50),
         ("MuZero's self-play", self_play, "lanes", 64),
     )
 

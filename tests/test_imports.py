@@ -21,6 +21,8 @@ def imports_of(source):
         elif isinstance(node, ast.ImportFrom):
             module = "." * node.level + (node.module or "")
             yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("branchax", "bx"):
+            yield f"branchax.{node.attr}"  # The package loads a field when it is asked for.
 
 
 def is_allowed(part, name):
@@ -33,7 +35,7 @@ def is_allowed(part, name):
     if part == "agents":  # They show what users can build, so they get no more than users do.
         is_public = target in branchax.__all__ and not inside
         return is_public or target in ("_checks", "_store")
-    return target not in PARTS
+    return target not in PARTS | {"*"}
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,8 @@ def is_allowed(part, name):
         ("mcts", "from branchax._lanes.rows import take_rows", True),
         ("mcts", "from branchax import learn", False),
         ("mcts", "from ..ode import solve", False),
+        ("mcts", "import branchax as bx; bx.ode.solve", False),
+        ("_lanes", "from branchax import *", False),
         ("_lanes", "def f(): import branchax.mcts.tree", False),
         ("agents", "from branchax import mcts, indicators", True),
         ("agents", "from branchax.mcts.forest import Forest", False),
@@ -54,7 +58,7 @@ def test_the_rules(part, source, expected):
 
 
 def test_every_module_keeps_to_them():
-    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}
+    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}
     wrong = [
         f"{path.relative_to(PACKAGE)} imports {name}"
         for path in paths

@@ -115,7 +115,7 @@ def bounds(low: float, high: float) -> str:
 def check_key(name: str, key: Any) -> jax.Array:
     """Returns one typed PRNG key, given that or a legacy one."""
     if isinstance(key, (jax.Array, np.ndarray)):
-        if key.shape == (2,) and key.dtype == np.uint32:
+        if key.shape in ((2,), (4,)) and key.dtype == np.uint32:
             return jax.random.wrap_key_data(jnp.asarray(key))
         if key.shape == () and is_key(key):
             return jnp.asarray(key)

@@ -128,3 +128,11 @@ def cycle():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_category_dtype_is_heeded_or_refused():
+    declared = FRAME.assign(a=pd.Categorical(np.arange(len(FRAME)) % 2, categories=[2, 0, 1]))
+    assert learn(declared).num_values[0] == 3
+    for values in [0.5, 2.5], [10, 20]:
+        with pytest.raises(ValueError, match=r"categories of column 'a'.*cat\.codes"):
+            learn(FRAME.assign(a=pd.Categorical(np.resize(values, len(FRAME)))))

@@ -220,3 +220,10 @@ def test_two_hosts_train_as_one_does(tmp_path):
     printed = run_hosts(*PROGRAM, *command, tmp_path / "two", "--resume", "--rounds", 4, devices=1)
     assert ["Saved." in each for each in printed] == [True, False]
     assert_same_run(tmp_path / "one", tmp_path / "two")
+
+
+def test_resume_finds_the_only_run_whatever_its_agent(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/pig-muzero").mkdir(parents=True)
+    (tmp_path / "runs/pig-muzero/round-1.safetensors").write_bytes(b"cut short")
+    assert "pig-muzero" in refusal(capsys, "train", "pig", "--resume")

@@ -73,6 +73,13 @@ def test_the_plan_for_accelerators(policy, monkeypatch):
     Toy(actions=18, sharpness=8.0).check(policy, num_simulations=40)
 
 
+@each_policy
+def test_a_seed_is_not_a_key(policy):
+    toy = Toy()
+    with pytest.raises(TypeError, match="rng_key must be one PRNG key"):
+        toy.call(mcts, policy, toy.params(), 0, toy.root(mcts))
+
+
 def test_traced_settings():
     toy = Toy()
 

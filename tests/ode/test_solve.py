@@ -242,3 +242,9 @@ def test_calls_outside_jit_that_differ_only_in_a_rule_are_not_confused():
         same.defjvps(lambda dk, *_, factor=factor: factor * dk)
         slope = jax.grad(lambda k, same=same: ode.solve(lambda *_: same(k), 0.0, [0, 1]).ys[1])(1.0)
         assert slope == pytest.approx(factor)
+
+
+@pytest.mark.parametrize("f", [lambda t, y: -y, lambda t, y, a, b: -y, lambda y, t, _: -y[0]])
+def test_another_solvers_signature_gets_a_note(f):
+    with pytest.raises((TypeError, IndexError), match=r"solve calls f\(t, y, args\)"):
+        ode.solve(f, jnp.ones(2), [0, 1], (1.0, 2.0))

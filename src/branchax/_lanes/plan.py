@@ -76,7 +76,7 @@ def plan_branch(
     used = used_inputs(jaxpr) + [True] * len(jaxpr.outvars)
     moving = machine.byte * sum(size for size, needed in zip(lane_bytes, used) if needed)
     # Nothing is known about the index when compiling, so assume that it is uniform.
-    overhead = machine.turn + _overhead_of_a_turn(jaxpr, machine)
+    overhead = machine.turn + _overhead_of_a_turn(jaxpr, machine)  # Grouping, and a spare turn.
     compacted = (1.15 * cost.total + moving) / num_branches + overhead
     estimate = f"it costs about {duration(cost.total)}, or {duration(compacted)} compacted"
     if cost.total == 0 or (strategy == "auto" and cost.total <= compacted):

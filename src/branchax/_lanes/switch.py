@@ -47,8 +47,8 @@ def batched_switch(
             A row of the output must depend on the same row of the operands alone.
         *operands: Pytrees of arrays of `[B, ...]`.
         strategy: "compact" runs each branch in chunks of its own lanes. "select" runs it once
-            on the full batch, and adds no data-dependent control flow. "auto" chooses for
-            each branch, from its estimated cost and the platform.
+            on the full batch. "auto" chooses for each branch, from its estimated cost and the
+            platform.
 
     Returns:
         The branches' common pytree, with leaves of `[B, ...]`.

@@ -154,7 +154,7 @@ def _drafts(folder: Path) -> list[Path]:
 
 def _latest(folder: Path) -> Path:
     if not (paths := in_folder(folder) if folder.is_dir() else []):
-        raise ValueError(f"{folder} is not a folder with a checkpoint.")
+        raise ValueError(f"{folder} is not a folder with a checkpoint. Give a run's folder.")
     return paths[-1]
 
 

@@ -18,14 +18,14 @@ _TRIAL_LANES = 3
 class Step(NamedTuple):
     states: States
     rewards: Real[Array, "B"]
-    outcomes: Int[Array, "B"] | None = None  # What chance did, if that is known.
+    outcomes: Int[Array, "B"] | None = None  #: What chance did, if that is known.
 
 
 class Environment(abc.ABC):
     """A problem that can only be tried. MuZero needs no more than this."""
 
     num_actions: int
-    num_outcomes: int  # How many things chance can do after an action, or a generous guess.
+    num_outcomes: int  #: How many things chance can do after an action, or a generous guess.
     # By agent, the settings that suit this problem better than the agent's defaults.
     settings: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
@@ -77,7 +77,7 @@ class Environment(abc.ABC):
 class Game(Environment):
     """A problem with known rules: an action leads to an afterstate, and an outcome to a state."""
 
-    num_patterns: int  # For the n-tuple agent: how many values an entry of `patterns` can take.
+    num_patterns: int  #: For the n-tuple agent: how many values an entry of `patterns` can take.
 
     @abc.abstractmethod
     def act(self, states: States, actions: Int[Array, "B"]) -> tuple[States, Real[Array, "B"]]:

@@ -24,7 +24,7 @@ Player = Callable[[Array, States, mcts.Subtree | None], tuple[Array, mcts.Subtre
 class Games(NamedTuple):
     """A batch of games, on the host."""
 
-    boards: Any  # The states. In 2048, [B, 16] exponents.
+    boards: Any  #: The states. In 2048, [B, 16] exponents.
     scores: np.ndarray
     moves: np.ndarray
     finished: np.ndarray

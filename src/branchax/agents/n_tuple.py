@@ -52,6 +52,8 @@ class _Move(NamedTuple):
 
 
 class NTuple(Agent):
+    """Afterstate TD on tables. Its settings are the flags that `branchax train --help` lists."""
+
     name, settings_type = "n-tuple", NTupleSettings
     specs = State._make([SHARED, SPLIT, SHARED, SHARED])
     env: Game

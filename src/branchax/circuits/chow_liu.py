@@ -31,7 +31,7 @@ def hidden_chow_liu(
         num_latents: The number of states of each latent variable.
         num_values: Each column's number of values, or None for a Gaussian one: one number, a
             list, or a dict for some columns, by name or position. Any other column is Gaussian
-            if it has a fraction, and else has the values from 0 to its largest.
+            if it has a fraction, and categorical if it has whole numbers below 256.
     """
     width = _checks.check_count("num_latents", num_latents, 1)
     table = tables.read_rows("data", data)

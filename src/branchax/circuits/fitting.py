@@ -27,9 +27,9 @@ _SMOOTHING = {"stepwise": 0.02, "em": 1e-6, "hard": 0.02}
 class History(NamedTuple):
     """Mean log-likelihoods of a row, one for each epoch that was run."""
 
-    train: np.ndarray  # Of each batch, just before it was learned from.
-    validation: np.ndarray | None  # After the epoch.
-    best_epoch: int  # Whose circuit was returned. It is -1 if none beat the start.
+    train: np.ndarray  #: Of each batch, just before it was learned from.
+    validation: np.ndarray | None  #: After the epoch.
+    best_epoch: int  #: Whose circuit was returned. It is -1 if none beat the start.
 
 
 def fit(

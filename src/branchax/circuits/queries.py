@@ -30,7 +30,7 @@ def chunk_rows(network: Network) -> int:
     return max(min(_CPU_CHUNK_CELLS // cells, max(512, 4096 // network.width)), 64)
 
 
-def in_chunks(network: Network, x: Array) -> Float[Array, "chunks rows V"]:
+def split_rows(network: Network, x: Array) -> Float[Array, "chunks rows V"]:
     """Splits the rows evenly, and fills up with wholly missing ones."""
     count = max(-(-len(x) // chunk_rows(network)), 1)
     size = max(len(x), 1) if count == 1 else -(-len(x) // (16 * count)) * 16
@@ -40,7 +40,7 @@ def in_chunks(network: Network, x: Array) -> Float[Array, "chunks rows V"]:
 
 def map_rows(query: Callable, network: Network, x: Array, key: Array | None = None) -> Any:
     """Runs `query(rows, key)` a chunk at a time, so that its working memory is a chunk's."""
-    chunks = in_chunks(network, x)
+    chunks = split_rows(network, x)
     keys = None if key is None else jax.random.split(key, len(chunks))
     if len(chunks) > 1:
         query = jax.checkpoint(query, prevent_cse=False)
@@ -138,7 +138,7 @@ def complete(network: Network, x: Array, key: Array | None) -> Float[Array, "B V
 class Posterior(NamedTuple):
     """Each variable's distribution, given the observed cells of its row."""
 
-    probs: Float[Array, "*rows V C"]  # 0 past a variable's last value, and for a Gaussian one.
+    probs: Float[Array, "*rows V C"]  #: 0 past a variable's last value, and for a Gaussian one.
     mean: Float[Array, "*rows V"]
     variance: Float[Array, "*rows V"]
 

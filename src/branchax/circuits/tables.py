@@ -17,12 +17,14 @@ NumValues = int | Sequence[int | None] | Mapping[int | str, int | None] | None
 MOST_VALUES = 1 << 24  # Categories travel as floats, and float32 counts no further.
 _MOST_INFERRED_VALUES = 256
 _BLOCK_CELLS = 1 << 18
+_NUMBER_THEM = "Number any categories from 0, as .astype('category').cat.codes does in pandas."
 
 
 class Table(NamedTuple):
     argument: str  # For messages.
     cells: Any  # Host data stays in NumPy, since JAX would round or wrap 64-bit values.
     names: Names
+    categories: Mapping[int, list[Any]] = {}  # Of the columns whose dtype declares them.
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yields a few rows at a time, and the first one's index, so that no copy is large."""
@@ -71,7 +73,9 @@ def _read_frame(argument: str, frame: Any) -> Table:
         _numbers(f"Column {label!r} of {argument}", np.asarray(frame[label])) for label in labels
     ]
     cells = np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
-    return Table(argument, cells, _names(labels))
+    declared: list[Any] = [getattr(frame[label].dtype, "categories", None) for label in labels]
+    categories = {v: list(each) for v, each in enumerate(declared) if hasattr(each, "tolist")}
+    return Table(argument, cells, _names(labels), categories)
 
 
 def _names(labels: Any) -> Names:
@@ -81,7 +85,7 @@ def _names(labels: Any) -> Names:
 
 def _numbers(subject: str, cells: Any) -> Any:
     def refusal(got: object) -> TypeError:
-        return TypeError(f"{subject} must hold numbers, got {got}. Number any categories from 0.")
+        return TypeError(f"{subject} must hold numbers, got {got}. {_NUMBER_THEM}")
 
     def number(cell: Any) -> float:
         if cell is None or type(cell).__name__ == "NAType":  # pandas has its own NA.
@@ -113,7 +117,7 @@ class Columns:
 
     def check(self, table: Table) -> Any:
         """Returns the cells, or raises on a fault that can be seen now."""
-        argument, cells, names = table
+        argument, cells, names, _ = table
         if cells.shape[-1:] != (len(self),):
             raise ValueError(
                 f"{argument} must have {len(self)} columns, one for each variable of the circuit; "
@@ -205,6 +209,14 @@ def _position(table: Table, label: int | str) -> int:
 
 
 def _infer(table: Table, variable: int) -> int | None:
+    if (categories := table.categories.get(variable)) is not None:
+        if set(categories) != set(range(len(categories))):
+            column = _label(table.names, variable)
+            raise ValueError(
+                f"The categories of {column} of {table.argument} start {categories[:4]}, and are "
+                f"not 0 to {len(categories) - 1}. {_NUMBER_THEM}"
+            )
+        return max(len(categories), 2)
     values = np.unique(table.cells[:, variable]).astype(float)
     values = values[np.isfinite(values)]
     if (np.floor(values) < values).any():

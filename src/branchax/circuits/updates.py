@@ -32,7 +32,7 @@ def _sum_over_chunks(function: Callable, network: Network, x: Array) -> tuple[Ar
         by_row, part = function(rows)
         return jax.tree.map(jnp.add, total, part), by_row
 
-    chunks, function = queries.in_chunks(network, x), jax.jit(function)
+    chunks, function = queries.split_rows(network, x), jax.jit(function)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, chunks[0])[1])
     total, by_row = lax.scan(add, zeros, chunks)
     return jnp.where(queries.has_data(x), by_row.ravel()[: len(x)], 0), total

@@ -50,7 +50,7 @@ def train(args: Namespace) -> int:
         n.removeprefix(SETTING): value for n, value in flags.items() if n.startswith(SETTING)
     }
     name, seed = args.agent or agents.NTuple.name, args.seed or 0
-    out = args.out or Path("runs", f"{args.game}-{name}".replace(":", "-"))
+    out = args.out or _default_folder(args)
     if args.resume and not checkpoints.is_unused(out):
         saved = checkpoints.read_run(out, env)
         name, seed = args.agent or saved.agent, flags.get("seed", saved.seed)
@@ -61,6 +61,13 @@ def train(args: Namespace) -> int:
     _check_memory(4 * sum(x.size * x.dtype.itemsize for x in arrays), "These settings", "the sizes")
     limits = {"minutes": args.minutes, "rounds": args.rounds, "save_every": args.save_every}
     return training.train(agent, args.game, out, seed=seed, resume=args.resume, **limits)
+
+
+def _default_folder(args: Namespace) -> Path:
+    """To resume without `--agent` is to resume the first agent that has a run."""
+    names = [args.agent] if args.agent else [agents.NTuple.name, *agents.AGENTS]
+    folders = [Path("runs", f"{args.game}-{name}".replace(":", "-")) for name in names]
+    return next((folder for folder in folders if args.resume and folder.is_dir()), folders[0])
 
 
 def is_users_fault(error: Exception, game: str) -> bool:

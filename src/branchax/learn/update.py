@@ -21,8 +21,8 @@ from branchax.learn.stages import Axes, Target
 class State(NamedTuple):
     """All that changes in learning. It holds nothing but arrays."""
 
-    weights: dict[str, Arrays]  # By part, "trunk" or "heads/name", and then by leaf.
-    optimizer: dict[str, Arrays]  # Likewise. Each part has an optimiser state of its own.
+    weights: dict[str, Arrays]  #: By part, "trunk" or "heads/name", and then by leaf.
+    optimizer: dict[str, Arrays]  #: Likewise. Each part has an optimiser state of its own.
     key: Array
     num_steps: Array
     num_skipped: Array
@@ -31,10 +31,12 @@ class State(NamedTuple):
 class Report(NamedTuple):
     """How a step went. The dicts have the heads that it was given."""
 
-    loss: Array  # The weighted sum of `losses`.
-    losses: dict[str, Array]  # The mean over a head's targets before the step, or 0 if it had none.
-    counts: dict[str, Array]  # How many targets it had.
-    skipped: Array  # Whether a loss or gradient was not finite, so that nothing was learned.
+    loss: Array  #: The weighted sum of `losses`.
+    losses: dict[
+        str, Array
+    ]  #: The mean over a head's targets before the step, or 0 if it had none.
+    counts: dict[str, Array]  #: How many targets it had.
+    skipped: Array  #: Whether a loss or gradient was not finite, so that nothing was learned.
 
 
 class _Found(NamedTuple):

@@ -35,6 +35,7 @@ def by_puct(
     pb_c_base: Any,
     temperature: Any,
 ) -> PolicyOutput[None]:
+    _checks.check_key("rng_key", key)
     action_key, noise_key, search_key = jax.random.split(key, 3)
     noisy = _noisy(noise_key, request.model.root.prior_logits, noise_fraction, noise_alpha)
     _set_root_logits(request, noisy)
@@ -54,6 +55,7 @@ def by_puct(
 def by_gumbel(
     request: Request, key: Array, qtransform: QTransform, most_considered: int, scale: Any
 ) -> PolicyOutput[GumbelMuZeroExtraData]:
+    _checks.check_key("rng_key", key)
     _checks.check_count("max_num_considered_actions", most_considered)
     logits = _set_root_logits(request, request.model.root.prior_logits)
     search_key, gumbel_key = jax.random.split(key)

@@ -86,17 +86,17 @@ class RecurrentFnOutput(Record):
     discount: Float[Array, "B"]
     prior_logits: Float[Array, "B A"]
     value: Float[Array, "B"]
-    invalid_actions: Bool[Array, "B A"] | None = None  # These are never tried from the state.
-    terminal: Bool[Array, "B"] | None = None  # The state is worth 0, and nothing follows it.
+    invalid_actions: Bool[Array, "B A"] | None = None  #: These are never tried from the state.
+    terminal: Bool[Array, "B"] | None = None  #: The state is worth 0, and nothing follows it.
 
 
 class DecisionRecurrentFnOutput(Record):
     """An afterstate: the agent has acted, and one of `C` outcomes is still to be drawn."""
 
     chance_logits: Float[Array, "B C"]
-    afterstate_value: Float[Array, "B"]  # Without `reward`.
-    reward: Float[Array, "B"] | None = None  # Paid for the action, whatever the outcome.
-    terminal: Bool[Array, "B"] | None = None  # The action has ended the episode.
+    afterstate_value: Float[Array, "B"]  #: Without `reward`.
+    reward: Float[Array, "B"] | None = None  #: Paid for the action, whatever the outcome.
+    terminal: Bool[Array, "B"] | None = None  #: The action has ended the episode.
 
 
 class ChanceRecurrentFnOutput(Record):
@@ -106,7 +106,7 @@ class ChanceRecurrentFnOutput(Record):
     value: Float[Array, "B"]
     reward: Float[Array, "B"]
     discount: Float[Array, "B"]
-    invalid_actions: Bool[Array, "B A"] | None = None  # As in `RecurrentFnOutput`.
+    invalid_actions: Bool[Array, "B A"] | None = None  #: As in `RecurrentFnOutput`.
     terminal: Bool[Array, "B"] | None = None
 
 
@@ -122,7 +122,7 @@ class GumbelMuZeroExtraData(Record):
     """The Gumbel noise that Sequential Halving adds to the root's logits."""
 
     root_gumbel: Float[Array, "B A"]
-    kept_visits: Int[Array, "B A"] | None = None  # From a reused subtree. The schedule omits them.
+    kept_visits: Int[Array, "B A"] | None = None  #: From a reused subtree. The schedule omits them.
 
 
 # (params, key, action or outcome [B], embedding) -> (output, next embedding)

@@ -35,7 +35,7 @@ class SampledActions(Record):
     probability or density under the policy, and under the proposal that it was drawn from.
     """
 
-    actions: Any  # Leaves of [B, K, ...].
+    actions: Any  #: Leaves of [B, K, ...].
     log_policy: Float[Array, "B K"] | None = None
     log_proposal: Float[Array, "B K"] | None = None
 
@@ -50,7 +50,7 @@ class SampledState(Record):
 class _Slots(NamedTuple):
     actions: Any
     logits: Float[Array, "B K"]
-    invalid: Bool[Array, "B K"]  # Masked, or a repeat of an earlier slot.
+    invalid: Bool[Array, "B K"]  #: Masked, or a repeat of an earlier slot.
 
 
 def by_slot(

@@ -17,7 +17,7 @@ class Subtree(Record):
     Its shapes stay the same from move to move, so `jax.lax.scan` can carry it.
     """
 
-    root: Int[Array, "B"]  # -1 in a lane that starts afresh.
+    root: Int[Array, "B"]  #: -1 in a lane that starts afresh.
     visits: Int[Array, "B N"]
     value: Float[Array, "B N"]
     raw_value: Float[Array, "B N"]
@@ -26,11 +26,11 @@ class Subtree(Record):
     action: Int[Array, "B N"]
     reward: Float[Array, "B N"]
     discount: Float[Array, "B N"]
-    logits: tuple[Float[Array, "B N width"], ...]  # Of actions, and then of outcomes.
+    logits: tuple[Float[Array, "B N width"], ...]  #: Of actions, and then of outcomes.
     invalid: Bool[Array, "B N A"]
     is_end: Bool[Array, "B N"]
     embedding: Any
-    sampled_actions: Any = None  # Leaves of [B, N, A, ...].
+    sampled_actions: Any = None  #: Leaves of [B, N, A, ...].
 
     def after(self, action: Any, outcome: Any = None, *, reset: Any = None) -> Self:
         """Moves each root to the state that a move has led to. Call it once for each move.

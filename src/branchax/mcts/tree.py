@@ -43,8 +43,8 @@ class Tree(Record, Generic[T]):
     """
 
     node_visits: Int[Array, "B N"]
-    raw_values: Float[Array, "B N"]  # As the model gave them.
-    node_values: Float[Array, "B N"]  # The mean return of the simulations through the node.
+    raw_values: Float[Array, "B N"]  #: As the model gave them.
+    node_values: Float[Array, "B N"]  #: The mean return of the simulations through the node.
     parents: Int[Array, "B N"]
     action_from_parent: Int[Array, "B N"]
     children_index: Int[Array, "B N A"]
@@ -53,12 +53,12 @@ class Tree(Record, Generic[T]):
     children_rewards: Float[Array, "B N A"]
     children_discounts: Float[Array, "B N A"]
     children_values: Float[Array, "B N A"]
-    embeddings: Any  # Leaves of [B, N, ...].
-    root_invalid_actions: Shaped[Array, "B A"]  # Nonzero where an action is invalid.
-    extra_data: T  # Leaves of [B, ...].
-    children_invalid: Bool[Array, "B N A"] | None = None  # If the model gives masks.
-    is_end: Bool[Array, "B N"] | None = None  # Terminal, or without a valid action.
-    chance_edges: ChanceEdges | None = None  # On request.
+    embeddings: Any  #: Leaves of [B, N, ...].
+    root_invalid_actions: Shaped[Array, "B A"]  #: Nonzero where an action is invalid.
+    extra_data: T  #: Leaves of [B, ...].
+    children_invalid: Bool[Array, "B N A"] | None = None  #: If the model gives masks.
+    is_end: Bool[Array, "B N"] | None = None  #: Terminal, or without a valid action.
+    chance_edges: ChanceEdges | None = None  #: On request.
 
     ROOT_INDEX: ClassVar[int] = 0
     NO_PARENT: ClassVar[int] = -1
@@ -102,8 +102,8 @@ class PolicyOutput(Record, Generic[T]):
     action: Int[Array, "B"]
     action_weights: Float[Array, "B A"]
     search_tree: Tree[T]
-    subtree: Subtree | None = None  # For the next search, if `max_nodes` or a subtree was given.
-    sampled_actions: Any = None  # Leaves of [B, A, ...]: what the weights are for, if sampled.
+    subtree: Subtree | None = None  #: For the next search, if `max_nodes` or a subtree was given.
+    sampled_actions: Any = None  #: Leaves of [B, A, ...]: what the weights are for, if sampled.
 
 
 # These get one lane: (tree, node) -> scores [A]; (key, tree, node[, depth]) -> action.

@@ -81,7 +81,7 @@ class Layout:
                 return list(tree)
             raise TypeError(
                 f"{name} must have the structure of y0, {self.structure}; "
-                f"got {jax.tree.structure(tree)}."
+                f"got {jax.tree.structure(tree)}. For one array, pass jnp.array(y0)."
             ) from None
 
 

@@ -35,6 +35,10 @@ from branchax.ode.system import Problem
 
 _METHODS: dict[str, Callable[[], Method]] = {"tsit5": tsit5, "dop853": dop853, "rodas5p": rodas5p}
 _SENSITIVITIES = {"forward": call_per_lane, "adjoint": call_with_adjoint}
+_HOW_F_IS_CALLED = (
+    "solve calls f(t, y, args), with args in one piece, and odeint calls func(y, t, *args). "
+    "y has the structure of y0, so a list stays a list."
+)
 _TIGHT = 1e-9  # From this rtol down, the higher order pays for its stages.
 
 
@@ -163,8 +167,12 @@ def _trace(
     dose = _dose_function(doses, args, layout, len(clock.breaks[1]))
 
     def slope(t: Array, y: Array) -> list[Array]:
-        dy = layout.flatten("f(t, y, args)", f(clock.direction * t, layout.unflatten(y), args))
-        return [clock.direction.astype(y.dtype) * dy]
+        try:
+            dy = f(clock.direction * t, layout.unflatten(y), args)
+        except (TypeError, IndexError) as error:
+            error.add_note(_HOW_F_IS_CALLED)
+            raise
+        return [clock.direction.astype(y.dtype) * layout.flatten("f(t, y, args)", dy)]
 
     def jump(k: Array, y: Array) -> list[Array]:
         if dose is None:

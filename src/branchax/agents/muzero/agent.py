@@ -32,6 +32,8 @@ class State(NamedTuple):
 
 
 class MuZero(Agent):
+    """Stochastic MuZero. Its settings are the flags that `branchax train --help` lists."""
+
     name, settings_type = "muzero", MuZeroSettings
     specs = State(SHARED, SHARED, SHARED, SPLIT, SPLIT)
 
