@@ -122,10 +122,10 @@ class Workload:
         return race({**contenders, "network": self.network_alone}, *self.inputs())
 
 
-def compare(title, workloads):
+def compare(workloads):
     columns = "mctx ms", "ours ms", "speed-up", "ours / network", "mean depth", "same weights"
     columns += "compile s, mctx / ours", "peak MB, mctx / ours"
-    table = Table(title, "policy, lanes x actions, simulations", *columns)
+    table = Table("Searches", "policy, lanes x actions, simulations", *columns)
     for workload in workloads:
         ours, theirs, network = workload.race().values()
         agreeing = np.isclose(ours.output[1], theirs.output[1], atol=1e-3).all(axis=1)
@@ -164,11 +164,11 @@ OTHER_SIZES = [
 
 
 def headline():
-    compare("Searches", HEADLINE)
+    compare(HEADLINE)
 
 
 def other_sizes():
-    compare("Searches", OTHER_SIZES)
+    compare(OTHER_SIZES)
 
 
 def growth():

@@ -16,7 +16,7 @@ def lane_by_lane(fun):
     return lambda *args: lax.map(lambda lane: fun(*lane), args)
 
 
-def new_table(title, workaround="lax.map"):
+def new_table(title="Branches and loops", workaround="lax.map"):
     columns = "jax.vmap ms", f"{workaround} ms", "ours ms", "speed-up", f"over {workaround}"
     return Table(title, "workload", *columns, "same results", "compile s, jax.vmap / ours")
 
@@ -53,7 +53,7 @@ def jumanji_resets():
     import jumanji
     from jumanji.wrappers import AutoResetWrapper
 
-    table = new_table("Branches and loops")
+    table = new_table()
     keys = jax.random.split(jax.random.PRNGKey(0), 512)
     for name in ("RubiksCube-v0", "Maze-v0"):
         env = AutoResetWrapper(jumanji.make(name))
@@ -79,7 +79,7 @@ def pgx_resets():
         action = jax.random.categorical(action_key, jnp.log(state.legal_action_mask))
         return auto_reset(env.step, env.init)(state, action, step_key)
 
-    table = new_table("Branches and loops")
+    table = new_table()
     keys = jax.random.split(jax.random.PRNGKey(0), 1024)
     states = jax.jit(jax.vmap(env.init))(keys)
     compare(table, "sparrow_mahjong", rollout(step, 32), states, keys)
@@ -109,7 +109,7 @@ def fill_buffer(turns):
 
 
 def loops():
-    table = new_table("Branches and loops")
+    table = new_table()
     x, y = jnp.meshgrid(jnp.linspace(-2, 1, 128), jnp.linspace(-1.5, 1.5, 128))
     compare(table, "Mandelbrot, 16,384 points", mapping(escape_time), x.ravel(), y.ravel())
     turns = jax.random.randint(jax.random.key(0), (256,), 0, 512)
@@ -127,7 +127,7 @@ def solves():
         start = jnp.array([2.0, 0.0])
         return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 20, None, start, mu, **settings).ys
 
-    table = new_table("Branches and loops")
+    table = new_table()
     mu = jnp.exp(1.5 * jax.random.normal(jax.random.key(0), (1024,)))
     ours = functools.partial(bx.vmap, equinox_loops=True)
     compare(table, "Van der Pol, 1024 lanes", mapping(van_der_pol), mu, ours=ours)
@@ -161,7 +161,7 @@ def nothing_to_gain():
     def equal_loop(turns, x):
         return lax.fori_loop(0, turns, lambda _, x: jnp.tanh(x) + 0.1, x)
 
-    table = new_table("Branches and loops")
+    table = new_table()
     for lanes, width in [(1024, 16), (16384, 64)]:
         x = jax.random.normal(jax.random.key(0), (lanes, width))
         compare(table, f"cheap branch, {lanes} x {width}", mapping(cheap_branch), x)

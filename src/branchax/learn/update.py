@@ -32,9 +32,7 @@ class Report(NamedTuple):
     """How a step went. The dicts have the heads that it was given."""
 
     loss: Array  #: The weighted sum of `losses`.
-    losses: dict[
-        str, Array
-    ]  #: The mean over a head's targets before the step, or 0 if it had none.
+    losses: dict[str, Array]  #: The mean over a head's targets before the step; 0 if it had none.
     counts: dict[str, Array]  #: How many targets it had.
     skipped: Array  #: Whether a loss or gradient was not finite, so that nothing was learned.
 
