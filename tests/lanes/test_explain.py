@@ -32,6 +32,20 @@ def test_each_branch_and_loop_has_its_line_and_its_reason():
     ]
     for words in ("test_explain.py", "branch 1 in chunks", "512, 128", "take the same branch"):
         assert words in str(steps)
+    assert str(steps).count("on 512 lanes") == 3, "both branches of a cond share one heading"
+
+
+def test_the_default_device_decides_the_plan(monkeypatch):
+    def is_compacted():
+        steps = bx.explain(bx.vmap(lambda x, w: model(x, w), (0, None)), X, jnp.eye(256))
+        return [step.compacted for step in steps]
+
+    on_a_cpu = is_compacted()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert is_compacted() != on_a_cpu
+    for device in "cpu", jax.devices("cpu")[0]:
+        with jax.default_device(device):
+            assert is_compacted() == on_a_cpu
 
 
 def test_batched_switch_and_its_derivative():

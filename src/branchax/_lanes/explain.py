@@ -10,23 +10,24 @@ import numpy as np
 from branchax._compat import AnyJaxpr
 from branchax._lanes.execute import Switch
 from branchax._lanes.jaxprs import inner_jaxprs, source_line
-from branchax._lanes.notes import Step, explaining, note_p
+from branchax._lanes.notes import Step, explaining, note_p, report
 from branchax._lanes.plan import machine_for
 from branchax._lanes.primitive import switch_p
 from branchax._masks import fill, pick
+from branchax._platform import expected_platform
 
 
 class Explanation(tuple[Step, ...]):
     """A tuple of steps that prints as a report."""
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "No branch or loop is under branchax's control."
+        return report(self) or "No branch or loop is under branchax's control."
 
 
 def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Traces `fun(*args, **kwargs)`, and lists each branch and loop that branchax handles in it.
 
-    That covers `vmap`, `batched_switch` and the search, on the default backend. Nothing is run.
+    That covers `vmap`, `batched_switch` and the search, on the default device. Nothing is run.
     An argument that is an array or a `jax.ShapeDtypeStruct` is traced; the rest stay as they are.
 
     Returns:
@@ -77,7 +78,7 @@ def _steps_in_shard(params: dict[str, Any], source: str) -> list[Step]:
 
 def _switch_steps(switch: Switch, in_avals: list[Any], source: str) -> Iterator[Step]:
     (num_lanes,), avals = in_avals[0].shape, in_avals[1:]
-    machine = machine_for(jax.default_backend())
+    machine = machine_for(expected_platform())
     plans = [switch.plan(branch, num_lanes, avals, machine) for branch in switch.branches]
     for plan, group in itertools.groupby(range(len(plans)), key=plans.__getitem__):
         first, *others = group

@@ -16,6 +16,7 @@ from branchax._lanes.obstacles import find_obstacle
 from branchax._lanes.plan import machine_for, plan_loop
 from branchax._lanes.shrink import LockstepLoop, MaskedLoop, run_shrinking
 from branchax._lanes.twins import Site
+from branchax._platform import expected_platform
 
 
 def batch_while(site: Site) -> Any:
@@ -35,7 +36,7 @@ def batch_while(site: Site) -> Any:
         return site.leave_to_jax("what encloses it is compacted, and more code would gain little")
 
     cost = estimate_cost(batched.params["body_jaxpr"]).total
-    machine = machine_for(jax.default_backend())
+    machine = machine_for(expected_platform())
     stages = plan_loop(site.num_lanes, cost, site.options.strategy, machine)
     mapped = [dim is not None for dim in (*site.dims[: -len(carry_dims)], *carry_dims)]
     parts = cond, body, site.params["cond_nconsts"], tuple(mapped)

@@ -4,6 +4,8 @@ Tracing repeats itself and is cached, so a log would hold stale entries and miss
 holds just the decisions that stand. Notes are made only under `explain`.
 """
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +27,15 @@ class Step(NamedTuple):
     source: str = ""
 
     def __str__(self) -> str:
-        return f"{self.source}: {self.kind} on {self.lanes} lanes\n    {self.action}: {self.reason}"
+        return report([self])
+
+
+def report(steps: Iterable[Step]) -> str:
+    """Lists steps, with one heading for those in a row that are about the same thing."""
+    lines = []
+    for heading, group in groupby(steps, lambda s: f"{s.source}: {s.kind} on {s.lanes} lanes"):
+        lines += [heading, *(f"    {step.action}: {step.reason}" for step in group)]
+    return "\n".join(lines)
 
 
 def note(step: Step) -> None:

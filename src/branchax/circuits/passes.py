@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jaxtyping import Float, Int
 from branchax.circuits.arithmetic import Logs, flat_at_zero, matmul, outer
 from branchax.circuits.layers import Layers, Weights
 from branchax.circuits.leaves import GaussianLeaves, Leaves, Units
+
+Kept = TypeVar("Kept")
 
 
 class Network(NamedTuple):
@@ -166,20 +168,27 @@ def _padded(table: Array, axis: int, size: int) -> Array:
     return jnp.pad(table, [(0, size - n if a == axis else 0) for a, n in enumerate(table.shape)])
 
 
-class Flows(NamedTuple):
+class Flows(NamedTuple, Generic[Kept]):
     """For each row, the posterior probability that it passed through each unit and each edge.
 
-    For a stack, that of edge (k, j) is `pulls[k] * weights.ratios[k, j] * terms[j]`.
+    In a layer, that of edge (k, j) is `pulls[k] * weights.ratios[k, j] * terms[j]`.
     """
 
     leaves: list[Units]
-    edges: list[Any]  # Pulls `[N, K, B]` and terms `[N, J, B]`, or their product over the rows.
+    edges: list[Kept]  # For each stack, what was kept of its layers' pulls and terms.
 
 
 def flows(
-    arithmetic: Logs, network: Network, values: Any, at_root: Float[Array, "B"], sums_rows: bool
-) -> Flows:
-    """Shares out the flow at the root. Each sum is redone, so that its shares add up to 1."""
+    arithmetic: Logs,
+    network: Network,
+    values: Any,
+    at_root: Float[Array, "B"],
+    keep: Callable[[Array, Array], Kept],
+) -> Flows[Kept]:
+    """Shares out the flow at the root. Each sum is redone, so that its shares add up to 1.
+
+    `keep` gets each layer's pulls `[K, B]` and terms `[J, B]`, while they are in the cache.
+    """
 
     def step(stack: Layers, slots: Array, layer: _Layer) -> tuple[Array, Any]:
         terms, log_scale = arithmetic.terms(list(_inputs(arithmetic, values, stack, layer)))
@@ -195,8 +204,7 @@ def flows(
         shares = (matmul(ratios.T, pulls) * terms).reshape(*stack.input_widths, -1)
         axes = set(range(len(stack.input_widths)))
         parts = [shares.sum(tuple(axes - {axis})) for axis in sorted(axes)]
-        edges = matmul(pulls, terms.T) if sums_rows else (pulls, terms)  # While they are in cache.
-        return _to_children(jnp.add, slots, stack, layer, parts), edges
+        return _to_children(jnp.add, slots, stack, layer, parts), keep(pulls, terms)
 
     slots = jnp.zeros_like(jax.tree.leaves(values)[0]).at[-1, 0].set(at_root)
     slots, edges = _sweep(network, step, slots, reverse=True)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from branchax._lanes.loops import largest
+from branchax._platform import expected_platform
 from branchax.circuits import passes
 from branchax.circuits.arithmetic import Logs, Maxima, Scaled, matmul
 from branchax.circuits.leaves import CategoricalLeaves, GaussianLeaves
@@ -25,7 +26,7 @@ def chunk_rows(network: Network) -> int:
     """Enough rows to hide the cost of a loop's turn, and few enough to stay in the cache."""
     terms = sum(math.prod(stack.logits.shape[::2]) for stack in network.stacks)
     cells = max(network.starts[-1] * network.width, terms)
-    if jax.default_backend() != "cpu":
+    if expected_platform() != "cpu":
         return max(_ACCELERATOR_CHUNK_CELLS // cells, 64)
     return max(min(_CPU_CHUNK_CELLS // cells, max(512, 4096 // network.width)), 64)
 
@@ -60,11 +61,11 @@ def _exactly(network: Network, compute: Callable[[Logs], tuple[Array, Any]]) -> 
 
 
 def _flows(
-    network: Network, x: Array, at_root: Any, arithmetic: Logs, sums_rows: bool = False
+    network: Network, x: Array, at_root: Any, keep: Callable[[Array, Array], Any], arithmetic: Logs
 ) -> tuple[Array, Flows]:
     log_prob, values = passes.upward(arithmetic, network, x)
     at_root = jnp.where(log_prob == -jnp.inf, 0, at_root).astype(x.dtype)
-    return log_prob, passes.flows(arithmetic, network, values, at_root, sums_rows)
+    return log_prob, passes.flows(arithmetic, network, values, at_root, keep)
 
 
 @jax.custom_jvp
@@ -76,7 +77,8 @@ def log_prob(network: Network, x: Array) -> Float[Array, "B"]:
 def _log_prob_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """The derivative in a log-weight is its edge's flow. JAX's own would copy all slots a layer."""
     (network, x), (changes, x_change) = primals, tangents
-    result, flows = _exactly(network, functools.partial(_flows, network, x, 1))
+    by_row = functools.partial(_flows, network, x, 1, lambda pulls, terms: (pulls, terms))
+    result, flows = _exactly(network, by_row)
     change = jnp.zeros_like(result)
     for group, group_change, flow in zip(network.leaves, changes.leaves, flows.leaves):
         _, units = jax.jvp(type(group).log_likelihoods, (group, x), (group_change, x_change))
@@ -89,8 +91,11 @@ def _log_prob_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def expected_statistics(network: Network, x: Array) -> tuple[Float[Array, "B"], list[Array]]:
     """The log-probabilities, and EM's statistics for each group of leaves, then each stack."""
 
+    def sum_over_rows(pulls: Array, terms: Array) -> Array:
+        return matmul(pulls, terms.T)
+
     def compute(arithmetic: Logs) -> tuple[Array, list[Array]]:
-        result, flows = _flows(network, x, has_data(x), arithmetic, sums_rows=True)
+        result, flows = _flows(network, x, has_data(x), sum_over_rows, arithmetic)
         leaves = [group.statistics(x, flow) for group, flow in zip(network.leaves, flows.leaves)]
         return result, leaves + [w.ratios * sums for w, sums in zip(network.weights, flows.edges)]
 
@@ -145,7 +150,7 @@ class Posterior(NamedTuple):
 
 def posterior(network: Network, x: Array, num_values: np.ndarray) -> Posterior:
     network = network.centred_on(x)
-    result, flows = _exactly(network, functools.partial(_flows, network, x, 1))
+    result, flows = _exactly(network, functools.partial(_flows, network, x, 1, lambda *_: None))
     groups = list(zip(network.leaves, flows.leaves))
     gaussians = [(group, flow) for group, flow in groups if isinstance(group, GaussianLeaves)]
     probs = jnp.zeros((x.shape[1], num_values.max(), len(x)), x.dtype)

@@ -14,6 +14,7 @@ from branchax._lanes.notes import Step, note
 from branchax._lanes.plan import STRATEGIES, machine_for
 from branchax._lanes.rows import where_rows
 from branchax._lanes.switch import BatchFunction, bind_switch
+from branchax._platform import expected_platform
 from branchax.mcts.embeddings import SharedStorage
 from branchax.mcts.forest import Expansion, Leaf
 from branchax.mcts.model import checked_step, marked
@@ -149,7 +150,7 @@ class StochasticModel:
         """Traces the networks at their chunk sizes, or returns why they are not to be compacted."""
         if self._strategy == "select":
             return "strategy='select'"
-        machine = machine_for(jax.default_backend())
+        machine = machine_for(expected_platform())
         plans = [network.chunk_sizes(2, self._strategy, machine) for network in networks]
         if not any(plans):
             return "they cost less than grouping the lanes"

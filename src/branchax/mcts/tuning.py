@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import jax
 
+from branchax._platform import expected_platform
+
 T = TypeVar("T")
 
 # In a tree this small, most paths have one node to renew, and a larger chunk would be padding.
@@ -14,7 +16,7 @@ _FEW_NODES = 20
 
 
 def is_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return expected_platform() == "cpu"
 
 
 def stride() -> int:
