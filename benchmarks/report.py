@@ -98,14 +98,16 @@ def draw(page, path):
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    every_ratio = [ratio_in(page, *where) for bars in PANELS.values() for _, *where in bars]
+    panels = {
+        title: {label: ratio_in(page, *where) for label, *where in bars}
+        for title, bars in PANELS.items()
+    }
+    every_ratio = [ratio for bars in panels.values() for ratio in bars.values()]
     figure = Figure((8, 3.2), layout="constrained")
     grid = figure.subplots(2, 2, sharex=True, height_ratios=[2, 1])
-    for number, (axes, (title, bars)) in enumerate(zip(grid.flat, PANELS.items())):
-        ratios = [ratio_in(page, *where) for _, *where in bars]
-        labels, lengths = [bar[0] for bar in bars], [x - 1 for x in ratios]
-        drawn = axes.barh(labels, lengths, left=1, color=f"C{number}")
-        axes.bar_label(drawn, [f"{x:.{int(x < 10)}f}x" for x in ratios], padding=3)
+    for number, (axes, (title, bars)) in enumerate(zip(grid.flat, panels.items())):
+        drawn = axes.barh(list(bars), [x - 1 for x in bars.values()], left=1, color=f"C{number}")
+        axes.bar_label(drawn, [f"{x:.{int(x < 10)}f}x" for x in bars.values()], padding=3)
         axes.set_title(title, loc="right", fontweight="bold", fontsize=9)
         axes.set(xscale="log", xticks=[1, 10, 100], xticklabels=[1, 10, 100])
         axes.set_xlim(min(1, *every_ratio), 3 * max(every_ratio))

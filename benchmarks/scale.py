@@ -14,7 +14,6 @@ import optax
 import branchax as bx
 from benchmarks import indicators, scan, switch, vmap
 from benchmarks.harness import Table, figure, main, race
-from benchmarks.models import init_mlp
 from benchmarks.search import Workload
 from branchax import agents, circuits, learn, mcts, ode
 
@@ -38,14 +37,12 @@ def compare(*cases):
 
 
 def experts(lanes=1024, branches=8):
-    weights = [init_mlp(key, [256] * 4) for key in jax.random.split(KEY, branches)]
-    inputs = jax.random.randint(KEY, (lanes,), 0, branches), jax.random.normal(KEY, (lanes, 256))
-    return switch.ours, weights, *inputs
+    return switch.ours, *switch.inputs(branches, 256, lanes=lanes)
 
 
 def experts_gradient(**size):
     fun, *args = experts(**size)
-    return jax.grad(lambda *args: (fun(*args) ** 2).sum()), *args
+    return switch.differentiated(fun), *args
 
 
 def mandelbrot(points):

@@ -41,13 +41,13 @@ def vmapped(experts, index, x):
     return jax.vmap(lambda i, row: lax.switch(i, branches(experts), row))(index, x)
 
 
-def inputs(count, width, shares=None):
+def inputs(count, width, shares=None, lanes=LANES):
     index_key, x_key, *keys = jax.random.split(jax.random.key(0), count + 2)
-    index = jax.random.choice(index_key, count, (LANES,), p=shares)
+    index = jax.random.choice(index_key, count, (lanes,), p=shares)
     return (
         [init_mlp(key, [width] * 4) for key in keys],
         index,
-        jax.random.normal(x_key, (LANES, width)),
+        jax.random.normal(x_key, (lanes, width)),
     )
 
 
@@ -83,10 +83,11 @@ def forward():
     compare("Forward, ms", uniform_cases(), [one_branch, select, lane_by_lane, vmapped])
 
 
-def gradient():
-    def differentiated(fun):
-        return jax.grad(lambda *args: jnp.sum(fun(*args) ** 2))
+def differentiated(fun):
+    return jax.grad(lambda *args: jnp.sum(fun(*args) ** 2))
 
+
+def gradient():
     compare("Gradient in the weights, ms", uniform_cases(), [one_branch, select], differentiated)
 
 

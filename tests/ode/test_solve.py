@@ -199,7 +199,12 @@ def test_traced_bad_input_and_non_finite_states_fail():
         ({"f": lambda t, y, _: y[0]}, TypeError, r"args\) is float64\[\], but .* float64\[2\]"),
         ({"f": lambda t, y, _: 1j * y}, TypeError, "is complex128"),
         ({"f": lambda t, y, _: None}, TypeError, r"args\) must be a number"),
-        ({"y0": {"a": 1.0}, "f": lambda t, y, _: y["a"]}, TypeError, "the structure of y0"),
+        (
+            {"y0": {"a": 1.0}, "f": lambda t, y, _: y["a"]},
+            TypeError,
+            r"structure of y0.*\)\.(?! If)",
+        ),
+        ({"y0": [1.0, 2.0], "f": lambda t, y, _: jnp.array(y)}, TypeError, "pass jnp.array"),
         ({"y0": None}, ValueError, "y0 must hold at least one array"),
         ({"doses": ode.Doses([0.5], [1.0])}, ValueError, r"doses.amounts must have shape \[1, 2\]"),
         ({"doses": ode.Doses(None, [1.0])}, TypeError, "doses.times must be a number"),

@@ -5,10 +5,9 @@ from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 from branchax._compat import AnyJaxpr
+from branchax._lanes.loops import reduction_over_lanes
 
 S = TypeVar("S")
 
@@ -32,10 +31,4 @@ def is_live_loop(cond: AnyJaxpr) -> bool:
     return [eqn.primitive for eqn in cond.eqns] == [_any_live_p]
 
 
-_any_live_p = Primitive("any_live")
-_any_live_p.def_impl(jnp.any)
-_any_live_p.def_abstract_eval(
-    lambda aval: aval.update(shape=(), sharding=aval.sharding.update(spec=()))
-)
-batching.primitive_batchers[_any_live_p] = lambda args, dims: (_any_live_p.bind(*args), None)
-mlir.register_lowering(_any_live_p, mlir.lower_fun(jnp.any, multiple_results=False))
+_any_live_p = reduction_over_lanes("any_live", jnp.any)

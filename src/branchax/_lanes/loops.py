@@ -1,5 +1,7 @@
 """Loop conditions that stay the same across an enclosing `vmap`."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
@@ -15,14 +17,16 @@ def largest(counts: Array) -> Array:
     return _largest_p.bind(counts)
 
 
-def _maximum(counts: Array) -> Array:
-    return jnp.max(counts, initial=0)
+def reduction_over_lanes(name: str, reduce: Callable[[Array], Array]) -> Primitive:
+    """Returns a primitive that reduces an array to a number, which no `vmap` then batches."""
+    primitive = Primitive(name)
+    primitive.def_impl(reduce)
+    primitive.def_abstract_eval(
+        lambda aval: aval.update(shape=(), sharding=aval.sharding.update(spec=()), weak_type=False)
+    )
+    batching.primitive_batchers[primitive] = lambda args, dims: (primitive.bind(*args), None)
+    mlir.register_lowering(primitive, mlir.lower_fun(reduce, multiple_results=False))
+    return primitive
 
 
-_largest_p = Primitive("largest")
-_largest_p.def_impl(_maximum)
-_largest_p.def_abstract_eval(
-    lambda aval: aval.update(shape=(), sharding=aval.sharding.update(spec=()), weak_type=False)
-)
-batching.primitive_batchers[_largest_p] = lambda args, dims: (largest(*args), None)
-mlir.register_lowering(_largest_p, mlir.lower_fun(_maximum, multiple_results=False))
+_largest_p = reduction_over_lanes("largest", lambda counts: jnp.max(counts, initial=0))

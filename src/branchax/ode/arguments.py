@@ -79,9 +79,11 @@ class Layout:
         except ValueError:
             if isinstance(tree, (tuple, list)) and _is_flat_sequence(self.structure, len(tree)):
                 return list(tree)
+            is_y0_a_list = _is_flat_sequence(self.structure, len(self._leaves))
+            hint = " If y0 is meant as one array, pass jnp.array(y0)." if is_y0_a_list else ""
             raise TypeError(
                 f"{name} must have the structure of y0, {self.structure}; "
-                f"got {jax.tree.structure(tree)}. For one array, pass jnp.array(y0)."
+                f"got {jax.tree.structure(tree)}.{hint}"
             ) from None
 
 
