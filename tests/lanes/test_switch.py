@@ -365,3 +365,17 @@ def test_eager_calls_that_differ_only_in_who_reads_which_weight():
     for last in a, b:
         branches = [lambda x, w=w: x * w for w in (a, b, last)]
         assert bx.batched_switch(index, branches, x).tolist() == [2, 3, last]
+
+
+@every_strategy
+@pytest.mark.parametrize("num_lanes", [64, 70])
+def test_a_rebound_weight_reaches_every_lane(strategy, num_lanes):
+    def expert(x):
+        return x @ weights
+
+    for scale, size in (1, 64), (5, num_lanes):
+        weights, index = scale * jnp.eye(256), np.arange(size) % 3
+        y = bx.batched_switch(
+            index, [expert, jnp.negative], np.ones((size, 256)), strategy=strategy
+        )
+        assert_close(y[:, 0], jnp.where(index, -1.0, scale))

@@ -1,5 +1,6 @@
 """`batched_switch` and `batched_cond`: each branch runs on its own lanes only."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,7 +90,10 @@ class BatchFunction:
 
     def __init__(self, name: str, fun: Callable[..., Any], operands: Any, num_lanes: int) -> None:
         _checks.check_function(name, fun)
-        self.name, self.num_lanes, self._fun, self._operands = name, num_lanes, fun, operands
+        self.name, self.num_lanes, self._operands = name, num_lanes, operands
+        # A new object, or JAX would hand out earlier traces at the sizes that it has seen, and
+        # some lanes would get what the function closed over then.
+        self._fun = functools.partial(fun)
         self.traces: dict[int, AnyJaxpr] = {}
         self.outputs = self._trace(num_lanes)
 
