@@ -66,6 +66,18 @@ def test_an_infinite_weight_survives_a_blend():
     assert learner.target_model(0.0).tolist() == [0, -np.inf]
 
 
+@pytest.mark.parametrize("optimizer", [optax.adamw(0.1, weight_decay=0.5), optax.lamb(0.1)])
+def test_an_infinite_weight_survives_a_step(optimizer):
+    def after_two_steps(logits):
+        model = eqx.Partial(lambda logits, x: jax.nn.softmax(x * logits[0] + logits)[1], logits)
+        learner = learn.Learner(model, optimizer, optax.squared_error, 0.0)
+        assert not any(learner.step(1.0, 0.9).skipped for _ in range(2))
+        return learner.model.args[0]
+
+    masked, without = (after_two_steps(jnp.array(x)) for x in ([1.0, 2, -np.inf], [1.0, 2]))
+    assert_close(masked, jnp.append(without, -np.inf))
+
+
 def test_other_threads_see_whole_versions():
     """Every step adds exactly 1 to every weight, so a mixed version would show."""
     count_up = optax.stateless(lambda gradient, _: jax.tree.map(jnp.ones_like, gradient))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from branchax._weights import without_infinities
 from branchax.circuits import queries
 from branchax.circuits.circuit import Circuit
 from branchax.circuits.passes import Network
@@ -80,7 +81,7 @@ class GradientDescent:
     optimizer: optax.GradientTransformation = static()
 
     def start(self, circuit: Circuit) -> Any:
-        return self.optimizer.init(_finite(circuit))
+        return self.optimizer.init(without_infinities(circuit))
 
     @jax.jit
     def gather(self, circuit: Circuit, x: Array) -> tuple[Array, Any]:
@@ -108,11 +109,6 @@ class GradientDescent:
 
         value, gradient = jax.tree.map(lambda part: factor * part, batch.total)
         updates, state = optax.with_extra_args_support(self.optimizer).update(
-            gradient, state, _finite(circuit), value=value, grad=gradient, value_fn=loss
+            gradient, state, without_infinities(circuit), value=value, grad=gradient, value_fn=loss
         )
         return optax.apply_updates(circuit, updates), state
-
-
-def _finite(circuit: Circuit) -> Circuit:
-    """Weight decay would turn the logit of a zero weight into NaN."""
-    return jax.tree.map(lambda weights: jnp.where(weights == -jnp.inf, 0, weights), circuit)

@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 from branchax import _checks
+from branchax._weights import without_infinities
 from branchax.learn import multi_head
 
 Arrays = dict[str, Array]
@@ -69,7 +70,7 @@ class Part:
         return multi_head.join(self.shell, own, heads) if heads else own
 
     def start_optimizer(self, weights: Arrays) -> Arrays:
-        state = self.optimizer.init(self.skeleton.learnable(weights))
+        state = self.optimizer.init(without_infinities(self.skeleton.learnable(weights)))
         return self.optimizer_skeleton.arrays(state)
 
 

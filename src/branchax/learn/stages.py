@@ -18,6 +18,7 @@ from jaxtyping import Float
 from branchax import _checks
 from branchax._lanes.varying import vary, varying_axes
 from branchax._lanes.vmap import vmap
+from branchax._weights import without_infinities
 from branchax.learn.batches import placed_like
 from branchax.learn.multi_head import call
 from branchax.learn.parts import Arrays, Part, floats
@@ -138,7 +139,8 @@ def _vjp(
 def descend(part: Part, weights: Arrays, state: Arrays, gradient: Arrays) -> tuple[Arrays, Arrays]:
     learnable = part.skeleton.learnable(weights)
     gradient = jax.tree.map(jnp.conj, part.skeleton.learnable(gradient))
-    updates, new = part.optimizer.update(gradient, part.optimizer_skeleton.filled(state), learnable)
+    old = part.optimizer_skeleton.filled(state)
+    updates, new = part.optimizer.update(gradient, old, without_infinities(learnable))
     moved = part.skeleton.arrays(optax.apply_updates(learnable, updates))
     new = part.optimizer_skeleton.arrays(new)
     return weights | floats(moved), {name: x.astype(state[name].dtype) for name, x in new.items()}

@@ -209,7 +209,8 @@ def _check_model(model: Any) -> None:
     if not any(map(eqx.is_inexact_array, leaves)):
         raise ValueError(
             f"model is a {type(model).__name__} with no float array among its pytree leaves, so "
-            f"nothing can learn. For Flax, use jax.tree_util.Partial(network.apply, params)."
+            f"nothing can learn. For a function of weights and an input, such as Flax's apply, "
+            f"use jax.tree_util.Partial(function, weights)."
         )
 
 
