@@ -136,3 +136,17 @@ def test_a_category_dtype_is_heeded_or_refused():
     for values in [0.5, 2.5], [10, 20]:
         with pytest.raises(ValueError, match=r"categories of column 'a'.*cat\.codes"):
             learn(FRAME.assign(a=pd.Categorical(np.resize(values, len(FRAME)))))
+
+
+def test_default_labels_in_another_order_are_refused():
+    frame = pd.DataFrame(X)
+    swapped = frame[[1, 0, 2]]
+    for built_on, asked in (frame, swapped), (swapped, frame):
+        circuit = circuits.hidden_chow_liu(
+            built_on, key=KEY, num_latents=2, num_values=[3, 3, None]
+        )
+        for query in asked, asked.iloc[0]:
+            with pytest.raises(ValueError, match=r"Column 0 of x is '[01]', but the circuit's is"):
+                circuit.log_prob(query)
+        assert (circuit.log_prob(built_on) == circuit.log_prob(built_on.to_numpy())).all()
+    assert (CIRCUIT.log_prob(frame) == CIRCUIT.log_prob(FRAME)).all()

@@ -17,14 +17,24 @@ NumValues = int | Sequence[int | None] | Mapping[int | str, int | None] | None
 MOST_VALUES = 1 << 24  # Categories travel as floats, and float32 counts no further.
 _MOST_INFERRED_VALUES = 256
 _BLOCK_CELLS = 1 << 18
-_NUMBER_THEM = "Number any categories from 0, as .astype('category').cat.codes does in pandas."
+_NUMBER_THEM = (
+    "Number any categories from 0, as .astype('category').cat.codes does in pandas, and do so "
+    "before you split the table."
+)
 
 
 class Table(NamedTuple):
     argument: str  # For messages.
     cells: Any  # Host data stays in NumPy, since JAX would round or wrap 64-bit values.
-    names: Names
+    labels: tuple[Any, ...] | None  # Those of a data frame.
     categories: Mapping[int, list[Any]] = {}  # Of the columns whose dtype declares them.
+
+    @property
+    def names(self) -> Names:
+        """None for labels that only count the columns, as a data frame's do by default."""
+        if self.labels is None or self.labels == tuple(range(len(self.labels))):
+            return None
+        return tuple(map(str, self.labels))
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yields a few rows at a time, and the first one's index, so that no copy is large."""
@@ -38,7 +48,7 @@ def read(argument: str, data: Any) -> Table:
     if hasattr(data, "columns") and hasattr(data, "to_numpy"):
         return _read_frame(argument, data)
     if hasattr(data, "index") and hasattr(data, "to_numpy"):
-        return Table(argument, _numbers(argument, data.to_numpy()), _names(data.index))
+        return Table(argument, _numbers(argument, data.to_numpy()), tuple(data.index))
     if isinstance(data, Mapping):
         raise TypeError(f"{argument} must be an array, lists or a data frame, got a dict.")
     if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(data)):
@@ -75,12 +85,7 @@ def _read_frame(argument: str, frame: Any) -> Table:
     cells = np.stack(columns, axis=1) if columns else np.empty((len(frame), 0))
     declared: list[Any] = [getattr(frame[label].dtype, "categories", None) for label in labels]
     categories = {v: list(each) for v, each in enumerate(declared) if hasattr(each, "tolist")}
-    return Table(argument, cells, _names(labels), categories)
-
-
-def _names(labels: Any) -> Names:
-    """None for labels that only count the columns, as a data frame's do by default."""
-    return None if list(labels) == list(range(len(labels))) else tuple(map(str, labels))
+    return Table(argument, cells, tuple(labels), categories)
 
 
 def _numbers(subject: str, cells: Any) -> Any:
@@ -117,18 +122,14 @@ class Columns:
 
     def check(self, table: Table) -> Any:
         """Returns the cells, or raises on a fault that can be seen now."""
-        argument, cells, names, _ = table
+        argument, cells, *_ = table
         if cells.shape[-1:] != (len(self),):
             raise ValueError(
                 f"{argument} must have {len(self)} columns, one for each variable of the circuit; "
                 f"got shape {list(cells.shape)}."
             )
-        if names and self.names and names != self.names:
-            v = next(v for v in range(len(self)) if names[v] != self.names[v])
-            raise ValueError(
-                f"Column {v} of {argument} is {names[v]!r}, but the circuit's is "
-                f"{self.names[v]!r}. Order the columns as in circuit.names."
-            )
+        if table.labels is not None:
+            self._check_order(table)
         for start, block in table.blocks() if _checks.is_concrete(cells) else ():
             if (invalid := self.invalid(block)).any():
                 row, variable = np.argwhere(invalid)[0]
@@ -136,6 +137,17 @@ class Columns:
                 cell = f"{argument}[{', '.join(map(str, place))}] is {block[row, variable]}"
                 raise ValueError(f"{cell}, but {self._rule(variable)}")
         return cells
+
+    def _check_order(self, table: Table) -> None:
+        """Labels that only count go with any names, except the same numbers in another order."""
+        counting = tuple(map(str, range(len(self))))
+        given, own = table.names or counting, self.names or counting
+        if given != own and (counting not in (given, own) or set(given) == set(own)):
+            v = next(v for v in range(len(self)) if given[v] != own[v])
+            raise ValueError(
+                f"Column {v} of {table.argument} is {given[v]!r}, but the circuit's is {own[v]!r}. "
+                f"Order the columns as when it was built, or pass .to_numpy() if they are."
+            )
 
     def invalid(self, cells: Any) -> Any:
         xp, counts = cells.__array_namespace__(), self._like(cells, self.counts)
