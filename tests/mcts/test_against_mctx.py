@@ -73,6 +73,16 @@ def test_the_plan_for_accelerators(policy, monkeypatch):
     Toy(actions=18, sharpness=8.0).check(policy, num_simulations=40)
 
 
+def test_gumbel_with_an_infinite_reward():
+    class Deadly(Toy):
+        def recurrent_fn(self, params, key, action, x):
+            output, x = super().recurrent_fn(params, key, action, x)
+            return output.replace(reward=jnp.where(action == 2, -jnp.inf, output.reward)), x
+
+    ours, theirs = (Deadly().run(library, "gumbel") for library in (mcts, mctx))
+    assert_close(*((x.action, x.search_tree.children_visits) for x in (ours, theirs)))
+
+
 @each_policy
 def test_a_seed_is_not_a_key(policy):
     toy = Toy()

@@ -38,8 +38,11 @@ class _Unproved(Exception):
         self.line = "" if eqn is None else source_line(eqn)
 
     def __str__(self) -> str:
-        subject = "it" if self.eqn is None else f"`{self.eqn.primitive.name}` at {self.line}"
-        return f"{subject} {self.problem}"
+        if self.eqn is None:
+            return f"it {self.problem}"
+        name = self.eqn.primitive.name
+        subject = "`ode.solve` or `nested`" if name == "per_lane" else f"`{name}`"
+        return f"{subject} at {self.line} {self.problem}"
 
 
 def find_dependence(function: BatchFunction, sizes: Sequence[int]) -> str | None:

@@ -43,4 +43,5 @@ def halving_scores(node: Node, completed: Array, extra_data: Any, count: Array) 
     gumbel = extra_data.root_gumbel
     # The floor lets an action with a hopeless logit win when it is the only one left.
     scores = jnp.maximum(gumbel + (node.logits - node.logits.max()) + completed, -1e9)
-    return jnp.where(own_visits(node, extra_data) == count, scores, -jnp.inf)
+    # Added, so that a NaN wins whatever its count, as in mctx.
+    return scores + jnp.where(own_visits(node, extra_data) == count, 0, -jnp.inf)
