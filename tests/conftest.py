@@ -1,11 +1,18 @@
+import gc
 import os
 
 import jax
 from hypothesis import HealthCheck, settings
 
+from tests.support import USES_OLDER_GENERATOR
+
 jax.config.update("jax_num_cpu_devices", 2)
 # The tests spend their time compiling. This skips only the machine-code optimiser.
 jax.config.update("jax_disable_most_optimizations", True)
+if USES_OLDER_GENERATOR:
+    flags = os.environ.get("XLA_FLAGS", ""), "--xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep most of them.
 os.environ.setdefault("COLUMNS", "100")
 
 settings.register_profile(

@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# In JAX 0.10, XLA's default code generator doubles the tests' time, so they use the older one.
+USES_OLDER_GENERATOR = jax.__version_info__ < (0, 11)
+
 
 def assert_close(actual, expected, tolerance=1e-5):
     """Same leaves, dtypes and shapes; equal integers, and floats equal up to rounding."""
@@ -38,6 +41,11 @@ def integers(seed, stop, *shape):
 
 def stablehlo(fun, *args, platform="cpu"):
     return jax.jit(fun).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def as_for_users(lowered):
+    """Compiles with the default code generator, for a test that inspects the result."""
+    return lowered.compile({"xla_cpu_use_fusion_emitters": True} if USES_OLDER_GENERATOR else None)
 
 
 def count_control_flow(fun, *args, platform="cpu"):

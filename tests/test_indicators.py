@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import branchax as bx
-from tests.support import assert_close, normal, stablehlo
+from tests.support import as_for_users, assert_close, normal, stablehlo
 
 some_counts = st.lists(st.integers(1, 5), min_size=1, max_size=4)
 some_rows = st.sampled_from([(), (0,), (5,), (2, 3)])
@@ -64,7 +64,7 @@ def test_cases_that_jax_gets_wrong(wrap):
 
 
 def peak_bytes(fun, *args):
-    return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes
+    return as_for_users(jax.jit(fun).lower(*args)).memory_analysis().temp_size_in_bytes
 
 
 def test_many_values_need_no_square_table():

@@ -5,7 +5,7 @@ import pgx
 
 from branchax.agents import game_2048 as game
 from branchax.agents import match, play_2048, player_2048
-from tests.support import integers
+from tests.support import as_for_users, integers
 
 
 def test_the_rules_are_pgxs():
@@ -63,6 +63,6 @@ def test_games_are_played_out_legally_while_the_batch_shrinks(monkeypatch):
 
 def test_the_memory_estimate_covers_the_search():
     player = jax.jit(player_2048.player(200))
-    move = player.lower(jax.random.key(0), np.zeros((300, 16), np.int8), None).compile()
+    move = as_for_users(player.lower(jax.random.key(0), np.zeros((300, 16), np.int8), None))
     used = move.memory_analysis().temp_size_in_bytes
     assert used < player_2048.bytes_needed(300, 200) < 3 * used

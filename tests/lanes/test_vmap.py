@@ -13,7 +13,7 @@ from jax import lax
 
 import branchax as bx
 from tests.lanes.programs import W, X, both, branchy, check, compact, loopy, over_x, total
-from tests.support import assert_close, integers, normal, stablehlo
+from tests.support import as_for_users, assert_close, integers, normal, stablehlo
 
 
 def test_signature_is_jaxs():
@@ -153,7 +153,7 @@ def test_a_large_carry_is_not_masked(strategy):
     assert_close(jax.jit(ours)(W, x), stock(W, x))
 
     def passes_per_turn(fun):
-        text = jax.jit(fun).lower(W, x).compile().as_text()
+        text = as_for_users(jax.jit(fun).lower(W, x)).as_text()
         loops = [part for part in text.split("\n\n") if "ENTRY" not in part]
         return re.findall(
             r"\[70,500,3]\S* (?:copy|fusion)\(.*(?:while/body/select|copy)", "".join(loops)

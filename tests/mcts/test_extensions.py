@@ -12,7 +12,7 @@ from branchax import mcts
 from tests.mcts import plain
 from tests.mcts.plain import Game
 from tests.mcts.toys import Toy, loop_bodies, on_host
-from tests.support import assert_close
+from tests.support import as_for_users, assert_close
 
 KEY, LANES = np.zeros(2, np.uint32), 4  # A host may not start JAX on import.
 ZEROS, EVEN = np.zeros(LANES, np.float32), np.zeros((LANES, 2), np.float32)
@@ -116,7 +116,7 @@ def test_a_scan_carries_the_subtree_and_no_simulation_copies_a_table():
     actions = jax.eval_shape(lambda: jax.lax.scan(move, search(0).subtree, length=3)[1])
     assert actions.shape == (3, 7)
     one_move = jax.jit(move).lower(jax.eval_shape(lambda: search(0).subtree), None)
-    text = loop_bodies(one_move.compile())
+    text = loop_bodies(as_for_users(one_move))
     table = r"\[707(?:,[23])?\]"  # [707, 1] is an index, with which the subtree is gathered once.
     assert re.search(table, text) and not re.findall(table + r"\S* copy\(", text)
 

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, PartitionSpec
 
 from branchax import mcts
 from tests.mcts.toys import POLICIES, Toy, assert_same_output, loop_bodies, on_host
-from tests.support import assert_close
+from tests.support import as_for_users, assert_close
 
 each_policy = pytest.mark.parametrize("policy", POLICIES)
 
@@ -62,7 +62,7 @@ class Passthrough(Toy):
 @pytest.mark.parametrize("toy", [Toy(lanes=7), Passthrough(lanes=7, actions=20)], ids=["", "wide"])
 def test_no_simulation_copies_a_table(policy, toy):
     search = jax.jit(lambda *args: toy.call(mcts, policy, *args, 100).action_weights)
-    text = loop_bodies(search.lower(*toy.inputs()).compile())
+    text = loop_bodies(as_for_users(search.lower(*toy.inputs())))
     assert re.search(r"\[707[],]", text), "the tables have another shape"
     assert not re.findall(r"\w+\[707[],]\S* copy\(", text)
 
@@ -72,7 +72,7 @@ def test_unread_fields_cost_nothing():
 
     def compiled(read):
         search = jax.jit(lambda *args: read(toy.call(mcts, "muzero", *args, 100)))
-        return search.lower(*toy.inputs()).compile().as_text()
+        return as_for_users(search.lower(*toy.inputs())).as_text()
 
     assert "[7,101,3]" in compiled(lambda output: output.search_tree.children_values)
     assert "[7,101" not in compiled(lambda output: output.action)
