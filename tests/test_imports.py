@@ -34,7 +34,7 @@ def is_allowed(part, name):
         return True
     if part == "agents":  # They show what users can build, so they get no more than users do.
         is_public = target in branchax.__all__ and not inside
-        return is_public or target in ("_checks", "_store")
+        return is_public or target in ("_base",)
     return target not in PARTS | {"*"}
 
 

@@ -7,19 +7,19 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from branchax import _store
+from branchax._base import store
 
 ARRAYS = {"scalar": np.float32(2), "turned": np.arange(6).reshape(2, 3).T, "empty": np.ones((0, 2))}
 
 
 @pytest.fixture
 def path(tmp_path):
-    _store.save(tmp_path / "file", "thing", ARRAYS, {"name": "é"})
+    store.save(tmp_path / "file", "thing", ARRAYS, {"name": "é"})
     return tmp_path / "file"
 
 
 def test_what_is_saved_is_loaded(path):
-    arrays, details = _store.load(path, "thing")
+    arrays, details = store.load(path, "thing")
     assert details == {"name": "é"}
     for name, array in ARRAYS.items():
         np.testing.assert_array_equal(arrays[name], array, strict=True)
@@ -34,15 +34,15 @@ def test_no_cut_or_changed_byte_goes_unnoticed(path):
         ):
             path.write_bytes(damaged)
             with pytest.raises(ValueError, match=path.name):
-                _store.load(path, "thing")
+                store.load(path, "thing")
 
 
 def test_foreign_newer_and_absurd_files(path, monkeypatch):
     with pytest.raises(ValueError, match="holds a 'thing', not a 'circuit'"):
-        _store.load(path, "circuit")
-    monkeypatch.setattr(_store, "VERSION", 0)
+        store.load(path, "circuit")
+    monkeypatch.setattr(store, "VERSION", 0)
     with pytest.raises(ValueError, match="Upgrade branchax"):
-        _store.load(path, "thing")
+        store.load(path, "thing")
     header = json.dumps({"x": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}})
     for contents, message in [
         (safetensors.numpy.save({"x": np.ones(1)}), "branchax did not write it"),
@@ -51,7 +51,7 @@ def test_foreign_newer_and_absurd_files(path, monkeypatch):
     ]:
         path.write_bytes(contents)
         with pytest.raises(ValueError, match=message):
-            _store.load(path, "thing")
+            store.load(path, "thing")
 
 
 def test_a_full_disk_costs_no_earlier_file(path, monkeypatch):
@@ -61,5 +61,5 @@ def test_a_full_disk_costs_no_earlier_file(path, monkeypatch):
     before = path.read_bytes()
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match=rf"No space left.*{path.name}"):
-        _store.save(path, "thing", {}, None)
+        store.save(path, "thing", {}, None)
     assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, before)]

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from branchax._indicators import indicator_add, indicator_dot, indicator_log_lookup, indicators
 from branchax._lanes.explain import explain
-from branchax._lanes.switch import batched_cond, batched_switch
-from branchax._lanes.vmap import vmap
+from branchax._lanes.switch.api import batched_cond, batched_switch
+from branchax._lanes.vmap.api import vmap
 from branchax._nested import nested
 from branchax._scan.associative import associative_scan
 from branchax._scan.recurrence import linear_recurrence

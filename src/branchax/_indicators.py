@@ -16,9 +16,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Inexact, Int, Shaped
 
-from branchax import _checks
+from branchax._base import checks
 from branchax._lanes.loops import largest
-from branchax._lanes.varying import vary, varying_axes
+from branchax._tracing.sharding import vary, varying_axes
 
 _NumValues = int | Sequence[int] | np.ndarray | Array
 _Counts = tuple[int, ...]  # The number of values of each variable.
@@ -142,7 +142,7 @@ def _rows(x: ArrayLike) -> Any:
 
 def _counts(num_values: Any, num_variables: int) -> _Counts:
     if not isinstance(num_values, Sequence) and np.ndim(num_values) == 0:
-        return (_checks.check_count("num_values", num_values, 1),) * num_variables
+        return (checks.check_count("num_values", num_values, 1),) * num_variables
     if len(num_values) != num_variables:
         raise ValueError(
             f"num_values must be one number, or one for each of the {num_variables} variables "
@@ -150,7 +150,7 @@ def _counts(num_values: Any, num_variables: int) -> _Counts:
         )
     if isinstance(num_values, Array) and not isinstance(num_values, jax.core.Tracer):
         num_values = num_values.tolist()
-    return tuple(_checks.check_count(f"num_values[{v}]", k, 1) for v, k in enumerate(num_values))
+    return tuple(checks.check_count(f"num_values[{v}]", k, 1) for v, k in enumerate(num_values))
 
 
 def _operands(x: ArrayLike, name: str, weights: ArrayLike, num_values: Any) -> tuple[Any, ...]:
@@ -172,7 +172,7 @@ def _operands(x: ArrayLike, name: str, weights: ArrayLike, num_values: Any) -> t
 
 def _checked(x: Any, counts: _Counts) -> Any:
     """Raises on an invalid value that can be seen now, and returns `x` in a form safe for JAX."""
-    if not _checks.is_concrete(x):
+    if not checks.is_concrete(x):
         return x
     values = np.asarray(x)
     codes, invalid = _decode(values, counts)
@@ -273,7 +273,7 @@ def _log_lookup(x: Array, log_weights: Array, counts: _Counts) -> Array:
 
 def _widened(table: Array) -> Array:
     """Long sums in half precision stall, and the gradient of a look-up is such a sum too."""
-    return table.astype(jnp.float32) if _checks.is_narrow_float(table.dtype) else table
+    return table.astype(jnp.float32) if checks.is_narrow_float(table.dtype) else table
 
 
 def _take(table: Array, rows: Array) -> Array:

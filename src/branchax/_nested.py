@@ -8,18 +8,19 @@ from typing import Any, ClassVar, TypeVar, cast
 import jax
 from jax import Array
 
-from branchax import _checks, _jacobians
-from branchax._closures import Hoister, replicated, sharded_like
-from branchax._compat import AnyJaxpr, split_consts
-from branchax._lanes.jaxprs import used_inputs
-from branchax._lanes.per_lane import call_per_lane
-from branchax._lanes.varying import call_in_shard, with_axes
-from branchax._masks import fill, pick
+from branchax._base import checks
+from branchax._lanes.lane_map import call_per_lane
+from branchax._tracing import jacobians
+from branchax._tracing.closures import Hoister, replicated, sharded_like
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jaxprs import used_inputs
+from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import call_in_shard, with_axes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def nested(fun: F, *, max_jacobian_size: int = _jacobians.MAX_SIZE) -> F:
+def nested(fun: F, *, max_jacobian_size: int = jacobians.MAX_SIZE) -> F:
     """Returns `fun`, with its derivative taken in an inner pass of forward mode.
 
     That pass covers only the arguments and closed-over values that are being differentiated, and
@@ -37,8 +38,8 @@ def nested(fun: F, *, max_jacobian_size: int = _jacobians.MAX_SIZE) -> F:
         max_jacobian_size: Refuses a derivative in `P` numbers of `N` outputs if `P * (P + N)` is
             more than this.
     """
-    _checks.check_function("fun", fun)
-    limit = _checks.check_count("max_jacobian_size", max_jacobian_size)
+    checks.check_function("fun", fun)
+    limit = checks.check_count("max_jacobian_size", max_jacobian_size)
 
     @functools.wraps(fun, updated=())
     def nested_fun(*args: Any, **kwargs: Any) -> Any:
@@ -87,19 +88,19 @@ class Nested:
         used = used_inputs(self.jaxpr)
         perturbed = [is_used and t is not None for is_used, t in zip(used, tangents)]
         moving = pick(perturbed, primals)
-        if not _jacobians.count_columns(moving):
+        if not jacobians.count_columns(moving):
             return call_per_lane(self, *primals), [None] * len(self.out_avals)
-        _jacobians.check_size("nested", moving, self.out_avals, self.limit, "do without nested")
+        jacobians.check_size("nested", moving, self.out_avals, self.limit, "do without nested")
 
         def inner_pass(*inputs: Array) -> tuple[list[Array], list[Any]]:
-            return _jacobians.push(self.run, inputs, _jacobians.identity(inputs, perturbed))
+            return jacobians.push(self.run, inputs, jacobians.identity(inputs, perturbed))
 
         avals = [with_axes(jax.typeof(x), frozenset()) for x in primals]
-        reason = f"nested {_jacobians.ALWAYS_FORWARD}"
-        with _jacobians.forward_mode_only(reason, "move it out of the nested function"):
+        reason = f"nested {jacobians.ALWAYS_FORWARD}"
+        with jacobians.forward_mode_only(reason, "move it out of the nested function"):
             traced, shapes = jax.make_jaxpr(inner_pass, return_shape=True)(*avals)
         jaxpr, consts = split_consts(traced)
         results = call_per_lane(Nested(jaxpr, self.limit), *consts, *primals)
-        outputs, jacobians = jax.tree.unflatten(jax.tree.structure(shapes), results)
-        direction = _jacobians.coordinates(pick(perturbed, tangents))
-        return outputs, [j if j is None else _jacobians.contract(j, direction) for j in jacobians]
+        outputs, matrices = jax.tree.unflatten(jax.tree.structure(shapes), results)
+        direction = jacobians.coordinates(pick(perturbed, tangents))
+        return outputs, [j if j is None else jacobians.contract(j, direction) for j in matrices]

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from branchax import _store, circuits
+from branchax import circuits
+from branchax._base import store
 from tests.circuits.oracle import every_structure, table, value
 from tests.support import assert_close
 
@@ -33,7 +34,7 @@ def test_a_circuit_that_could_not_be_loaded_is_not_saved(tmp_path):
 
 def test_a_forged_file_is_refused_or_is_a_distribution(tmp_path):
     """With a good checksum, so that only the checks of the structure stand in the way."""
-    arrays, details = _store.load(FIXTURE, "circuit")
+    arrays, details = store.load(FIXTURE, "circuit")
     rng, x, path = np.random.default_rng(0), table(0, (2, None, 3), 1), tmp_path / "c"
     forgeries = [
         (arrays, {**details, "num_values": [count, None, 3]}) for count in (10**15, 10**6, 0)
@@ -50,7 +51,7 @@ def test_a_forged_file_is_refused_or_is_a_distribution(tmp_path):
             forgeries += [({**arrays, name: changed}, details)]
     refused = 0
     for forgery in forgeries:
-        _store.save(path, "circuit", *forgery)
+        store.save(path, "circuit", *forgery)
         try:
             circuit = circuits.load(path)
         except ValueError as error:

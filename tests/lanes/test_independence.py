@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from branchax._lanes.batch_function import BatchFunction
 from branchax._lanes.independence import find_dependence
-from branchax._lanes.switch import BatchFunction
 from tests.support import assert_close, integers, normal
 
 LANES, KEY = 12, jax.random.key(0)

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.execute import Switch
-from branchax._lanes.jaxprs import inner_jaxprs, source_line
 from branchax._lanes.notes import Step, explaining, note_p, report
 from branchax._lanes.plan import machine_for
-from branchax._lanes.primitive import switch_p
-from branchax._masks import fill, pick
-from branchax._platform import expected_platform
+from branchax._lanes.switch.execute import Switch
+from branchax._lanes.switch.primitive import switch_p
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jaxprs import inner_jaxprs, source_line
+from branchax._tracing.masks import fill, pick
+from branchax._tracing.platform import expected_platform
 
 
 class Explanation(tuple[Step, ...]):

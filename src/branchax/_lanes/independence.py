@@ -15,11 +15,11 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from branchax._checks import is_key
-from branchax._compat import AnyJaxpr, is_jaxpr
+from branchax._base.checks import is_key
 from branchax._lanes.axis_rules import AXIS_RULES
-from branchax._lanes.jaxprs import CALLS, inner_jaxprs, source_line, without_dead_code
-from branchax._lanes.switch import BatchFunction
+from branchax._lanes.batch_function import BatchFunction
+from branchax._tracing.compat import AnyJaxpr, is_jaxpr
+from branchax._tracing.jaxprs import CALLS, inner_jaxprs, source_line, without_dead_code
 
 _CONTROL_FLOW = {"cond", "scan", "while"}
 _PASS_THROUGH = {"device_put", "optimization_barrier"}  # Output `i` is operand `i`.

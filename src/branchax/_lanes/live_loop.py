@@ -6,8 +6,8 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from branchax._compat import AnyJaxpr
 from branchax._lanes.loops import reduction_over_lanes
+from branchax._tracing.compat import AnyJaxpr
 
 S = TypeVar("S")
 

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.cost import Cost, duration, estimate_cost
-from branchax._lanes.jaxprs import all_eqns, find_eqn, used_inputs, without_dead_code
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.cost import Cost, duration, estimate_cost
+from branchax._tracing.jaxprs import all_eqns, find_eqn, used_inputs, without_dead_code
 
 STRATEGIES = ("auto", "compact", "select")
 

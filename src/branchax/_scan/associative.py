@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from branchax import _checks
-from branchax._compat import AnyJaxpr
-from branchax._lanes.eager import call_compiled
-from branchax._lanes.jaxprs import holds_tracers
-from branchax._lanes.varying import axes_of, vary
+from branchax._base import checks
 from branchax._scan.plan import SCHEDULES, Plan, choose_plan
 from branchax._scan.products import expand_small_products
 from branchax._scan.schedules import PARALLEL
 from branchax._scan.sequential import Combine, Leaves, sequential, trace_step
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.eager import call_compiled
+from branchax._tracing.jaxprs import holds_tracers
+from branchax._tracing.sharding import axes_of, vary
 
 
 def associative_scan(
@@ -50,8 +50,8 @@ def associative_scan(
     Returns:
         A pytree with the structure, shapes and dtypes of `elems`.
     """
-    _checks.check_function("fn", fn, of="two arguments")
-    _checks.check_choice("schedule", schedule, SCHEDULES)
+    checks.check_function("fn", fn, of="two arguments")
+    checks.check_choice("schedule", schedule, SCHEDULES)
     _check_elems(elems, axis)
     structure = jax.tree.structure(elems)
 
@@ -66,7 +66,7 @@ def associative_scan(
         result = jax.tree.map(jnp.asarray, fn(a, b))
         if _dict_keys(result) == _dict_keys(elems):  # As in JAX, a tuple will do for a list.
             result = jax.tree.unflatten(structure, jax.tree.leaves(result))
-        _checks.check_alike("fn(a, b)", result, "a", a)
+        checks.check_alike("fn(a, b)", result, "a", a)
         return to_leaves(result)
 
     return to_tree(_scan(combine, to_leaves(elems), bool(reverse), schedule))
@@ -97,7 +97,7 @@ def check_axis(axis: Any, name: str, shape: tuple[int, ...]) -> None:
 
 
 def _check_elems(elems: Any, axis: int) -> None:
-    shapes = {name: np.shape(leaf) for name, leaf in _checks.named_leaves("elems", elems)}
+    shapes = {name: np.shape(leaf) for name, leaf in checks.named_leaves("elems", elems)}
     if not shapes:
         raise ValueError(f"elems must hold at least one array, got {elems!r}.")
     for name, shape in shapes.items():

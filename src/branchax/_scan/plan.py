@@ -3,12 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-from branchax._checks import is_narrow_float
-from branchax._compat import AnyJaxpr
-from branchax._lanes.cost import estimate_cost
-from branchax._lanes.jaxprs import all_eqns, find_eqn
+from branchax._base.checks import is_narrow_float
 from branchax._lanes.plan import ACCELERATOR
 from branchax._scan.schedules import PARALLEL
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.cost import estimate_cost
+from branchax._tracing.jaxprs import all_eqns, find_eqn
 
 SCHEDULES = ("auto", "sequential", *PARALLEL)
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.jaxprs import map_eqns, map_jaxprs
 from branchax._scan.sequential import Combine, Leaves
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jaxprs import map_eqns, map_jaxprs
 
 _MOST_MULTIPLICATIONS = 8**3
 

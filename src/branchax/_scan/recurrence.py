@@ -17,12 +17,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
-from branchax import _checks
-from branchax._lanes.eager import call_compiled
-from branchax._lanes.varying import vary, varying_axes
+from branchax._base import checks
 from branchax._scan.associative import check_axis, run_plan
 from branchax._scan.plan import SCHEDULES, choose_plan
 from branchax._scan.sequential import Leaves, delayed, trace_step
+from branchax._tracing.eager import call_compiled
+from branchax._tracing.sharding import vary, varying_axes
 
 
 def linear_recurrence(
@@ -51,7 +51,7 @@ def linear_recurrence(
     Returns:
         An array of the broadcast shape, in the common dtype of `a`, `b` and `initial`.
     """
-    _checks.check_choice("schedule", schedule, SCHEDULES)
+    checks.check_choice("schedule", schedule, SCHEDULES)
     a, b = jnp.asarray(a), jnp.asarray(b)
     initial = jnp.zeros((), jnp.result_type(a, b)) if initial is None else jnp.asarray(initial)
     _check_shapes(a, b, initial, axis)
@@ -108,7 +108,7 @@ def _broadcast_like(x: Array, other: Array) -> Array:
 
 
 def _execute(a: Array, b: Array, initial: Array, *, form: _Form, platform: str | None) -> Array:
-    if _checks.is_narrow_float(b.dtype):
+    if checks.is_narrow_float(b.dtype):
         widened = (x.astype(jnp.float32) for x in (a, b, initial))
         return _execute(*widened, form=form, platform=platform).astype(b.dtype)
     plan = choose_plan(form.schedule, trace_step(_compose, [a, b]), len(b), platform)

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from branchax._compat import AnyJaxpr, split_consts
-from branchax._jacobians import sparse_jvp
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jacobians import sparse_jvp
 
 Leaves = list[Array]  # Each has the scanned axis first.
 Combine = Callable[[Leaves, Leaves], Leaves]

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from safetensors import SafetensorError
 
-from branchax import _store
+from branchax._base import store
 from branchax.agents.agent import Agent
 from branchax.agents.environment import Environment
 from branchax.agents.muzero import MuZero
@@ -68,7 +68,7 @@ def save(folder: Path, run: Run, state: Any) -> None:
         draft.unlink()
     path = folder / f"round-{len(run.metrics)}.safetensors"
     try:
-        _store.save_tree(path, _KIND, state, vars(run))
+        store.save_tree(path, _KIND, state, vars(run))
     except SafetensorError as error:  # The metrics are in the header, which holds 100 MB.
         raise ValueError(
             f"{path} cannot hold the metrics of so many rounds ({error}). The earlier checkpoints "
@@ -81,8 +81,8 @@ def save(folder: Path, run: Run, state: Any) -> None:
 def read_run(folder: Path, env: Environment) -> Run:
     path = _latest(folder)
     try:
-        _, saved = _store.load(path, _KIND)
-        with _store.reading(path):
+        _, saved = store.load(path, _KIND)
+        with store.reading(path):
             run = Run(**saved["details"])
     except ValueError as error:
         earlier = in_folder(folder)[:-1]
@@ -95,10 +95,10 @@ def read_run(folder: Path, env: Environment) -> Run:
 
 def read_state(folder: Path, agent: Agent) -> Any:
     like = jax.jit(agent.init)(jax.random.key(0))  # First, as a live run deletes old checkpoints.
-    return _store.load_tree(_latest(folder), _KIND, like)[0]
+    return store.load_tree(_latest(folder), _KIND, like)[0]
 
 
-def load(folder: _store.StrPath, env: Environment) -> tuple[Agent, Any]:
+def load(folder: store.StrPath, env: Environment) -> tuple[Agent, Any]:
     """Returns the agent and its state, from a run's latest checkpoint."""
     run = read_run(Path(folder), env)
     agent = agent_named(run.agent)(env, **run.settings)
@@ -107,7 +107,7 @@ def load(folder: _store.StrPath, env: Environment) -> tuple[Agent, Any]:
 
 def write_metrics(folder: Path, run: Run) -> None:
     """Drops the lines that a killed run wrote after its last checkpoint."""
-    _store.write_atomically(folder / METRICS, "".join(map(_line, run.metrics)).encode())
+    store.write_atomically(folder / METRICS, "".join(map(_line, run.metrics)).encode())
 
 
 def append_metrics(folder: Path, metrics: dict[str, Any]) -> None:
@@ -149,7 +149,7 @@ def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
 
 def _drafts(folder: Path) -> list[Path]:
     """What a kill in the middle of a write leaves behind."""
-    return [path for path in folder.iterdir() if _store.is_draft(path)]
+    return [path for path in folder.iterdir() if store.is_draft(path)]
 
 
 def _latest(folder: Path) -> Path:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int, Real
 
-from branchax import _checks
+from branchax._base import checks
 
 States = Any  # A pytree of [B, ...].
 _TRIAL_LANES = 3
@@ -52,7 +52,7 @@ class Environment(abc.ABC):
         """Tries the methods on abstract arrays, so that a mistake gets an error that names it."""
         name, key, count = type(self).__name__, jax.random.key(0), _TRIAL_LANES
         for size in "num_actions", "num_outcomes":
-            _checks.check_count(f"{name}.{size}", getattr(self, size, None), 1)
+            checks.check_count(f"{name}.{size}", getattr(self, size, None), 1)
         states = jax.eval_shape(lambda: self.reset(key, count))
         for leaf in jax.tree.leaves(states):
             _expect(f"{name}.reset", leaf, (count, *leaf.shape[1:]))
@@ -118,7 +118,7 @@ class Game(Environment):
             return self.patterns(self.act(states, jnp.zeros(_TRIAL_LANES, jnp.int32))[0])
 
         name, got = type(self).__name__, jax.eval_shape(first_patterns)
-        _checks.check_count(f"{name}.num_patterns", self.num_patterns, 1, 2**31 - 1)
+        checks.check_count(f"{name}.num_patterns", self.num_patterns, 1, 2**31 - 1)
         if got.ndim != 3 or len(got) != _TRIAL_LANES or not jnp.issubdtype(got.dtype, jnp.integer):
             raise TypeError(
                 f"For {_TRIAL_LANES} lanes, {name}.patterns must give integers of "

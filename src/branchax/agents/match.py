@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from branchax import _checks, mcts
+from branchax import mcts
+from branchax._base import checks
 from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key, sharded
 from branchax.agents.environment import Environment, States, where_lanes
 
@@ -35,7 +36,7 @@ def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Ite
 
     The same seed plays the same games on the same number of devices.
     """
-    num_games = _checks.check_count("num_games", num_games, 1)
+    num_games = checks.check_count("num_games", num_games, 1)
     mesh = lane_mesh(jax.local_devices()[:num_games])
     key, start_key = jax.random.split(jax.random.key(seed))
     batch = np.arange(_rounded_up(num_games, mesh.size))
@@ -95,7 +96,7 @@ def _recorded(games: Games, batch: np.ndarray, states: Any, rewards: Any, is_ove
 
 def _on_host(tree: Any) -> Any:
     """NumPy cannot hold keys, so they become their raw numbers."""
-    raw = jax.tree.map(lambda x: jax.random.key_data(x) if _checks.is_key(x) else x, tree)
+    raw = jax.tree.map(lambda x: jax.random.key_data(x) if checks.is_key(x) else x, tree)
     return jax.device_get(raw)
 
 

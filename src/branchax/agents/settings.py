@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-from branchax import _checks
+from branchax._base import checks
 
 
 class Range(NamedTuple):
@@ -14,10 +14,10 @@ class Range(NamedTuple):
 
     def __str__(self) -> str:
         number = "a whole number" if self.kind is int else "a number"
-        return number + _checks.bounds(self.low, self.high)
+        return number + checks.bounds(self.low, self.high)
 
     def check(self, name: str, value: Any) -> Any:
-        check: Any = _checks.check_count if self.kind is int else _checks.check_number
+        check: Any = checks.check_count if self.kind is int else checks.check_number
         return check(name, value, self.low, self.high)
 
 
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
     options: tuple[str, ...]
 
     def check(self, name: str, value: Any) -> Any:
-        _checks.check_choice(name, value, self.options)
+        checks.check_choice(name, value, self.options)
         return value
 
 

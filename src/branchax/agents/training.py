@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.agents import checkpoints, hosts
 from branchax.agents.agent import Agent, Metrics
 from branchax.agents.checkpoints import Run
@@ -42,10 +42,10 @@ def train(
         save_every: Seconds between checkpoints.
         on_round: Is called at the start, and after each round.
     """
-    run, folder = Run.of(agent, _checks.check_count("seed", seed, 0, 2**32 - 1)), Path(out)
-    run.minutes = minutes and _checks.check_number("minutes", minutes, 0)
-    run.rounds = rounds and _checks.check_count("rounds", rounds)
-    _checks.check_number("save_every", save_every, 0)
+    run, folder = Run.of(agent, checks.check_count("seed", seed, 0, 2**32 - 1)), Path(out)
+    run.minutes = minutes and checks.check_number("minutes", minutes, 0)
+    run.rounds = rounds and checks.check_count("rounds", rounds)
+    checks.check_number("save_every", save_every, 0)
     with contextlib.ExitStack() as stack:
         with hosts.together():
             state = _open(agent, folder, run, resume, stack)

@@ -9,7 +9,7 @@ from jax import Array
 from scipy.sparse import csgraph
 from scipy.special import xlogy
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.circuits import tables
 from branchax.circuits.circuit import Circuit
 from branchax.circuits.parts import Part, Region, assemble
@@ -33,7 +33,7 @@ def hidden_chow_liu(
             list, or a dict for some columns, by name or position. Any other column is Gaussian
             if it has a fraction, and categorical if it has whole numbers below 256.
     """
-    width = _checks.check_count("num_latents", num_latents, 1)
+    width = checks.check_count("num_latents", num_latents, 1)
     table = tables.read_rows("data", data)
     columns = tables.columns_of(table, num_values)
     start = Start(key, columns, table)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Shaped
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.circuits import queries, tables
 from branchax.circuits.layers import Layers
 from branchax.circuits.leaves import Leaves
@@ -76,13 +76,13 @@ class Circuit:
 
     def impute(self, x: Any, *, key: Array) -> Shaped[Array, "*rows V"]:
         """Draws the missing cells of each row jointly, given its other cells."""
-        return _complete(self, self._read("x", x), _checks.check_key("key", key))
+        return _complete(self, self._read("x", x), checks.check_key("key", key))
 
     def sample(self, n: int, *, key: Array) -> Shaped[Array, "n V"]:
         """Draws `n` rows: integers if every variable is categorical, and else floats."""
-        shape = _checks.check_count("n", n), len(self.columns)
+        shape = checks.check_count("n", n), len(self.columns)
         nothing = jnp.full(shape, jnp.nan) if None in self.num_values else jnp.full(shape, -1)
-        return _complete(self, nothing, _checks.check_key("key", key))
+        return _complete(self, nothing, checks.check_key("key", key))
 
     def _read(self, argument: str, x: Any) -> Array:
         """Checks a table, and leaves no 64-bit integer in it that JAX would wrap."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from branchax import _checks, _store
+from branchax._base import checks, store
 from branchax.circuits import tables
 from branchax.circuits.circuit import Circuit, check_circuit
 from branchax.circuits.layers import Layers
@@ -18,7 +18,7 @@ from branchax.circuits.static import Indices
 from branchax.circuits.tables import Columns
 
 
-def save(path: _store.StrPath, circuit: Circuit) -> None:
+def save(path: store.StrPath, circuit: Circuit) -> None:
     """Writes one safetensors file, whole or not at all. It replaces any file at `path`."""
     check_circuit("circuit", circuit)
     _check(circuit)
@@ -29,12 +29,12 @@ def save(path: _store.StrPath, circuit: Circuit) -> None:
                 array = value.array if isinstance(value, Indices) else np.asarray(value)
                 arrays[f"{section}.{index}.{field}"] = array
     details = {"num_values": circuit.num_values, "names": circuit.names}
-    _store.save(path, "circuit", arrays, details)
+    store.save(path, "circuit", arrays, details)
 
 
-def load(path: _store.StrPath) -> Circuit:
+def load(path: store.StrPath) -> Circuit:
     """Reads a circuit, and checks it as it would a hand-built one."""
-    arrays, details = _store.load(path, "circuit")
+    arrays, details = store.load(path, "circuit")
 
     def groups(section: str) -> list[dict[str, np.ndarray]]:
         fields: dict[int, dict[str, np.ndarray]] = {}
@@ -44,7 +44,7 @@ def load(path: _store.StrPath) -> Circuit:
                 fields.setdefault(int(index), {})[field] = array
         return [fields[index] for index in range(len(fields))]
 
-    with _store.reading(path):
+    with store.reading(path):
         names = details["names"] and tuple(map(str, details["names"]))
         columns = tables.declared_columns(details["num_values"], names)
         leaves = tuple(_leaves(**fields) for fields in groups("leaves"))
@@ -75,7 +75,7 @@ def _stack(logits: Any, input_widths: np.ndarray, **indices: np.ndarray) -> Laye
 
 def _check(circuit: Circuit) -> None:
     """The passes trust every index and size, so each is held against the arrays themselves."""
-    for name, weights in _checks.named_leaves("circuit", circuit):
+    for name, weights in checks.named_leaves("circuit", circuit):
         _require(
             weights.size > 0 and (np.asarray(weights) < np.inf).all(),
             f"{name} is empty, NaN or inf",
@@ -99,11 +99,11 @@ def _check_leaves(group: Leaves, columns: Columns) -> None:
     counts = columns.counts[variables]
     if isinstance(group, GaussianLeaves):
         for field in group.mean, group.log_std:
-            _checks.check_shape("A Gaussian leaf's weights", field, [len(counts), group.width])
+            checks.check_shape("A Gaussian leaf's weights", field, [len(counts), group.width])
             _require(np.isfinite(field).all(), "a Gaussian leaf's weights are not finite")
         _require(not counts.any(), "a categorical variable has a Gaussian leaf")
     else:
-        _checks.check_shape("A leaf's logits", group.logits, [len(counts), counts.max(), "K"])
+        checks.check_shape("A leaf's logits", group.logits, [len(counts), counts.max(), "K"])
         sizes = group.num_values.array
         _require(counts.all() and np.array_equal(counts, sizes), "a leaf has the wrong values")
         in_use = np.arange(counts.max())[:, None] < counts[:, None, None]
@@ -114,7 +114,7 @@ def _check_leaves(group: Leaves, columns: Columns) -> None:
 def _check_stack(stack: Layers, widths: np.ndarray) -> None:
     children, bounds, regions = stack.children.array, stack.bounds.array, stack.regions.array
     count, num_inputs, sizes = len(regions), len(stack.input_widths), np.diff(bounds)
-    _checks.check_shape(
+    checks.check_shape(
         "A stack's logits", stack.logits, [count, "K", math.prod(stack.input_widths)]
     )
     _require(regions[0] == 0 and set(np.diff(regions)) <= {0, 1}, "the regions are out of order")

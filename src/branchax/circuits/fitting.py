@@ -13,8 +13,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from branchax import _checks
-from branchax._progress import progress_bar
+from branchax._base import checks
+from branchax._base.progress import progress_bar
 from branchax.circuits import starts, tables
 from branchax.circuits.circuit import Circuit, check_circuit
 from branchax.circuits.updates import BLOCK_ROWS, Batch, ExpectationMaximisation, GradientDescent
@@ -66,14 +66,14 @@ def fit(
     check_circuit("circuit", circuit)
     if _has_diverged(circuit):
         raise ValueError("circuit has a weight that is NaN or infinite. Start from another.")
-    epochs = _checks.check_count("epochs", epochs)
-    patience = _checks.check_count("patience", patience, 1)
+    epochs = checks.check_count("epochs", epochs)
+    patience = checks.check_count("patience", patience, 1)
     rows = _Rows(circuit, "data", data)
     held_out = None if validation is None else _Rows(circuit, "validation", validation)
     update = _update(method, rows, step_size, smoothing, min_std)
     if batch_size is None:
         batch_size = len(rows) if method in ("em", "hard") else 512
-    num_batches = -(-len(rows) // _checks.check_count("batch_size", batch_size, 1))
+    num_batches = -(-len(rows) // checks.check_count("batch_size", batch_size, 1))
     run = _epochs(circuit, rows, update, num_batches, _rates(step_size, num_batches), key)
 
     train, scores, best_epoch = [], [], -1
@@ -144,13 +144,13 @@ def _update(method: Any, rows: _Rows, step_size: Any, smoothing: Any, min_std: A
         raise TypeError(
             f"method must be a name, or an optimiser such as optax.adam(0.1); got {method!r}."
         )
-    _checks.check_choice("method", method, _SMOOTHING)
-    smoothing = _checks.check_number(
+    checks.check_choice("method", method, _SMOOTHING)
+    smoothing = checks.check_number(
         "smoothing", _SMOOTHING[method] if smoothing is None else smoothing, 0
     )
     columns = rows.start.columns
     stds = tables.moments(rows.table, columns)[1] if None in columns.num_values else np.ones(1)
-    floors = jnp.asarray(_checks.check_number("min_std", min_std, 1e-12) * stds, rows.start.dtype)
+    floors = jnp.asarray(checks.check_number("min_std", min_std, 1e-12) * stds, rows.start.dtype)
     return ExpectationMaximisation(smoothing, floors, is_hard=method == "hard")
 
 
@@ -160,7 +160,7 @@ def _rates(step_size: Any, num_batches: int) -> Iterator[float]:
             yield max((1.5 + step / 100) ** -0.8, 1 / num_batches)
         else:
             rate = step_size(step) if callable(step_size) else step_size
-            yield _checks.check_number("step_size", rate, 0, 1)
+            yield checks.check_number("step_size", rate, 0, 1)
 
 
 def _epochs(

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy.special import softmax
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.circuits.circuit import Circuit, check_circuit
 from branchax.circuits.parts import Leaf, Part, Region, assemble, bottom_up, take_apart
 from branchax.circuits.scopes import check_scopes
@@ -27,7 +27,7 @@ class Categorical:
     children: ClassVar[tuple[()]] = ()
 
     def __post_init__(self) -> None:
-        self.variable = _checks.check_count(f"The variable of {_label(self)}", self.variable)
+        self.variable = checks.check_count(f"The variable of {_label(self)}", self.variable)
         self.probs = probabilities(f"The probs of {_label(self)}", self.probs)
 
 
@@ -42,9 +42,9 @@ class Gaussian:
     children: ClassVar[tuple[()]] = ()
 
     def __post_init__(self) -> None:
-        self.variable = _checks.check_count(f"The variable of {_label(self)}", self.variable)
-        self.mean = _checks.check_number(f"The mean of {_label(self)}", self.mean, -np.inf)
-        self.std = _checks.check_number(f"The std of {_label(self)}", self.std, 0)
+        self.variable = checks.check_count(f"The variable of {_label(self)}", self.variable)
+        self.mean = checks.check_number(f"The mean of {_label(self)}", self.mean, -np.inf)
+        self.std = checks.check_number(f"The std of {_label(self)}", self.std, 0)
         if self.std == 0:
             raise ValueError(f"The std of {_label(self)} must be positive, got 0.")
 
@@ -115,7 +115,7 @@ def probabilities(name: str, values: Any, count: int | None = None) -> np.ndarra
         values = np.full(count, 1 / count) if values is None and count else np.array(values, float)
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be a list of numbers, not traced; got {values!r}.") from None
-    _checks.check_shape(name, values, [count or "values"])
+    checks.check_shape(name, values, [count or "values"])
     if not ((values >= 0).all() and abs(values.sum() - 1) < 1e-4):
         raise ValueError(f"{name} must be at least 0 and sum to 1, got {values}.")
     return values

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from branchax._lanes.loops import largest
-from branchax._platform import expected_platform
+from branchax._tracing.platform import expected_platform
 from branchax.circuits import passes
 from branchax.circuits.arithmetic import Logs, Maxima, Scaled, matmul
 from branchax.circuits.leaves import CategoricalLeaves, GaussianLeaves

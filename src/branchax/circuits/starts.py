@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.circuits import tables
 from branchax.circuits.parts import Leaf, Region
 from branchax.circuits.tables import Columns, Table
 
 
 def generator(key: Any) -> np.random.Generator:
-    seed = jax.random.key_data(_checks.check_key("key", key))
+    seed = jax.random.key_data(checks.check_key("key", key))
     if isinstance(seed, jax.core.Tracer):
         raise TypeError("key is read on the host, so call this outside jax.jit and vmap.")
     return np.random.default_rng(np.asarray(seed))

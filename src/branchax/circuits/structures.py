@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.circuits import graph, tables
 from branchax.circuits.circuit import Circuit, check_circuit
 from branchax.circuits.parts import Part, Region, assemble, take_apart
@@ -87,7 +87,7 @@ def dense_regions(
     num_decompositions, num_sums, num_leaves = _counts(
         num_decompositions=num_decompositions, num_sums=num_sums, num_leaves=num_leaves
     )
-    num_subsets = _checks.check_count("num_subsets", num_subsets, 2)
+    num_subsets = checks.check_count("num_subsets", num_subsets, 2)
     start = _start(data, num_values, key)
     everything = tuple(range(len(start.columns)))
     _check_size(len(everything), num_decompositions, num_subsets, max(num_sums, num_leaves))
@@ -125,7 +125,7 @@ def _check_size(num_variables: int, num_decompositions: int, num_subsets: int, w
 
 
 def _counts(**counts: int) -> list[int]:
-    return [_checks.check_count(name, count, 1) for name, count in counts.items()]
+    return [checks.check_count(name, count, 1) for name, count in counts.items()]
 
 
 def _start(data: Any, num_values: Any, key: Array) -> Start:

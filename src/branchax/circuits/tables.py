@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax import _checks
+from branchax._base import checks
 
 Names = tuple[str, ...] | None
 NumValues = int | Sequence[int | None] | Mapping[int | str, int | None] | None
@@ -66,11 +66,11 @@ def read(argument: str, data: Any) -> Table:
 def read_rows(argument: str, data: Any) -> Table:
     """As `read`, for a table to learn from."""
     table = read(argument, data)
-    if not _checks.is_concrete(table.cells):
+    if not checks.is_concrete(table.cells):
         raise TypeError(f"{argument} is read on the host, so call this outside jax.jit and vmap.")
     if table.cells.size == 0:
         raise ValueError(f"{argument} is empty: its shape is {list(table.cells.shape)}.")
-    _checks.check_shape(argument, table.cells, ["rows", "columns"])
+    checks.check_shape(argument, table.cells, ["rows", "columns"])
     return table._replace(cells=np.asarray(table.cells))
 
 
@@ -130,7 +130,7 @@ class Columns:
             )
         if table.labels is not None:
             self._check_order(table)
-        for start, block in table.blocks() if _checks.is_concrete(cells) else ():
+        for start, block in table.blocks() if checks.is_concrete(cells) else ():
             if (invalid := self.invalid(block)).any():
                 row, variable = np.argwhere(invalid)[0]
                 place = *np.unravel_index(start + row, cells.shape[:-1]), variable
@@ -183,7 +183,7 @@ def _label(names: Names, variable: int) -> str:
 
 def declared_columns(num_values: Sequence[int | None], names: Names = None) -> Columns:
     counts = [
-        None if count is None else _checks.check_count(f"num_values[{v}]", count, 1)
+        None if count is None else checks.check_count(f"num_values[{v}]", count, 1)
         for v, count in enumerate(num_values)
     ]
     if not counts:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from branchax._weights import without_infinities
+from branchax._base.weights import without_infinities
 from branchax.circuits import queries
 from branchax.circuits.circuit import Circuit
 from branchax.circuits.passes import Network

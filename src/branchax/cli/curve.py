@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from branchax import _store
+from branchax._base import store
 from branchax.agents.checkpoints import Run
 
 _EPISODES = 500  # In a smoothed score.
@@ -38,7 +38,7 @@ def draw_curve(run: Run, path: Path) -> str:
     axes.set(xlabel="minutes", ylabel="mean score in training", xlim=0)
     figure.savefig(picture := io.BytesIO(), format="png")
     try:
-        _store.write_atomically(path, picture.getvalue())
+        store.write_atomically(path, picture.getvalue())
     except OSError as error:  # The run itself is saved, so this is no failure.
         return f"The learning curve could not be written to {path}: {error.strerror}."
     return f"The learning curve is in {path}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import branchax
-from branchax._checks import printable
+from branchax._base.checks import printable
 from branchax.agents import AGENTS
 from branchax.agents.settings import COUNT, POSITIVE, Choice, Range
 from branchax.cli import commands

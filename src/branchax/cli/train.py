@@ -10,7 +10,7 @@ from typing import Any
 from rich.progress import Progress
 
 from branchax import agents
-from branchax._progress import progress_bar
+from branchax._base.progress import progress_bar
 from branchax.agents import hosts
 from branchax.agents.checkpoints import Run
 from branchax.cli.curve import draw_curve, recent_score

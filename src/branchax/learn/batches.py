@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from branchax import _checks
-from branchax._checks import is_key
+from branchax._base import checks
+from branchax._base.checks import is_key
 
 Shape = tuple[int, ...]
 
@@ -23,7 +23,7 @@ class Example:
     def __init__(self, example: Any) -> None:
         if isinstance(example, list) and all(np.isscalar(x) for x in example):
             example = np.asarray(example)
-        named = _checks.named_leaves("x", example)
+        named = checks.named_leaves("x", example)
         if not named:
             raise ValueError(f"example must hold at least one array, got {example!r}.")
         self.structure: Any = jax.tree.structure(example)
@@ -89,7 +89,7 @@ def _like(name: str, value: Any, example: Any) -> Any:
     drops_imaginary = jnp.iscomplexobj(value) and not jnp.iscomplexobj(example)
     if not (is_key(value) or is_key(example) or drops_imaginary):
         may_round = jnp.issubdtype(example.dtype, jnp.inexact)
-        if not _checks.is_concrete(value):  # Its values are unknown, so its dtype must decide.
+        if not checks.is_concrete(value):  # Its values are unknown, so its dtype must decide.
             is_safe = may_round or np.can_cast(value.dtype, example.dtype)
             return value.astype(example.dtype) if is_safe else value
         value = np.asarray(value)

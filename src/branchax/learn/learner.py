@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from branchax import _checks, _store
+from branchax._base import checks, store
 from branchax.learn import batches, multi_head, stages
 from branchax.learn.batches import Example, Shape
 from branchax.learn.multi_head import Heads
@@ -68,7 +68,7 @@ class Learner:
     @state.setter
     def state(self, state: State) -> None:
         with self._writing:
-            _checks.check_alike("state", state, "the learner's state", self.state)
+            checks.check_alike("state", state, "the learner's state", self.state)
             self._version = self._version._replace(state=state)
 
     @property
@@ -125,20 +125,20 @@ class Learner:
 
     def sync_target(self, rate: float = 1.0) -> None:
         """Moves the target network this share of the way to the model."""
-        rate = _checks.check_number("rate", rate, 0, 1)
+        rate = checks.check_number("rate", rate, 0, 1)
         with self._writing:
             state, target = self._version
             moved = state.weights if rate == 1 else _blended(target, state.weights, rate)
             self._version = _Version(state, moved)
 
-    def save(self, path: _store.StrPath) -> None:
+    def save(self, path: store.StrPath) -> None:
         """Writes all that the learner holds to one file, whole or not at all."""
-        _store.save_tree(path, "learner", self._version)
+        store.save_tree(path, "learner", self._version)
 
-    def restore(self, path: _store.StrPath) -> None:
+    def restore(self, path: store.StrPath) -> None:
         """Goes on from a file that a learner built like this one has saved."""
         with self._writing:
-            self._version = jax.device_put(_store.load_tree(path, "learner", self._version)[0])
+            self._version = jax.device_put(store.load_tree(path, "learner", self._version)[0])
 
     def _predictor(self, heads: Heads) -> Predictor:
         wanted = heads if heads is None or isinstance(heads, str) else tuple(heads)
@@ -166,7 +166,7 @@ def _blended(target: Any, weights: Any, rate: float) -> Any:
 
 def _rows(name: str, values: Any, batch_shape: Shape) -> np.ndarray:
     values = batches.as_array(name, values)
-    if not _checks.is_concrete(values):
+    if not checks.is_concrete(values):
         raise TypeError(
             "Learner.step changes the learner, so it cannot be traced. Use its `update`."
         )
@@ -186,7 +186,7 @@ def _row_weights(row_weights: Any, batch_shape: Shape) -> np.ndarray:
     if row_weights is None:
         return np.ones(math.prod(batch_shape))
     weights = _rows("row_weights", row_weights, batch_shape).astype(float)
-    _checks.check_shape("row_weights", np.asarray(row_weights), batch_shape)
+    checks.check_shape("row_weights", np.asarray(row_weights), batch_shape)
     if not (is_valid := np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError(f"row_weights must be finite and at least 0, got {weights[~is_valid][0]}.")
     return weights

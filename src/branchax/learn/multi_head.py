@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax import _checks
-from branchax._lanes.switch import batched_switch
-from branchax._lanes.vmap import vmap
+from branchax._base import checks
+from branchax._lanes.switch.api import batched_switch
+from branchax._lanes.vmap.api import vmap
 from branchax.learn.batches import placed_like
 
 Heads = str | Iterable[str] | None
@@ -65,7 +65,7 @@ class MultiHead(eqx.Module):
             strategy: As in `batched_switch`.
         """
         index = self._positions(index)
-        _checks.check_lanes("x", x, len(index))
+        checks.check_lanes("x", x, len(index))
         keys = None if key is None else placed_like(jax.random.split(key, len(index)), x)
 
         def on_rows(module: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -82,9 +82,9 @@ class MultiHead(eqx.Module):
         return jax.tree.map(functools.partial(_blanked, is_valid), results)
 
     def _positions(self, index: Any) -> Array:
-        if _checks.is_concrete(index):
+        if checks.is_concrete(index):
             index = np.asarray(index)
-            _checks.check_shape("index", index, ["rows"])
+            checks.check_shape("index", index, ["rows"])
             if index.dtype.kind in "UO" or not len(index):
                 check_heads("index", dict.fromkeys(index.tolist()), self.names)
                 return jnp.array([self.names.index(name) for name in index], jnp.int32)
@@ -93,7 +93,7 @@ class MultiHead(eqx.Module):
                     f"index must be from 0 to {len(self.names) - 1}, for the heads "
                     f"{list(self.names)}; got {wrong[0]}."
                 )
-        _checks.check_shape("index", index, ["rows"])
+        checks.check_shape("index", index, ["rows"])
         return jnp.asarray(index)
 
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from branchax import _checks
-from branchax._weights import without_infinities
+from branchax._base import checks
+from branchax._base.weights import without_infinities
 from branchax.learn import multi_head
 
 Arrays = dict[str, Array]
@@ -23,7 +23,7 @@ class Skeleton:
 
     def __init__(self, tree: Any) -> None:
         self._structure: Any = jax.tree.structure(tree)
-        named = _checks.named_leaves("", tree)
+        named = checks.named_leaves("", tree)
         self._leaves = {n.removeprefix("."): None if eqx.is_array(x) else x for n, x in named}
 
     def arrays(self, tree: Any) -> Arrays:

@@ -9,8 +9,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from branchax import _checks
-from branchax._lanes.vmap import vmap
+from branchax._base import checks
+from branchax._lanes.vmap.api import vmap
 from branchax.learn import batches
 from branchax.learn.batches import Example, Shape
 
@@ -36,9 +36,9 @@ class Predictor:
     def __init__(
         self, apply: Callable[[Any, Any], Any], example: Any, *, max_batch_size: int = 1024
     ) -> None:
-        _checks.check_function("apply", apply)
+        checks.check_function("apply", apply)
         self._apply, self._example = apply, Example(example)
-        self._max_batch_size = _checks.check_count("max_batch_size", max_batch_size, 1)
+        self._max_batch_size = checks.check_count("max_batch_size", max_batch_size, 1)
         self._jitted: dict[Any, Callable[..., Any]] = {}
         first = self._example.leaves[0]
         is_array = jax.tree_util.treedef_is_leaf(self._example.structure)
@@ -51,7 +51,7 @@ class Predictor:
         shape, leaves = self._example.read(x)
         if not shape:
             results = self._run(params, leaves, False)
-        elif all(map(_checks.is_concrete, leaves + jax.tree.leaves(params))):
+        elif all(map(checks.is_concrete, leaves + jax.tree.leaves(params))):
             results = self._run_in_pieces(params, leaves, shape)
         else:  # Under the caller's own `jit` or `grad`, padding would save nothing.
             rows = [leaf.reshape(math.prod(shape), *leaf.shape[len(shape) :]) for leaf in leaves]
@@ -65,7 +65,7 @@ class Predictor:
         """Compiles for one example and every batch up to a size, by running on the example."""
         most = self._max_batch_size
         if max_batch_size is not None:
-            most = min(most, _checks.check_count("max_batch_size", max_batch_size))
+            most = min(most, checks.check_count("max_batch_size", max_batch_size))
         self._run(params, self._example.leaves, False)
         for power in range((most - 1).bit_length() + 1 if most else 0):
             rows = self._example.repeated(min(1 << power, self._max_batch_size))

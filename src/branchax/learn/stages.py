@@ -15,10 +15,10 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jaxtyping import Float
 
-from branchax import _checks
-from branchax._lanes.varying import vary, varying_axes
-from branchax._lanes.vmap import vmap
-from branchax._weights import without_infinities
+from branchax._base import checks
+from branchax._base.weights import without_infinities
+from branchax._lanes.vmap.api import vmap
+from branchax._tracing.sharding import vary, varying_axes
 from branchax.learn.batches import placed_like
 from branchax.learn.multi_head import call
 from branchax.learn.parts import Arrays, Part, floats
@@ -100,7 +100,7 @@ def _loss(part: Part, output: Any, target: Array) -> Array:
     try:
         loss = jnp.asarray(part.loss(output, target))
     except Exception as error:
-        shapes = jax.tree.map(_checks.describe, (output, target))
+        shapes = jax.tree.map(checks.describe, (output, target))
         error.add_note("{} was given one output, {}, and one target, {}.".format(name, *shapes))
         raise
     if loss.shape != target.shape:
@@ -151,10 +151,10 @@ def when(is_wanted: Any, compute: Callable[[], Any], otherwise: Any = None) -> A
 
     If it is not, the result is `otherwise`, or by default zeros.
     """
-    if _checks.is_concrete(is_wanted) and is_wanted:
+    if checks.is_concrete(is_wanted) and is_wanted:
         return compute()
     if otherwise is not None:
-        if _checks.is_concrete(is_wanted):
+        if checks.is_concrete(is_wanted):
             return otherwise
         return lax.cond(is_wanted, compute, lambda: otherwise)
     jaxpr, shapes = jax.make_jaxpr(compute, return_shape=True)()

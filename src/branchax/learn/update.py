@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from branchax import _checks
-from branchax._lanes.varying import varying_axes
+from branchax._base import checks
+from branchax._tracing.sharding import varying_axes
 from branchax.learn import multi_head, parts, stages
 from branchax.learn.parts import Arrays, Loss, Part
 from branchax.learn.stages import Axes, Target
@@ -77,7 +77,7 @@ class Update:
             _check_optimizer(f"head_optimizers[{path!r}]", each)
         scales = self.by_head("loss_weights", loss_weights) if loss_weights else {}
         self._scales = {
-            path: _checks.check_number(f"loss_weights[{path!r}]", scales.get(path, 1), 0)
+            path: checks.check_number(f"loss_weights[{path!r}]", scales.get(path, 1), 0)
             for path in self.heads
         }
         self._root, self._first_weights = parts.cut(model, optimizer, by_head, optimizers)
@@ -87,7 +87,7 @@ class Update:
 
         `key` is for dropout.
         """
-        key = jax.random.key(0) if key is None else _checks.check_key("key", key)
+        key = jax.random.key(0) if key is None else checks.check_key("key", key)
         weights = self._first_weights
         states = {part.name: part.start_optimizer(weights[part.name]) for part in self._root.walk()}
         zero = jnp.zeros((), jnp.int32)
@@ -225,7 +225,7 @@ def _read_losses(model: Any, losses: Any) -> dict[str, Loss]:
     if not (by_head := parts.by_path("losses", losses, known)):
         raise ValueError(f"losses must have a function for one or more of the heads {known}.")
     for path, loss in by_head.items():
-        _checks.check_function(f"losses[{path!r}]", loss)
+        checks.check_function(f"losses[{path!r}]", loss)
     return by_head
 
 
@@ -240,10 +240,10 @@ def _num_rows(x: Any, targets: dict[str, Array], row_weights: Any) -> int:
     leaves = jax.tree.leaves(x)
     if not leaves or not jnp.ndim(leaves[0]):
         raise ValueError("x must be a batch: an array, or a pytree of arrays, of [rows, ...].")
-    _checks.check_lanes("x", x, num_rows := len(leaves[0]))
-    _checks.check_lanes("targets", targets, num_rows)
+    checks.check_lanes("x", x, num_rows := len(leaves[0]))
+    checks.check_lanes("targets", targets, num_rows)
     if row_weights is not None:
-        _checks.check_shape("row_weights", row_weights, [num_rows])
+        checks.check_shape("row_weights", row_weights, [num_rows])
     return num_rows
 
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from scipy.special import softmax
 
-from branchax import _checks
-from branchax._checks import printable
+from branchax._base import checks
+from branchax._base.checks import printable
 from branchax.mcts.sampled import samples_in
 from branchax.mcts.tree import Tree
 
@@ -46,7 +46,7 @@ def to_dot(
         max_nodes: How many of the most visited nodes to draw.
     """
     view = _Lane(tree, lane, action_names, outcome_names)
-    visits, count = view.tree.node_visits, _checks.check_count("max_nodes", max_nodes, 1)
+    visits, count = view.tree.node_visits, checks.check_count("max_nodes", max_nodes, 1)
     nodes = np.argsort(-visits, kind="stable")[: min(count, np.count_nonzero(visits))]
     lines = ["digraph search {", "  node [fontname=monospace]", "  edge [fontname=monospace]"]
     for node in nodes:
@@ -70,13 +70,13 @@ class _Lane:
     def __init__(self, tree: Any, lane: int, action_names: Names, outcome_names: Names) -> None:
         if not hasattr(tree, "node_visits"):
             raise TypeError(f"tree must be an output's search_tree, got a {type(tree).__name__}.")
-        if not _checks.is_concrete(tree.node_visits):
+        if not checks.is_concrete(tree.node_visits):
             raise TypeError(
                 "A tree can only be shown outside of jax.jit, by a host that holds all its lanes. "
                 "Return it from there, and gather it if it spans hosts."
             )
-        _checks.check_shape("tree.node_visits", tree.node_visits, ["lanes", "nodes"])
-        if _checks.check_count("lane", lane) >= len(tree.node_visits):
+        checks.check_shape("tree.node_visits", tree.node_visits, ["lanes", "nodes"])
+        if checks.check_count("lane", lane) >= len(tree.node_visits):
             raise ValueError(f"lane must be below {len(tree.node_visits)}, got {lane}.")
         # Fetched first, because lanes that are split over devices cannot be indexed.
         self.tree = jax.tree.map(lambda x: x[lane], jax.device_get(tree))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from branchax import _checks
+from branchax._base import checks
 from branchax._lanes.notes import Step, note
 from branchax._lanes.rows import group_lanes
 from branchax.mcts.backup import back_up, empty_queue
@@ -63,7 +63,7 @@ def search(
 
     The other arguments are as in `muzero_policy`.
     """
-    _checks.check_key("rng_key", rng_key)
+    checks.check_key("rng_key", rng_key)
     model = DeterministicModel(params, checked_root(root, invalid_actions), recurrent_fn)
     request = Request(model, invalid_actions, num_simulations, max_depth, loop_fn)
     rules = root_action_selection_fn, interior_action_selection_fn

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from branchax._lanes.rows import put_rows, take_rows
-from branchax._lanes.varying import vary, varying_axes
+from branchax._tracing.sharding import vary, varying_axes
 from branchax.mcts.node import Node
 from branchax.mcts.records import Record, RootFnOutput
 from branchax.mcts.tree import Tree

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from branchax import _checks
+from branchax._base import checks
 from branchax._lanes.rows import where_rows
 from branchax.mcts.forest import Expansion, Leaf
 from branchax.mcts.records import Record, RecurrentFn, RootFnOutput
@@ -68,19 +68,19 @@ def checked_root(root: Any, invalid_actions: Any) -> RootFnOutput:
         raise TypeError(
             f"root must be a RootFnOutput; a {type(root).__name__} has no {missing[0]}."
         )
-    _checks.check_shape("root.prior_logits", root.prior_logits, ["lanes", "actions"])
+    checks.check_shape("root.prior_logits", root.prior_logits, ["lanes", "actions"])
     num_lanes, num_actions = root.prior_logits.shape
-    _checks.check_count("The number of lanes in root.prior_logits", num_lanes, minimum=1)
-    _checks.check_count("The number of actions in root.prior_logits", num_actions, minimum=1)
-    _checks.check_shape("root.value", root.value, [num_lanes])
+    checks.check_count("The number of lanes in root.prior_logits", num_lanes, minimum=1)
+    checks.check_count("The number of actions in root.prior_logits", num_actions, minimum=1)
+    checks.check_shape("root.value", root.value, [num_lanes])
     if not jnp.issubdtype(root.value.dtype, jnp.floating):
         raise TypeError(
             f"root.value sets the dtype of the tree's statistics, so it must be a float; "
             f"got {root.value.dtype}."
         )
-    _checks.check_lanes("root.embedding", root.embedding, num_lanes)
+    checks.check_lanes("root.embedding", root.embedding, num_lanes)
     if invalid_actions is not None:
-        _checks.check_shape("invalid_actions", invalid_actions, [num_lanes, num_actions])
+        checks.check_shape("invalid_actions", invalid_actions, [num_lanes, num_actions])
     logits = jnp.asarray(root.prior_logits, jnp.result_type(root.prior_logits, float))
     checked = RootFnOutput(prior_logits=logits, value=root.value, embedding=root.embedding)
     return jax.tree.map(jnp.asarray, checked)
@@ -112,17 +112,17 @@ def checked_step(
             raise TypeError(
                 f"{name} must return an output with {field}; got {type(output).__name__}."
             )
-        _checks.check_shape(f"{name}'s {field}", getattr(output, field), [num_lanes, *shape])
-    _checks.check_lanes(f"{name}'s embedding", embedding, num_lanes)
+        checks.check_shape(f"{name}'s {field}", getattr(output, field), [num_lanes, *shape])
+    checks.check_lanes(f"{name}'s embedding", embedding, num_lanes)
     if like is not ...:
-        _checks.check_alike(f"{name}'s embedding", embedding, "root.embedding", like, dtypes=False)
+        checks.check_alike(f"{name}'s embedding", embedding, "root.embedding", like, dtypes=False)
         _check_storable(f"{name}'s embedding", embedding, like)
     return {field: getattr(output, field) for field in shapes}, embedding
 
 
 def _check_storable(name: str, embedding: Any, like: Any) -> None:
     """The tree stores the root's dtypes. They may round an embedding, but not truncate it."""
-    for (path, leaf), stored in zip(_checks.named_leaves(name, embedding), jax.tree.leaves(like)):
+    for (path, leaf), stored in zip(checks.named_leaves(name, embedding), jax.tree.leaves(like)):
         if _generality(leaf.dtype) > _generality(stored.dtype):
             raise TypeError(
                 f"{path} is {leaf.dtype}, but the tree stores it as {stored.dtype}, the dtype "

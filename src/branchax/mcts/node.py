@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.mcts.tree import Tree
 
 
@@ -31,8 +31,8 @@ class Node(NamedTuple):
     @classmethod
     def at(cls, tree: Tree, index: Array) -> "Node":
         """Reads a node of one lane's tree."""
-        _checks.check_shape("node_index", jnp.asarray(index), [])
-        _checks.check_shape("tree.node_visits (of one lane)", tree.node_visits, ["nodes"])
+        checks.check_shape("node_index", jnp.asarray(index), [])
+        checks.check_shape("tree.node_visits (of one lane)", tree.node_visits, ["nodes"])
         logits = tree.children_prior_logits[index]
         invalid = getattr(tree, "children_invalid", None)  # The tree may be mctx's.
         return cls(

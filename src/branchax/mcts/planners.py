@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.mcts.engine import SearchState, run_search
 from branchax.mcts.halving import halving_scores, own_visits
 from branchax.mcts.layout import as_tree
@@ -35,7 +35,7 @@ def by_puct(
     pb_c_base: Any,
     temperature: Any,
 ) -> PolicyOutput[None]:
-    _checks.check_key("rng_key", key)
+    checks.check_key("rng_key", key)
     action_key, noise_key, search_key = jax.random.split(key, 3)
     noisy = _noisy(noise_key, request.model.root.prior_logits, noise_fraction, noise_alpha)
     _set_root_logits(request, noisy)
@@ -55,8 +55,8 @@ def by_puct(
 def by_gumbel(
     request: Request, key: Array, qtransform: QTransform, most_considered: int, scale: Any
 ) -> PolicyOutput[GumbelMuZeroExtraData]:
-    _checks.check_key("rng_key", key)
-    _checks.check_count("max_num_considered_actions", most_considered)
+    checks.check_key("rng_key", key)
+    checks.check_count("max_num_considered_actions", most_considered)
     logits = _set_root_logits(request, request.model.root.prior_logits)
     search_key, gumbel_key = jax.random.split(key)
     gumbel = jax.random.gumbel(gumbel_key, logits.shape, logits.dtype) * scale

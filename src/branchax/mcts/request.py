@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.mcts.forest import Forest
 from branchax.mcts.model import Model
 from branchax.mcts.records import LoopFn
@@ -27,11 +27,11 @@ class Request:
     chance_edges: bool = False
 
     def __post_init__(self) -> None:
-        self.num_simulations = _checks.check_count("num_simulations", self.num_simulations)
+        self.num_simulations = checks.check_count("num_simulations", self.num_simulations)
         if self.max_nodes is None and self.subtree is not None:
             self.max_nodes = self.subtree.visits.shape[1]
         if self.max_nodes is not None:
-            self.max_nodes = _checks.check_count("max_nodes", self.max_nodes)
+            self.max_nodes = checks.check_count("max_nodes", self.max_nodes)
             if self.max_nodes <= self.num_simulations:
                 raise ValueError(
                     f"max_nodes is {self.max_nodes}, but the root and {self.num_simulations} "
@@ -51,16 +51,16 @@ class Request:
     def depth_limit(self) -> Any:
         """None if no simulation can reach it."""
         if isinstance(self.max_depth, jax.core.Tracer):
-            _checks.check_shape("max_depth", self.max_depth, [])
+            checks.check_shape("max_depth", self.max_depth, [])
             return self.max_depth
         if self.max_depth is None:
             return None
-        is_reachable = _checks.check_count("max_depth", self.max_depth) < self.num_nodes - 1
+        is_reachable = checks.check_count("max_depth", self.max_depth) < self.num_nodes - 1
         return self.max_depth if is_reachable else None
 
     def plant(self, extra_data: Any = None) -> Forest:
         root, invalid = self.model.root, self.invalid_actions
-        _checks.check_lanes("extra_data", extra_data, len(root.value))
+        checks.check_lanes("extra_data", extra_data, len(root.value))
         invalid = jnp.zeros_like(root.prior_logits) if invalid is None else invalid
         forest = Forest.plant(root, self.num_nodes, self.model.widths, invalid, extra_data)
         if self.subtree is None:

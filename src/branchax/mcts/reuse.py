@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from branchax import _checks
+from branchax._base import checks
 from branchax._lanes.loops import largest
 from branchax._lanes.rows import put_rows, take_rows, where_rows
 from branchax.mcts.forest import Fan, Forest
@@ -149,4 +149,4 @@ def _check_fits(subtree: Subtree, wanted: Subtree) -> None:
         )
     if sizes(subtree) != sizes(wanted):
         raise ValueError(f"subtree has {sizes(subtree)}, but this search has {sizes(wanted)}.")
-    _checks.check_alike("subtree", one_node(subtree), "this search's subtree", one_node(wanted))
+    checks.check_alike("subtree", one_node(subtree), "this search's subtree", one_node(wanted))

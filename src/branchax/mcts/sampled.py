@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from branchax import _checks
+from branchax._base import checks
 from branchax._lanes.rows import take_rows, where_rows
 from branchax.mcts.model import checked_root
 from branchax.mcts.records import (
@@ -96,7 +96,7 @@ def _with_kept(new: _Slots, subtree: Subtree) -> tuple[_Slots, Subtree]:
     It loses any that the new call masks, and starts afresh if that leaves none.
     """
     kept = subtree.at_roots(_Slots(subtree.sampled_actions, subtree.logits[0], subtree.invalid))
-    _checks.check_alike("subtree.sampled_actions", kept.actions, "the root's actions", new.actions)
+    checks.check_alike("subtree.sampled_actions", kept.actions, "the root's actions", new.actions)
     is_same = are_equal(kept.actions, new.actions)
     is_masked = is_same.any(axis=2) & ~(is_same & ~new.invalid[:, None]).any(axis=2)
     kept = kept._replace(invalid=kept.invalid | is_masked)
@@ -133,7 +133,7 @@ def _slots(name: str, samples: SampledActions, invalid: Any) -> _Slots:
     """An action's prior is the policy's, times its share of the samples, over the proposal's."""
     actions, ratios = _checked(name, samples)
     invalid = jnp.zeros(ratios.shape, bool) if invalid is None else invalid
-    _checks.check_shape("invalid_actions", invalid, ratios.shape)
+    checks.check_shape("invalid_actions", invalid, ratios.shape)
     # A masked slot may be padding: it is no sample of the action that it happens to hold.
     is_same = are_equal(actions, actions) & (invalid == 0)[:, None]
     is_repeat = jax.vmap(lambda same: jnp.tril(same, -1).any(axis=1))(is_same)
@@ -146,14 +146,14 @@ def _checked(name: str, samples: SampledActions) -> tuple[Any, Array]:
     actions = jax.tree.map(jnp.asarray, samples.actions)
     shapes = {leaf.shape[:2] for leaf in jax.tree.leaves(actions)}
     if len(shapes) != 1 or len(shape := shapes.pop()) != 2:
-        got = jax.tree.map(_checks.describe, actions)
+        got = jax.tree.map(checks.describe, actions)
         raise ValueError(f"{name}.actions must have shape [lanes, samples, ...], got {got}.")
     if samples.log_policy is None and samples.log_proposal is None:
         return actions, jnp.zeros(shape)
     if samples.log_policy is None or samples.log_proposal is None:
         raise TypeError(f"{name} must have both log_policy and log_proposal, or neither.")
     for field in "log_policy", "log_proposal":
-        _checks.check_shape(f"{name}.{field}", samples[field], shape)
+        checks.check_shape(f"{name}.{field}", samples[field], shape)
     return actions, jnp.subtract(samples.log_policy, samples.log_proposal).astype(float)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.mcts.halving import halving_scores, own_visits, schedules
 from branchax.mcts.node import Node, match_built_in
 from branchax.mcts.qtransforms import (
@@ -130,9 +130,9 @@ def _halving(
         raise TypeError("Gumbel root selection needs extra_data=GumbelMuZeroExtraData(...).")
     assert context.invalid_actions is not None
     most = min(
-        _checks.check_count("max_num_considered_actions", max_num_considered_actions), len(scaled)
+        checks.check_count("max_num_considered_actions", max_num_considered_actions), len(scaled)
     )
-    length = max(_checks.check_count("num_simulations", num_simulations), 1)
+    length = max(checks.check_count("num_simulations", num_simulations), 1)
     table = jnp.asarray(schedules(most, length))
     considered = jnp.minimum(jnp.sum(context.invalid_actions == 0), most)
     count = table[considered, own_visits(node, context.extra_data).sum()]

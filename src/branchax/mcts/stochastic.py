@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from branchax import _checks
+from branchax._base import checks
+from branchax._lanes.batch_function import BatchFunction
 from branchax._lanes.independence import find_dependence
 from branchax._lanes.notes import Step, note
 from branchax._lanes.plan import STRATEGIES, machine_for
 from branchax._lanes.rows import where_rows
-from branchax._lanes.switch import BatchFunction, bind_switch
-from branchax._platform import expected_platform
+from branchax._lanes.switch.api import bind_switch
+from branchax._tracing.platform import expected_platform
 from branchax.mcts.embeddings import SharedStorage
 from branchax.mcts.forest import Expansion, Leaf
 from branchax.mcts.model import checked_step, marked
@@ -46,7 +47,7 @@ class StochasticModel:
         independent_lanes: bool,
         strategy: str,
     ) -> None:
-        _checks.check_choice("strategy", strategy, STRATEGIES)
+        checks.check_choice("strategy", strategy, STRATEGIES)
         self._params, self._decision_fn, self._chance_fn = params, decision_fn, chance_fn
         self._independent_lanes, self._strategy = independent_lanes, strategy
         self._dependence, self._state = "", root.embedding
@@ -55,7 +56,7 @@ class StochasticModel:
         output, afterstate = jax.eval_shape(self._call_decision_fn, key, actions, root.embedding)
         self._storage = SharedStorage(root.embedding, afterstate)
         self.widths = root.prior_logits.shape[1], output["chance_logits"].shape[1]
-        _checks.check_count("The number of outcomes in chance_logits", self.widths[1], minimum=1)
+        checks.check_count("The number of outcomes in chance_logits", self.widths[1], minimum=1)
         drawn, _ = jax.eval_shape(self._call_chance_fn, key, actions, afterstate)
         # Both networks must mark their nodes alike, so that each lane can take either's result.
         self._marks = {"terminal", "invalid_actions"} & {*output, *drawn}

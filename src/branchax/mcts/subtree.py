@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.mcts.records import Record
 
 
@@ -54,7 +54,7 @@ class Subtree(Record):
             outcome = self._ids("outcome", outcome, self.logits[1].shape[2])
             node = self._child(node, jnp.where(outcome < 0, -1, outcome + num_actions))
         if reset is not None:
-            _checks.check_shape("reset", reset := jnp.asarray(reset), self.root.shape)
+            checks.check_shape("reset", reset := jnp.asarray(reset), self.root.shape)
             node = jnp.where(reset, -1, node)
         return self.replace(root=node)
 
@@ -71,17 +71,17 @@ class Subtree(Record):
         return _first(is_edge & (edge >= 0)[:, None] & ~self.is_end)
 
     def _ids(self, name: str, ids: Any, count: int) -> Array:
-        _checks.check_shape(name, ids := jnp.asarray(ids), self.root.shape)
+        checks.check_shape(name, ids := jnp.asarray(ids), self.root.shape)
         if not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise TypeError(f"{name} must hold integers, got {_checks.describe(ids)}.")
-        if _checks.is_concrete(is_unknown := (ids >= count).any()) and is_unknown:
+            raise TypeError(f"{name} must hold integers, got {checks.describe(ids)}.")
+        if checks.is_concrete(is_unknown := (ids >= count).any()) and is_unknown:
             raise ValueError(f"{name} must be below {count}, got {ids.max()}.")
         return ids.astype(jnp.int32)
 
     def _slot_of(self, action: Any) -> Array:
         samples, invalid = self.at_roots((self.sampled_actions, self.invalid))
         one, action = jax.tree.map(lambda x: x[:, 0], samples), jax.tree.map(jnp.asarray, action)
-        _checks.check_alike("action", action, "a sampled action", one, dtypes=False)
+        checks.check_alike("action", action, "a sampled action", one, dtypes=False)
         is_same = are_equal(jax.tree.map(lambda x: x[:, None], action), samples)[:, 0]
         return _first(is_same & ~invalid)
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, Shaped
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.mcts.records import Record
 from branchax.mcts.subtree import Subtree
 
@@ -75,12 +75,12 @@ class Tree(Record, Generic[T]):
     def qvalues(self, indices: ArrayLike) -> Array:
         """Returns the Q-values at one node of a single tree, or at one node in each lane."""
         nodes = jnp.asarray(indices)
-        _checks.check_shape("indices", nodes, self.node_visits.shape[:-1])
+        checks.check_shape("indices", nodes, self.node_visits.shape[:-1])
         edges = self.children_rewards, self.children_discounts, self.children_values
         return (jax.vmap(_qvalues) if nodes.ndim else _qvalues)(nodes, *edges)
 
     def summary(self) -> SearchSummary:
-        _checks.check_shape("node_values", self.node_values, ["lanes", "nodes"])
+        checks.check_shape("node_values", self.node_values, ["lanes", "nodes"])
         value = self.node_values[:, self.ROOT_INDEX]
         counts = self.children_visits[:, self.ROOT_INDEX].astype(value.dtype)
         total = counts.sum(axis=-1, keepdims=True)

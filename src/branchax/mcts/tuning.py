@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import jax
 
-from branchax._platform import expected_platform
+from branchax._tracing.platform import expected_platform
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from branchax import _checks
+from branchax._base import checks
 from branchax._lanes.rows import take_rows
 from branchax.mcts.forest import Forest, Leaf, varying_like
 from branchax.mcts.selection import best_action
@@ -60,7 +60,7 @@ def _valid(forest: Forest, row: Array, action: Array) -> Array:
 def _action(level: str, action: Array) -> Array:
     action = jnp.asarray(action)
     name = f"The action from {level}_action_selection_fn"
-    _checks.check_shape(name, action, [])
+    checks.check_shape(name, action, [])
     if not jnp.issubdtype(action.dtype, jnp.integer):
         raise TypeError(f"{name} must be an integer, got {action.dtype}.")
     return action.astype(jnp.int32)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.per_lane import call_per_lane, standard_promotion
-from branchax._lanes.varying import call_in_shard, keep_sums_local, vary, varying_axes, with_axes
-from branchax._masks import fill, pick
+from branchax._lanes.lane_map import call_per_lane, standard_promotion
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import call_in_shard, keep_sums_local, vary, varying_axes, with_axes
 from branchax.ode.backward import Backward
 from branchax.ode.forward import NUM_SETTINGS, Solve
 from branchax.ode.tape import blank_tape, record

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax import _checks, _jacobians
-from branchax._closures import replicated
+from branchax._base import checks
+from branchax._tracing import jacobians
+from branchax._tracing.closures import replicated
 
 _MOST_ROUNDING = 1e-3  # Of a time, as a share of the whole span.
 
@@ -18,7 +19,7 @@ class Layout:
 
     def __init__(self, y0: Any) -> None:
         self.structure: Any = jax.tree.structure(y0)
-        leaves = [_numbers(name, leaf) for name, leaf in _checks.named_leaves("y0", y0)]
+        leaves = [_numbers(name, leaf) for name, leaf in checks.named_leaves("y0", y0)]
         if not leaves:
             raise ValueError(f"y0 must hold at least one array, got {y0!r}.")
         common = jnp.promote_types(jnp.result_type(*leaves, float), jnp.float32)
@@ -27,14 +28,14 @@ class Layout:
             jax.ShapeDtypeStruct(x.shape, common if jnp.iscomplexobj(x) else self.dtype)
             for x in leaves
         ]
-        self.size = _jacobians.count_columns(self._leaves)
+        self.size = jacobians.count_columns(self._leaves)
 
     def flatten(self, name: str, tree: Any) -> Array:
-        return _jacobians.coordinates(self._leaves_of(name, tree))
+        return jacobians.coordinates(self._leaves_of(name, tree))
 
     def unflatten(self, vector: Array) -> Any:
         """Keeps any leading axes."""
-        return self.structure.unflatten(_jacobians.from_coordinates(vector, self._leaves))
+        return self.structure.unflatten(jacobians.from_coordinates(vector, self._leaves))
 
     def spread(self, name: str, tree: Any) -> Array:
         """Returns a value for each number, from one for all, for each leaf or for each element."""
@@ -43,22 +44,22 @@ class Layout:
         parts = []
         for value, like in zip(values, self._leaves):
             if np.ndim(value):
-                _checks.check_shape(name, jnp.asarray(value), like.shape)
+                checks.check_shape(name, jnp.asarray(value), like.shape)
             copies = 2 if jnp.iscomplexobj(like) else 1
             parts += [
                 jnp.broadcast_to(_numbers(name, value).astype(self.dtype), like.shape)
             ] * copies
-        return _jacobians.coordinates(parts)
+        return jacobians.coordinates(parts)
 
     def rows(self, name: str, tree: Any, count: int) -> list[Array]:
         """Returns the leaves of a stack of `count` states."""
         leaves = [_numbers(name, x) for x in self._subtrees(name, tree)]
         for (path, like), leaf in zip(self._named(name), leaves):
-            _checks.check_shape(path, leaf, (count, *like.shape))
+            checks.check_shape(path, leaf, (count, *like.shape))
         return leaves
 
     def _named(self, name: str) -> list[tuple[str, Any]]:
-        return _checks.named_leaves(name, self.structure.unflatten(self._leaves))
+        return checks.named_leaves(name, self.structure.unflatten(self._leaves))
 
     def _leaves_of(self, name: str, tree: Any) -> list[Array]:
         leaves = []
@@ -66,8 +67,8 @@ class Layout:
             leaf = _numbers(path, value)
             if leaf.shape != like.shape or (jnp.iscomplexobj(leaf) and not jnp.iscomplexobj(like)):
                 raise TypeError(
-                    f"{path} is {_checks.describe(leaf)}, but must be like that part of y0, "
-                    f"which is {_checks.describe(like)}."
+                    f"{path} is {checks.describe(leaf)}, but must be like that part of y0, "
+                    f"which is {checks.describe(like)}."
                 )
             leaves.append(leaf.astype(like.dtype))
         return leaves
@@ -101,9 +102,9 @@ def _numbers(name: str, value: Any) -> Array:
 
 def real_array(name: str, value: Any, shape: tuple[str, ...]) -> Array:
     array = _numbers(name, value)
-    _checks.check_shape(name, array, shape)
+    checks.check_shape(name, array, shape)
     if jnp.iscomplexobj(array):
-        raise TypeError(f"{name} must be real, got {_checks.describe(array)}.")
+        raise TypeError(f"{name} must be real, got {checks.describe(array)}.")
     return array
 
 
@@ -153,7 +154,7 @@ def check_not_nan(name: str, times: Any) -> None:
 
 def check_range(name: str, tree: Any, *, zero: bool = False, infinite: bool = False) -> None:
     """Checks that numbers are positive and finite, unless they may be `zero` or `infinite`."""
-    for path, leaf in _checks.named_leaves(name, tree):
+    for path, leaf in checks.named_leaves(name, tree):
         _numbers(path, leaf)
         if (values := _concrete(leaf)) is not None:
             fits = (values >= 0 if zero else values > 0) & (infinite | np.isfinite(values))
@@ -165,6 +166,6 @@ def check_range(name: str, tree: Any, *, zero: bool = False, infinite: bool = Fa
 
 
 def _concrete(value: Any) -> np.ndarray | None:
-    if not all(map(_checks.is_concrete, jax.tree.leaves(value))):
+    if not all(map(checks.is_concrete, jax.tree.leaves(value))):
         return None
     return np.asarray(value, float)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from branchax._jacobians import moving_outputs
 from branchax._lanes.live_loop import while_live
 from branchax._lanes.loops import largest
-from branchax._masks import fill, pick
+from branchax._tracing.jacobians import moving_outputs
+from branchax._tracing.masks import fill, pick
 from branchax.ode.integrator import Integrator, Point, choose, row
 from branchax.ode.method import State, Trial
 from branchax.ode.system import leaving, sides

@@ -7,7 +7,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from branchax._lanes.varying import vary, varying_axes
+from branchax._tracing.sharding import vary, varying_axes
 
 
 def spoil(failed: Array, x: Array) -> Array:

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
-from branchax import _jacobians
-from branchax._compat import AnyJaxpr
-from branchax._lanes.jaxprs import holds_tracers
+from branchax._lanes.lane_map import call_per_lane
 from branchax._lanes.live_loop import while_live
-from branchax._lanes.per_lane import call_per_lane
-from branchax._lanes.varying import with_axes
-from branchax._masks import pick
+from branchax._tracing import jacobians
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jaxprs import holds_tracers
+from branchax._tracing.masks import pick
+from branchax._tracing.sharding import with_axes
 from branchax.ode.control import Limits
 from branchax.ode.integrator import Integrator, Walk
 from branchax.ode.method import Method, pack, unpack
@@ -74,17 +74,17 @@ class Solve:
         larger = replace(self, num_orders=self.num_orders + (dts is not None))
         if any(perturbed):
             larger = larger._with_sensitivities(primals, perturbed)
-            direction = _jacobians.coordinates(pick(perturbed, dinputs))
+            direction = jacobians.coordinates(pick(perturbed, dinputs))
         flat = call_per_lane(larger, *primals)
         size, stride = len(self.blocks), len(larger.blocks)
         values, moved = [], []
         for place in (order * stride + i for order in range(self.num_orders) for i in range(size)):
             terms = []
             if any(perturbed):
-                terms.append(_jacobians.contract(flat[place + size], direction))
+                terms.append(jacobians.contract(flat[place + size], direction))
             if dts is not None:
                 slopes = flat[place + stride].T
-                terms.append((slopes * _jacobians.along_last(dts, slopes)).T)
+                terms.append((slopes * jacobians.along_last(dts, slopes)).T)
             values.append(flat[place])
             moved.append(sum(terms[1:], terms[0]) if terms else None)
         return [*values, *flat[-_NUM_COUNTS:]], [*moved, *[None] * _NUM_COUNTS]
@@ -92,17 +92,17 @@ class Solve:
     def _with_sensitivities(self, args: list[Array], perturbed: tuple[bool, ...]) -> "Solve":
         inputs = [with_axes(jax.typeof(x), frozenset()) for x in args[NUM_SETTINGS:]]
         moving = pick(perturbed, inputs)
-        _jacobians.check_size("This solve", moving, self.blocks, self.max_jacobian_size, _ADJOINT)
-        system, width = WithSensitivities(self.system, perturbed), _jacobians.count_columns(moving)
-        with _jacobians.forward_mode_only(f"A solve {_jacobians.ALWAYS_FORWARD}", _ADJOINT):
+        jacobians.check_size("This solve", moving, self.blocks, self.max_jacobian_size, _ADJOINT)
+        system, width = WithSensitivities(self.system, perturbed), jacobians.count_columns(moving)
+        with jacobians.forward_mode_only(f"A solve {jacobians.ALWAYS_FORWARD}", _ADJOINT):
             rehearsal = jax.make_jaxpr(functools.partial(_rehearse, system))(inputs)
         if holds_tracers(rehearsal):
             raise TypeError(
                 "A jax.custom_jvp rule in this solve closes over a traced value, which will be "
                 "gone when the solve is compiled. Make that value an argument of its function."
             )
-        jacobians = [ShapedArray((*block.shape, width), block.dtype) for block in self.blocks]
-        return replace(self, system=system, blocks=(*self.blocks, *jacobians))
+        widened = [ShapedArray((*block.shape, width), block.dtype) for block in self.blocks]
+        return replace(self, system=system, blocks=(*self.blocks, *widened))
 
 
 def _rehearse(system: System, inputs: Inputs) -> Blocks:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from branchax._invariants import split_invariants
 from branchax._lanes.loops import largest
+from branchax.ode._invariants import split_invariants
 from branchax.ode.control import Limits, Pace, first_pace, next_pace, smallest_step
 from branchax.ode.method import Field, Method, State, Trial, interpolate, pack, unpack
 from branchax.ode.records import Stats, Status

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from branchax import _checks
+from branchax._base import checks
 from branchax.ode.solve import solve
 
 _MAX_STEPS = 1_000_000
@@ -39,12 +39,12 @@ def odeint(
         hmax: The largest step.
         options: Further keywords for `solve`, such as `method` or `sensitivity`.
     """
-    _checks.check_function("func", func, of="(y, t, *args)")
+    checks.check_function("func", func, of="(y, t, *args)")
     intervals = max(len(t) - 1, 1) if hasattr(t, "__len__") else 1
     steps = (
         _MAX_STEPS
         if mxstep == math.inf
-        else intervals * _checks.check_count("mxstep", int(mxstep), 1)
+        else intervals * checks.check_count("mxstep", int(mxstep), 1)
     )
     # JAX's is jitted, so `func` may index any NumPy array with a traced value.
     args = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, args)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax._jacobians import forward_mode_only, sparse_jvp
+from branchax._tracing.jacobians import forward_mode_only, sparse_jvp
 from branchax.ode.linear import factorize
 from branchax.ode.method import (
     Field,

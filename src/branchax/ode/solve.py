@@ -11,10 +11,11 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from branchax import _checks, _jacobians
-from branchax._closures import Hoister
-from branchax._lanes.per_lane import call_per_lane, standard_promotion
-from branchax._lanes.varying import varying_axes, with_axes
+from branchax._base import checks
+from branchax._lanes.lane_map import call_per_lane, standard_promotion
+from branchax._tracing import jacobians
+from branchax._tracing.closures import Hoister
+from branchax._tracing.sharding import varying_axes, with_axes
 from branchax.ode.adjoint import call_with_adjoint
 from branchax.ode.arguments import (
     Layout,
@@ -58,7 +59,7 @@ def solve(
     doses: Doses | None = None,
     discontinuities: ArrayLike | None = None,
     sensitivity: str = "forward",
-    max_jacobian_size: int = _jacobians.MAX_SIZE,
+    max_jacobian_size: int = jacobians.MAX_SIZE,
 ) -> Solution:
     """Solves `dy/dt = f(t, y, args)` from `y(t0) = y0`, and returns the states at `ts`.
 
@@ -91,8 +92,8 @@ def solve(
     Returns:
         A `Solution`. If it is not `ok`, its `ys` are NaN from where the solve failed.
     """
-    _checks.check_function("f", f, of="(t, y, args)")
-    _checks.check_choice("sensitivity", sensitivity, _SENSITIVITIES)
+    checks.check_function("f", f, of="(t, y, args)")
+    checks.check_choice("sensitivity", sensitivity, _SENSITIVITIES)
     layout = Layout(y0)
     clock = _Clock(t0, ts, doses, discontinuities, layout.dtype)
     limits = _limits(rtol, atol, max_step_size, layout, clock.ts.dtype)
@@ -100,8 +101,8 @@ def solve(
     program = Solve(
         problem,
         _choose_method(method, rtol, layout.dtype),
-        min(_checks.check_count("max_steps", max_steps, 1), 2**30),
-        _checks.check_count("max_jacobian_size", max_jacobian_size),
+        min(checks.check_count("max_steps", max_steps, 1), 2**30),
+        checks.check_count("max_jacobian_size", max_jacobian_size),
         (ShapedArray((len(clock.ts), layout.size), layout.dtype),),
     )
     call = _SENSITIVITIES[sensitivity]
@@ -153,7 +154,7 @@ def _limits(rtol: Any, atol: Any, max_step_size: Any, layout: Layout, time_dtype
 
 
 def _choose_method(name: str, rtol: Any, dtype: Any) -> Method:
-    _checks.check_choice("method", name, ["nonstiff", "stiff", *_METHODS])
+    checks.check_choice("method", name, ["nonstiff", "stiff", *_METHODS])
     is_known = not isinstance(rtol, jax.core.Tracer)
     is_tight = dtype == jnp.float64 and is_known and float(rtol) <= _TIGHT
     families = {"nonstiff": "dop853" if is_tight else "tsit5", "stiff": "rodas5p"}

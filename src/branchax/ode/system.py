@@ -15,10 +15,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from branchax import _jacobians
-from branchax._closures import Closure
-from branchax._compat import AnyJaxpr
-from branchax._masks import pick
+from branchax._tracing import jacobians
+from branchax._tracing.closures import Closure
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.masks import pick
 
 Blocks = list[Array]
 Inputs = Sequence[Array]
@@ -106,21 +106,21 @@ class WithSensitivities:
     def tolerances(self, inputs: Inputs, atol: Array) -> Blocks:
         """A large input has small derivatives, so their tolerance is divided by its size."""
         inner = self.inner.tolerances(inputs, atol)
-        sizes = jnp.fmax(jnp.abs(_jacobians.coordinates(pick(self.perturbed, inputs))), 1)
+        sizes = jnp.fmax(jnp.abs(jacobians.coordinates(pick(self.perturbed, inputs))), 1)
         columns = [block[..., None] for block in inner]
-        scaled = [column / _jacobians.along_last(sizes, column) for column in columns]
+        scaled = [column / jacobians.along_last(sizes, column) for column in columns]
         return inner + [jnp.maximum(block, jnp.finfo(atol.dtype).tiny) for block in scaled]
 
     def _time_jacobians(self, inputs: Inputs) -> tuple[list[Array], list[Any]]:
-        identity = _jacobians.identity(inputs, self.perturbed)
-        return _jacobians.push(lambda *inputs: self.times(inputs), inputs, identity)
+        identity = jacobians.identity(inputs, self.perturbed)
+        return jacobians.push(lambda *inputs: self.times(inputs), inputs, identity)
 
     def _push(
         self, fun: Callable[[Inputs, Blocks], Blocks], inputs: Inputs, y: Blocks, dy: Blocks
     ) -> tuple[Blocks, Blocks]:
-        columns = [*_jacobians.identity(inputs, self.perturbed), *dy]
-        count, width = len(inputs), _jacobians.count_columns(pick(self.perturbed, inputs))
-        y, dy = _jacobians.push(
+        columns = [*jacobians.identity(inputs, self.perturbed), *dy]
+        count, width = len(inputs), jacobians.count_columns(pick(self.perturbed, inputs))
+        y, dy = jacobians.push(
             lambda *xs: fun(xs[:count], list(xs[count:])), [*inputs, *y], columns
         )
         return y, [
@@ -132,7 +132,7 @@ class WithSensitivities:
         if dt is None:
             return dy
         slope = self.inner.slope(inputs, t, y)
-        return [dx + f[..., None] * _jacobians.along_last(dt, dx) for dx, f in zip(dy, slope)]
+        return [dx + f[..., None] * jacobians.along_last(dt, dx) for dx, f in zip(dy, slope)]
 
 
 System = Problem | WithSensitivities

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.jaxprs import CALLS, map_eqns, map_jaxprs
 from branchax._lanes.notes import Step, note
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jaxprs import CALLS, map_eqns, map_jaxprs
 
 # JAX batches every jaxpr that these hold, so no twin is left behind in one.
 _CONTAINERS = CALLS | {"custom_linear_solve", "scan"}

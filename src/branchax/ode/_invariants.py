@@ -10,8 +10,8 @@ import jax
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
-from branchax._compat import INLINE, AnyJaxpr
-from branchax._lanes.jaxprs import map_eqns, without_dead_code
+from branchax._tracing.compat import INLINE, AnyJaxpr
+from branchax._tracing.jaxprs import map_eqns, without_dead_code
 
 # These cost nothing where they are used, and a pass over memory if they are stored.
 _FREE = {"broadcast_in_dim", "iota"}

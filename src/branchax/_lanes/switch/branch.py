@@ -13,11 +13,11 @@ from typing import Any, Protocol
 import jax
 from jax import Array, lax
 
-from branchax._compat import AnyJaxpr, split_consts
-from branchax._jacobians import sparse_jvp
-from branchax._lanes.jaxprs import used_inputs
-from branchax._lanes.varying import Axes, call_in_shard, varying_axes
-from branchax._masks import fill, pick
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jacobians import sparse_jvp
+from branchax._tracing.jaxprs import used_inputs
+from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import Axes, call_in_shard, varying_axes
 
 
 class Role(enum.Enum):

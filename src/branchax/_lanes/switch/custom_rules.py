@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from branchax._compat import split_consts
-from branchax._lanes.branch import Derived, Role, Trace, Traced
-from branchax._lanes.execute import Switch
-from branchax._lanes.jaxprs import without_dead_code
 from branchax._lanes.rows import repeat_row
-from branchax._lanes.varying import vary, varying_axes
-from branchax._masks import fill, pick
+from branchax._lanes.switch.branch import Derived, Role, Trace, Traced
+from branchax._lanes.switch.execute import Switch
+from branchax._tracing.compat import split_consts
+from branchax._tracing.jaxprs import without_dead_code
+from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import vary, varying_axes
 
 # These run the user's code in a backward pass.
 CUSTOM_BACKWARD = frozenset({"custom_vjp_call", "custom_lin", "custom_linear_solve", "linear_call"})

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.jaxprs import FOREIGN_CALLS, inner_jaxprs
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jaxprs import FOREIGN_CALLS, inner_jaxprs
 
 _MULTIPLY_ADD = 0.025
 _MATRIX_READ = 0.08

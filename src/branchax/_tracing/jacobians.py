@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
 
-from branchax._masks import fill, pick
+from branchax._tracing.masks import fill, pick
 
 MAX_SIZE = 10_000_000
 ALWAYS_FORWARD = "differentiates in forward mode, even under jax.grad"

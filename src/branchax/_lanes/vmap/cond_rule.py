@@ -5,14 +5,14 @@ from typing import Any
 import jax
 from jax.extend.core import unmapped_aval
 
-from branchax._lanes.branch import Mapped, Role
-from branchax._lanes.cost import estimate_cost
-from branchax._lanes.execute import Switch
-from branchax._lanes.obstacles import find_obstacle
 from branchax._lanes.plan import CPU
-from branchax._lanes.primitive import switch_p
-from branchax._lanes.twins import Site, with_twins
-from branchax._lanes.varying import axes_of, vary, varying_axes, with_axes
+from branchax._lanes.switch.branch import Mapped, Role
+from branchax._lanes.switch.execute import Switch
+from branchax._lanes.switch.primitive import switch_p
+from branchax._lanes.vmap.intercept import Site, with_twins
+from branchax._lanes.vmap.obstacles import find_obstacle
+from branchax._tracing.cost import estimate_cost
+from branchax._tracing.sharding import axes_of, vary, varying_axes, with_axes
 
 _FEW_ELEMENTS = 16
 _LANES_FOR_INNER_LOOPS = 128

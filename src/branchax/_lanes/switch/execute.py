@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.branch import Branch, Role, resized
-from branchax._lanes.jaxprs import FOREIGN_CALLS, OPEN_ENDED, find_eqn
 from branchax._lanes.plan import Machine, Plan, plan_branch
 from branchax._lanes.rows import group_lanes, in_chunks, put_rows, repeat_row, take_rows, where_rows
-from branchax._lanes.varying import axes_of, keep_sums_local, vary
-from branchax._masks import fill, pick
+from branchax._lanes.switch.branch import Branch, Role, resized
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jaxprs import FOREIGN_CALLS, OPEN_ENDED, find_eqn
+from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import axes_of, keep_sums_local, vary
 
 # The outputs so far. None stands for zeros that no branch has touched.
 Outputs = list[Any]

@@ -15,14 +15,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal, jaxpr_as_fun
 
-from branchax._compat import AnyJaxpr, split_consts
-from branchax._lanes.jaxprs import OPEN_ENDED, find_eqn, inner_jaxprs
 from branchax._lanes.loops import largest
 from branchax._lanes.plan import Stage
 from branchax._lanes.rows import group_lanes, in_chunks, put_rows, take_rows, where_rows
-from branchax._lanes.twins import Options, with_twins
-from branchax._lanes.varying import relabel
-from branchax._masks import fill, pick
+from branchax._lanes.vmap.intercept import Options, with_twins
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jaxprs import OPEN_ENDED, find_eqn, inner_jaxprs
+from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import relabel
 
 _LARGE_CARRY_BYTES = 512
 

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
-from branchax._compat import AnyJaxpr, is_jaxpr, split_consts
-from branchax._lanes.jaxprs import CUSTOM_RULES, find_eqn, inner_jaxprs
+from branchax._tracing.compat import AnyJaxpr, is_jaxpr, split_consts
+from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn, inner_jaxprs
 
 
 def call_compiled(fun: Callable[..., list[Array]], *args: Any) -> list[Array]:

@@ -9,7 +9,13 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
 
-from branchax._compat import AnyJaxpr, in_plain_primitives, is_jaxpr, split_consts, with_eqns
+from branchax._tracing.compat import (
+    AnyJaxpr,
+    in_plain_primitives,
+    is_jaxpr,
+    split_consts,
+    with_eqns,
+)
 
 COLLECTIVES = frozenset(
     {"all_gather", "all_gather_invariant", "all_to_all", "axis_index", "pbroadcast", "pmax", "pmin"}

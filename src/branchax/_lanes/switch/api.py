@@ -1,6 +1,5 @@
 """`batched_switch` and `batched_cond`: each branch runs on its own lanes only."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,15 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from branchax import _checks
-from branchax._compat import AnyJaxpr, split_consts
-from branchax._lanes.branch import Role, Trace, Traced, resized
-from branchax._lanes.custom_rules import CUSTOM_BACKWARD
-from branchax._lanes.execute import Switch
-from branchax._lanes.jaxprs import COLLECTIVES, find_eqn, has_symbolic_shape, source_line
-from branchax._lanes.plan import CPU, STRATEGIES, Machine, plan_branch
-from branchax._lanes.primitive import switch_p
-from branchax._lanes.varying import (
+from branchax._base import checks
+from branchax._lanes.batch_function import BatchFunction
+from branchax._lanes.plan import STRATEGIES
+from branchax._lanes.switch.branch import Role, Trace, Traced
+from branchax._lanes.switch.custom_rules import CUSTOM_BACKWARD
+from branchax._lanes.switch.execute import Switch
+from branchax._lanes.switch.primitive import switch_p
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jaxprs import COLLECTIVES, find_eqn, has_symbolic_shape, source_line
+from branchax._tracing.sharding import (
     axes_of,
     has_explicit_mesh,
     spans_devices,
@@ -85,73 +85,22 @@ def batched_cond(
     return _switch(index, {"false_fun": false_fun, "true_fun": true_fun}, operands, strategy)
 
 
-class BatchFunction:
-    """A function of `[n, ...]` operands, with its traces at the sizes that it will run at."""
-
-    def __init__(self, name: str, fun: Callable[..., Any], operands: Any, num_lanes: int) -> None:
-        _checks.check_function(name, fun)
-        self.name, self.num_lanes, self._operands = name, num_lanes, operands
-        # A new object, or JAX would hand out earlier traces at the sizes that it has seen, and
-        # some lanes would get what the function closed over then.
-        self._fun = functools.partial(fun)
-        self.traces: dict[int, AnyJaxpr] = {}
-        self.outputs = self._trace(num_lanes)
-
-    @property
-    def jaxpr(self) -> AnyJaxpr:
-        return self.traces[self.num_lanes]
-
-    def __call__(self, *operands: Any) -> Any:
-        """Runs on the full batch, without tracing again."""
-        outputs = jax.extend.core.jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(operands))
-        return jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
-
-    def chunk_sizes(
-        self, num_branches: int, strategy: str, machine: Machine = CPU
-    ) -> tuple[int, ...]:
-        """Returns the sizes to trace at. A CPU's serve every platform: it compacts most readily."""
-        ports = jax.tree.leaves((self._operands, self.outputs))
-        lane_bytes = [x.size * x.dtype.itemsize for x in ports]
-        return plan_branch(
-            self.jaxpr, lane_bytes, self.num_lanes, num_branches, strategy, machine
-        ).sizes
-
-    def trace_at(self, size: int) -> None:
-        """Traces at another number of lanes, and checks that nothing else about it changes."""
-        try:
-            outputs = self._trace(size)
-        except Exception as error:
-            error.add_note(
-                f"{self.name} was called on {size} of its {self.num_lanes} lanes. It must accept "
-                f"any number; pass per-lane arrays as operands, not through a closure."
-            )
-            raise
-        name = f"{self.name}(...)"
-        expected = jax.tree.map(lambda y: y.update(shape=(size, *y.shape[1:])), self.outputs)
-        _checks.check_alike(f"on {size} lanes, {name}", outputs, f"the expected {name}", expected)
-
-    def _trace(self, size: int) -> Any:
-        avals = jax.tree.map(lambda x: resized(jax.typeof(x), Role.LANE, size), self._operands)
-        self.traces[size], outputs = jax.make_jaxpr(self._fun, return_shape=True)(*avals)
-        return outputs
-
-
 def _lane_array(name: str, value: ArrayLike) -> Array:
     array = jnp.asarray(value)
-    _checks.check_shape(name, array, ["lanes"])
+    checks.check_shape(name, array, ["lanes"])
     return array
 
 
 def _switch(
     index: Array, branches: dict[str, Callable[..., Any]], operands: Any, strategy: str
 ) -> Any:
-    _checks.check_choice("strategy", strategy, STRATEGIES)
+    checks.check_choice("strategy", strategy, STRATEGIES)
     if not jax.tree.leaves(operands):
         raise ValueError("Pass at least one operand: its rows tell a branch how many lanes it has.")
     arrays = [index, *jax.tree.leaves(operands)]
     if has_symbolic_shape(arrays):
         raise TypeError("Chunk sizes need fixed shapes, got symbolic ones. Use vmap of lax.switch.")
-    _checks.check_lanes("operands", operands, len(index))
+    checks.check_lanes("operands", operands, len(index))
     is_explicit = has_explicit_mesh(arrays)
     if is_explicit or (strategy == "auto" and spans_devices(arrays)):
         strategy = "select"  # Grouping lanes would move them between devices.
@@ -172,8 +121,8 @@ def _switch(
 
 def _check_branch(function: BatchFunction, first: BatchFunction) -> None:
     name = f"{function.name}(...)"
-    _checks.check_lanes(name, function.outputs, function.num_lanes)
-    _checks.check_alike(name, function.outputs, f"{first.name}(...)", first.outputs)
+    checks.check_lanes(name, function.outputs, function.num_lanes)
+    checks.check_alike(name, function.outputs, f"{first.name}(...)", first.outputs)
     if eqn := find_eqn(function.jaxpr, COLLECTIVES):
         raise ValueError(
             f"{function.name} calls {eqn.primitive.name} at {source_line(eqn)}, but a branch runs "

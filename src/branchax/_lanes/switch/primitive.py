@@ -16,19 +16,19 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.branch import Role, Stacked, Tangent, Transposed, resized
-from branchax._lanes.custom_rules import (
+from branchax._lanes.plan import ACCELERATOR, CPU
+from branchax._lanes.switch.branch import Role, Stacked, Tangent, Transposed, resized
+from branchax._lanes.switch.custom_rules import (
     CUSTOM_BACKWARD,
     PaddingGuarded,
     Primal,
     with_closures_passed,
 )
-from branchax._lanes.eager import call_compiled
-from branchax._lanes.execute import Switch, execute
-from branchax._lanes.jaxprs import COLLECTIVES, CUSTOM_RULES, find_eqn, holds_tracers, source_line
-from branchax._lanes.plan import ACCELERATOR, CPU
-from branchax._masks import fill, pick
+from branchax._lanes.switch.execute import Switch, execute
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.eager import call_compiled
+from branchax._tracing.jaxprs import COLLECTIVES, CUSTOM_RULES, find_eqn, holds_tracers, source_line
+from branchax._tracing.masks import fill, pick
 
 switch_p = Primitive("batched_switch")
 switch_p.multiple_results = True

@@ -19,11 +19,11 @@ from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
-from branchax._closures import replicated, sharded_like
-from branchax._compat import AnyJaxpr
-from branchax._lanes.eager import call_compiled
-from branchax._lanes.varying import axes_of, relabel, vary, varying_axes, with_axes
-from branchax._lanes.vmap import vmap
+from branchax._lanes.vmap.api import vmap
+from branchax._tracing.closures import replicated, sharded_like
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.eager import call_compiled
+from branchax._tracing.sharding import axes_of, relabel, vary, varying_axes, with_axes
 
 
 class Program(Protocol):

@@ -19,7 +19,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from branchax import _checks
+from branchax._base import checks
 
 VERSION = 1
 
@@ -53,7 +53,7 @@ def load(path: StrPath, kind: str) -> tuple[Arrays, Any]:
 def save_tree(path: StrPath, kind: str, tree: Any, details: Any = None) -> None:
     """Saves a pytree of arrays, each under its path. Keys and the like are saved as raw bytes."""
     leaves = _by_path(tree)
-    types = {name: _checks.describe(leaf) for name, leaf in leaves.items()}
+    types = {name: checks.describe(leaf) for name, leaf in leaves.items()}
     arrays = {name: _storable(leaf) for name, leaf in leaves.items()}
     save(path, kind, arrays, {"types": types, "details": details})
 
@@ -64,7 +64,7 @@ def load_tree(path: StrPath, kind: str, like: Any) -> tuple[Any, Any]:
     with reading(path):
         types = dict(saved["types"])
     for name in leaves | types:
-        wanted = _checks.describe(leaves[name]) if name in leaves else "absent"
+        wanted = checks.describe(leaves[name]) if name in leaves else "absent"
         if (found := types.get(name, "absent")) != wanted:
             raise ValueError(
                 f"{path} is for another {kind}: {name} is {found} there, and {wanted} here."
@@ -83,7 +83,7 @@ def _by_path(tree: Any) -> dict[str, Any]:
 
 
 def _storable(leaf: Any) -> np.ndarray:
-    array = np.asarray(jax.random.key_data(leaf) if _checks.is_key(leaf) else leaf, order="C")
+    array = np.asarray(jax.random.key_data(leaf) if checks.is_key(leaf) else leaf, order="C")
     return (
         array
         if array.dtype.isbuiltin == 1 and array.dtype.kind != "c"
@@ -92,7 +92,7 @@ def _storable(leaf: Any) -> np.ndarray:
 
 
 def _restored(array: np.ndarray, like: Any) -> Any:
-    if _checks.is_key(like):
+    if checks.is_key(like):
         keys = jax.random.wrap_key_data(jax.numpy.asarray(array), impl=jax.random.key_impl(like))
         return keys.reshape(like.shape)
     return array.reshape(-1).view(like.dtype).reshape(like.shape)

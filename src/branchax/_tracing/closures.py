@@ -10,9 +10,9 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
-from branchax._compat import AnyJaxpr, split_consts
-from branchax._lanes.jaxprs import COLLECTIVES, inner_jaxprs, source_line
-from branchax._lanes.varying import call_in_shard
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jaxprs import COLLECTIVES, inner_jaxprs, source_line
+from branchax._tracing.sharding import call_in_shard
 
 
 @dataclass(frozen=True)

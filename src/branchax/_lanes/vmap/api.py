@@ -13,11 +13,11 @@ import jax
 from jax.extend import core, linear_util
 from jax.interpreters import batching
 
-from branchax import _checks
-from branchax._lanes.mapped_cond import batch_cond
-from branchax._lanes.mapped_loop import batch_while
+from branchax._base import checks
 from branchax._lanes.plan import STRATEGIES
-from branchax._lanes.twins import Options, Site, swap_in_twins, twin_p
+from branchax._lanes.vmap.cond_rule import batch_cond
+from branchax._lanes.vmap.intercept import Options, Site, swap_in_twins, twin_p
+from branchax._lanes.vmap.while_rule import batch_while
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,8 +50,8 @@ def vmap(
 
     The other arguments are `jax.vmap`'s. `explain` tells what was done to each branch and loop.
     """
-    _checks.check_choice("strategy", strategy, STRATEGIES)
-    _checks.check_function("fun", fun)
+    checks.check_choice("strategy", strategy, STRATEGIES)
+    checks.check_function("fun", fun)
     options = Options(strategy, equinox_loops, has_named_axis=axis_name is not None)
 
     @functools.wraps(fun, updated=())

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
-from branchax._compat import AnyJaxpr
-from branchax._lanes.cost import duration, estimate_cost
-from branchax._lanes.eager import call_compiled
-from branchax._lanes.jaxprs import find_eqn
 from branchax._lanes.live_loop import is_live_loop
 from branchax._lanes.notes import Step, note
-from branchax._lanes.obstacles import find_obstacle
 from branchax._lanes.plan import machine_for, plan_loop
-from branchax._lanes.shrink import LockstepLoop, MaskedLoop, run_shrinking
-from branchax._lanes.twins import Site
-from branchax._platform import expected_platform
+from branchax._lanes.vmap.intercept import Site
+from branchax._lanes.vmap.obstacles import find_obstacle
+from branchax._lanes.vmap.shrink import LockstepLoop, MaskedLoop, run_shrinking
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.cost import duration, estimate_cost
+from branchax._tracing.eager import call_compiled
+from branchax._tracing.jaxprs import find_eqn
+from branchax._tracing.platform import expected_platform
 
 
 def batch_while(site: Site) -> Any:

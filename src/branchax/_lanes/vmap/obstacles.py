@@ -7,18 +7,18 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
-from branchax._checks import is_key
-from branchax._compat import AnyJaxpr, in_plain_primitives
+from branchax._base.checks import is_key
 from branchax._lanes.axis_rules import AXIS_RULES
-from branchax._lanes.jaxprs import (
+from branchax._lanes.vmap.intercept import Site
+from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
+from branchax._tracing.jaxprs import (
     COLLECTIVES,
     has_symbolic_shape,
     holds_tracers,
     inner_jaxprs,
     source_line,
 )
-from branchax._lanes.twins import Site
-from branchax._lanes.varying import spans_devices
+from branchax._tracing.sharding import spans_devices
 
 # JAX's batching rules treat lanes alike and apart, except those for collectives and for these.
 _ACROSS_LANES = {"rng_bit_generator", "rng_uniform", "sharding_constraint"}

@@ -15,8 +15,8 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from branchax._compat import AnyJaxpr, split_consts
-from branchax._lanes.jaxprs import map_eqns, map_jaxprs
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jaxprs import map_eqns, map_jaxprs
 
 Axes = frozenset[Any]
 

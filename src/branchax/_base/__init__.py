@@ -1,0 +1,1 @@
+"""Checks of arguments, saved files and progress bars."""

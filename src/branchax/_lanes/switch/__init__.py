@@ -1,0 +1,1 @@
+"""`batched_switch`: a primitive that runs each branch on its own lanes."""

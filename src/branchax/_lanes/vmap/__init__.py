@@ -1,0 +1,1 @@
+"""`vmap`: JAX's, with other batching rules for `cond` and `while`."""

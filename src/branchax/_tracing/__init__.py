@@ -1,0 +1,1 @@
+"""Tools for tracing, reading and rewriting JAX programs."""
