@@ -12,8 +12,9 @@ import numpy as np
 from benchmarks.harness import Table, figure, main, race
 from benchmarks.search import HEADLINE, Workload
 from branchax import mcts
-from branchax.agents import GAME_2048, player_2048, scores
+from branchax.agents import GAME_2048, scores
 from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key
+from branchax.agents.games import player_2048
 from branchax.cli.cores import use_every_core
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pgx
 
 from branchax.agents import game_2048 as game
-from branchax.agents import match, play_2048, player_2048
+from branchax.agents import play_2048
+from branchax.agents.games import match, player_2048
 from tests.support import as_for_users, integers
 
 

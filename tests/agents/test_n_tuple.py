@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from branchax import agents
-from branchax.agents import n_tuple, pig
+from branchax.agents import pig
+from branchax.agents.n_tuple import agent as n_tuple
 from tests.support import integers, normal
 
 

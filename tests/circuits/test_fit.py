@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 from branchax import circuits
-from branchax.circuits import Categorical, Gaussian, Product, Sum, fitting, updates
-from branchax.circuits.chow_liu import mutual_information
-from branchax.circuits.tables import columns_of, read_rows
+from branchax.circuits import Categorical, Gaussian, Product, Sum, _fitting, _updates
+from branchax.circuits._chow_liu import mutual_information
+from branchax.circuits._tables import columns_of, read_rows
 from tests.circuits.oracle import KEY, all_rows, table, value
 from tests.support import assert_close
 
@@ -29,7 +29,7 @@ def clusters():
 
 @pytest.mark.parametrize("method", ["em", "hard"])
 def test_a_step_is_the_textbook_one(method, monkeypatch):
-    monkeypatch.setattr(fitting, "BLOCK_ROWS", 25)
+    monkeypatch.setattr(_fitting, "BLOCK_ROWS", 25)
     graph = clusters()
     joint = np.array([w * value(child, X) for w, child in zip(WEIGHTS, graph.children)])
     shares = joint / joint.sum(0) if method == "em" else joint == joint.max(0)
@@ -92,9 +92,9 @@ def test_an_optimiser_follows_the_gradient_and_keeps_zeros():
 
 def test_a_line_search_refuses_a_batch_of_several_blocks():
     circuit = circuits.from_graph(Gaussian(0))
-    update = updates.GradientDescent(1.0, optax.lbfgs())
+    update = _updates.GradientDescent(1.0, optax.lbfgs())
     with pytest.raises(ValueError, match="line search"):
-        update.apply(circuit, update.start(circuit), updates.Batch((0.0, circuit), 1.0, None), 1)
+        update.apply(circuit, update.start(circuit), _updates.Batch((0.0, circuit), 1.0, None), 1)
 
 
 def test_full_em_never_falls_when_sums_share_their_leaves():

@@ -8,7 +8,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from branchax import circuits
-from branchax.circuits import Categorical, Gaussian, Product, Sum, queries
+from branchax.circuits import Categorical, Gaussian, Product, Sum, _queries
 from tests.circuits.oracle import KEY, agree, all_rows, every_structure, random_graph, table, value
 from tests.support import assert_close, stablehlo
 
@@ -113,7 +113,7 @@ def test_a_gaussian_column_against_quadrature():
 
 @pytest.mark.parametrize("num_values", [(2, 3, 2), (2, None, 10)])
 def test_derivatives_match_differences_of_the_definition(num_values, monkeypatch):
-    monkeypatch.setattr(queries, "chunk_rows", lambda network: 16)
+    monkeypatch.setattr(_queries, "chunk_rows", lambda network: 16)
     with jax.enable_x64():
         circuit, x = every_structure(num_values), table(1, num_values, 21, missing=0.3)
         rng = np.random.default_rng(0)

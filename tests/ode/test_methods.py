@@ -6,10 +6,10 @@ import scipy.linalg
 from scipy.integrate import solve_ivp
 
 from branchax import ode
-from branchax.ode.explicit import dop853, tsit5
-from branchax.ode.linear import factorize
-from branchax.ode.method import Field, interpolate
-from branchax.ode.rosenbrock import rodas5p
+from branchax.ode._explicit import dop853, tsit5
+from branchax.ode._linear import factorize
+from branchax.ode._method import Field, interpolate
+from branchax.ode._rosenbrock import rodas5p
 from tests.support import normal
 
 METHODS = ["tsit5", "dop853", "rodas5p"]

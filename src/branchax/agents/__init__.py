@@ -3,13 +3,13 @@
 from branchax.agents import game_2048, pig
 from branchax.agents.agent import Agent
 from branchax.agents.checkpoints import AGENTS, load
-from branchax.agents.environment import Environment, Game, Step
 from branchax.agents.game_2048 import GAME_2048
-from branchax.agents.match import Games, play, scores
+from branchax.agents.games.environment import Environment, Game, Step
+from branchax.agents.games.match import Games, play, scores
+from branchax.agents.games.player_2048 import play_2048
 from branchax.agents.muzero import MuZero
 from branchax.agents.n_tuple import NTuple
 from branchax.agents.pig import PIG
-from branchax.agents.player_2048 import play_2048
 from branchax.agents.training import train
 
 __all__ = [

@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Bool, Float
 
 from branchax.agents.devices import SHARED, sharded
-from branchax.agents.environment import Environment, States, where_lanes
-from branchax.agents.match import Player
+from branchax.agents.games.environment import Environment, States, where_lanes
+from branchax.agents.games.match import Player
 from branchax.agents.settings import Settings
 
 Metrics = dict[str, Array]

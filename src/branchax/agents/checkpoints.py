@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 
 from branchax._base import store
 from branchax.agents.agent import Agent
-from branchax.agents.environment import Environment
+from branchax.agents.games.environment import Environment
 from branchax.agents.muzero import MuZero
 from branchax.agents.n_tuple import NTuple
 

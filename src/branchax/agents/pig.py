@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 
 import branchax as bx
-from branchax.agents.environment import Game
-from branchax.agents.match import Player
+from branchax.agents.games.environment import Game
+from branchax.agents.games.match import Player
 
 BANK, ROLL = 0, 1
 MOVES, LIMIT = 20, 30

@@ -1,12 +1,12 @@
 """Probabilistic circuits: exact queries on tables with missing values."""
 
-from branchax.circuits.chow_liu import hidden_chow_liu
-from branchax.circuits.circuit import Circuit
-from branchax.circuits.files import load, save
-from branchax.circuits.fitting import History, fit
-from branchax.circuits.graph import Categorical, Gaussian, Product, Sum, from_graph, to_graph
-from branchax.circuits.queries import Posterior
-from branchax.circuits.structures import dense_regions, mixture, rat_spn
+from branchax.circuits._chow_liu import hidden_chow_liu
+from branchax.circuits._circuit import Circuit
+from branchax.circuits._files import load, save
+from branchax.circuits._fitting import History, fit
+from branchax.circuits._graph import Categorical, Gaussian, Product, Sum, from_graph, to_graph
+from branchax.circuits._queries import Posterior
+from branchax.circuits._structures import dense_regions, mixture, rat_spn
 
 __all__ = [
     "Categorical",

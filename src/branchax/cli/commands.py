@@ -11,7 +11,7 @@ import jax
 
 from branchax import agents
 from branchax.agents import checkpoints
-from branchax.agents.player_2048 import bytes_needed
+from branchax.agents.games.player_2048 import bytes_needed
 from branchax.cli import play as playing
 from branchax.cli import train as training
 from branchax.cli.memory import free_bytes

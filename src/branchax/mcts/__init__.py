@@ -1,17 +1,24 @@
 """Batched Monte Carlo tree search with mctx's interface: `from branchax import mcts as mctx`."""
 
+from branchax.mcts._engine.loop import search
+from branchax.mcts._models.sampled import SampledActions
+from branchax.mcts._models.stochastic import LaneDependenceWarning
+from branchax.mcts._rules.qtransforms import (
+    qtransform_by_min_max,
+    qtransform_by_parent_and_siblings,
+    qtransform_completed_by_mix_value,
+)
+from branchax.mcts._rules.selection import (
+    gumbel_muzero_interior_action_selection,
+    gumbel_muzero_root_action_selection,
+    muzero_action_selection,
+)
 from branchax.mcts.display import principal_variation, to_dot
-from branchax.mcts.engine import search
 from branchax.mcts.policies import (
     gumbel_muzero_policy,
     muzero_policy,
     stochastic_gumbel_muzero_policy,
     stochastic_muzero_policy,
-)
-from branchax.mcts.qtransforms import (
-    qtransform_by_min_max,
-    qtransform_by_parent_and_siblings,
-    qtransform_completed_by_mix_value,
 )
 from branchax.mcts.records import (
     ChanceRecurrentFnOutput,
@@ -23,13 +30,6 @@ from branchax.mcts.records import (
     RecurrentState,
     RootFnOutput,
 )
-from branchax.mcts.sampled import SampledActions
-from branchax.mcts.selection import (
-    gumbel_muzero_interior_action_selection,
-    gumbel_muzero_root_action_selection,
-    muzero_action_selection,
-)
-from branchax.mcts.stochastic import LaneDependenceWarning
 from branchax.mcts.subtree import Subtree
 from branchax.mcts.tree import InteriorActionSelectionFn, PolicyOutput, RootActionSelectionFn, Tree
 

@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from branchax._base import checks
 from branchax._base.checks import printable
-from branchax.mcts.sampled import samples_in
+from branchax.mcts._models.sampled import samples_in
 from branchax.mcts.tree import Tree
 
 Names = Sequence[Any] | None

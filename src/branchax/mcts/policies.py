@@ -6,9 +6,12 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from branchax.mcts.model import DeterministicModel
-from branchax.mcts.planners import by_gumbel, by_puct
-from branchax.mcts.qtransforms import (
+from branchax.mcts._engine.request import Request
+from branchax.mcts._models.deterministic import DeterministicModel
+from branchax.mcts._models.sampled import by_slot
+from branchax.mcts._models.stochastic import StochasticModel
+from branchax.mcts._planners import by_gumbel, by_puct
+from branchax.mcts._rules.qtransforms import (
     qtransform_by_parent_and_siblings,
     qtransform_completed_by_mix_value,
 )
@@ -20,9 +23,6 @@ from branchax.mcts.records import (
     RecurrentFn,
     RootFnOutput,
 )
-from branchax.mcts.request import Request
-from branchax.mcts.sampled import by_slot
-from branchax.mcts.stochastic import StochasticModel
 from branchax.mcts.subtree import Subtree
 from branchax.mcts.tree import PolicyOutput, QTransform
 

@@ -14,8 +14,8 @@ import branchax as bx
 from branchax import learn
 from branchax.agents.agent import Agent, Episodes, Metrics, explored
 from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
-from branchax.agents.environment import Environment, States
-from branchax.agents.match import Player
+from branchax.agents.games.environment import Environment, States
+from branchax.agents.games.match import Player
 from branchax.agents.muzero import network, replay
 from branchax.agents.muzero.bins import Bins
 from branchax.agents.muzero.replay import Moves

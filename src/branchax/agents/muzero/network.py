@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from branchax import learn
-from branchax.agents.environment import Environment
+from branchax.agents.games.environment import Environment
 from branchax.agents.muzero.bins import Bins, squashed
 from branchax.agents.muzero.settings import MuZeroSettings
 

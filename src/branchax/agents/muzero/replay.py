@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from branchax.agents.environment import Environment, States
+from branchax.agents.games.environment import Environment, States
 from branchax.agents.muzero.network import Trajectory
 
 

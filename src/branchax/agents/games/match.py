@@ -1,0 +1,108 @@
+"""Plays a batch of games to their ends, on all of this host's devices."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+
+from branchax import mcts
+from branchax._base import checks
+from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key, sharded
+from branchax.agents.games.environment import Environment, States, where_lanes
+
+# Below this, dropping finished games from the batch saves less than compiling again costs.
+_SMALLEST_BATCH = 64
+
+# (key, states, subtree) -> (actions, subtree or None). A `jax.tree_util.Partial` holds its weights.
+Player = Callable[[Array, States, mcts.Subtree | None], tuple[Array, mcts.Subtree | None]]
+
+
+class Games(NamedTuple):
+    """A batch of games, on the host."""
+
+    boards: Any  #: The states. In 2048, [B, 16] exponents.
+    scores: np.ndarray
+    moves: np.ndarray
+    finished: np.ndarray
+
+
+def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Iterator[Games]:
+    """Plays games side by side, and yields all of them after each move, until the last one ends.
+
+    The same seed plays the same games on the same number of devices.
+    """
+    num_games = checks.check_count("num_games", num_games, 1)
+    mesh = lane_mesh(jax.local_devices()[:num_games])
+    key, start_key = jax.random.split(jax.random.key(seed))
+    batch = np.arange(_rounded_up(num_games, mesh.size))
+    states, zeros = env.reset(start_key, len(batch)), np.zeros_like(batch)
+    games = Games(_on_host(states), zeros, zeros, batch >= num_games)
+    player = player if isinstance(player, jax.tree_util.Partial) else jax.tree_util.Partial(player)
+    player, key = jax.device_put((player, key), NamedSharding(mesh, SHARED))
+    lanes = jax.device_put((states, None), NamedSharding(mesh, SPLIT))
+
+    while playing := int(np.count_nonzero(~games.finished)):
+        size = _rounded_up(len(batch) // 2, mesh.size)
+        if len(batch) > size >= max(playing, _SMALLEST_BATCH):
+            kept = np.argsort(games.finished[batch], kind="stable")[:size]
+            batch, lanes = _taken((batch, jax.device_get(lanes)), kept)
+            lanes = jax.device_put(lanes, NamedSharding(mesh, SPLIT))
+        key, lanes, results = _move(env, mesh, player, key, lanes)
+        games = _recorded(games, batch, *_on_host((lanes[0], *results)))
+        yield _taken(games, slice(num_games))
+
+
+def scores(env: Environment, player: Player, num_games: int, seed: int = 0) -> np.ndarray:
+    """Plays games, and returns their final scores."""
+    for games in play(env, player, num_games, seed):
+        final = games.scores
+    return final
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _move(env: Environment, mesh: Mesh, player: Player, key: Array, lanes: Any) -> Any:
+    def move(player: Player, key: Array, states: States, subtree: Any) -> Any:
+        player_key, step_key = jax.random.split(shard_key(key))
+        actions, subtree = player(player_key, states, subtree)
+        step = env.step(step_key, states, actions)
+        states, rewards = where_lanes(
+            env.is_over(states), (states, jnp.zeros_like(step.rewards)), (step.states, step.rewards)
+        )
+        subtree = None if subtree is None else subtree.after(actions, step.outcomes)
+        return (states, subtree), (rewards, env.is_over(states))
+
+    key, move_key = jax.random.split(key)
+    everywhere = sharded(move, mesh, (SHARED, SHARED, SPLIT, SPLIT), SPLIT)
+    return key, *everywhere(player, move_key, *lanes)
+
+
+def _recorded(games: Games, batch: np.ndarray, states: Any, rewards: Any, is_over: Any) -> Games:
+    def put(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        table = table.astype(rows.dtype)
+        table[batch] = rows
+        return table
+
+    _, scores, moves, finished = _taken(games, batch)
+    moved = Games(
+        states, scores + np.where(finished, 0, rewards), moves + ~finished, finished | is_over
+    )
+    return jax.tree.map(put, games, moved)
+
+
+def _on_host(tree: Any) -> Any:
+    """NumPy cannot hold keys, so they become their raw numbers."""
+    raw = jax.tree.map(lambda x: jax.random.key_data(x) if checks.is_key(x) else x, tree)
+    return jax.device_get(raw)
+
+
+def _taken(tree: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda x: x[rows], tree)
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

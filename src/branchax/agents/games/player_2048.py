@@ -1,0 +1,60 @@
+"""Plays 2048 by search on the true rules, with a hand-made evaluation."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+from jaxtyping import Float
+
+from branchax._base import checks
+from branchax.agents.game_2048 import GAME_2048, Boards
+from branchax.agents.games.match import Games, Player, play
+from branchax.agents.games.planning import Planner
+
+# A node holds three 4-byte numbers for each of its 36 edges, and a few more of its own.
+_BYTES_PER_NODE = 800
+_BYTES_PER_GAME = 4000
+
+
+def play_2048(
+    num_games: int, num_simulations: int, seed: int = 0, *, max_nodes: int | None = None
+) -> Iterator[Games]:
+    """Plays games side by side, and yields all of them after each move, until the last one ends.
+
+    With `max_nodes`, each search starts from the last one's subtree.
+    """
+    num_simulations = checks.check_count("num_simulations", num_simulations, 1)
+    yield from play(GAME_2048, player(num_simulations, max_nodes), num_games, seed)
+
+
+def bytes_needed(num_games: int, num_simulations: int) -> int:
+    """An upper estimate of the memory that `play_2048` takes without reuse."""
+    return num_games * (_BYTES_PER_GAME + (num_simulations + 1) * _BYTES_PER_NODE)
+
+
+@functools.cache  # The same function is not compiled again.
+def player(num_simulations: int, max_nodes: int | None = None) -> Player:
+    planner = Planner(GAME_2048, evaluate, counts_rewards=False)
+
+    def choose(key: Array, boards: Boards, subtree: Any) -> tuple[Array, Any]:
+        output = planner.search(key, boards, num_simulations, max_nodes=max_nodes, subtree=subtree)
+        return output.action, output.subtree
+
+    return Partial(choose)
+
+
+def evaluate(boards: Boards) -> Float[Array, "B"]:
+    """Rates how long a board can be kept alive, on a scale where a dead one is 0.
+
+    It likes rows and columns that are sorted, tiles that can merge, and few tiles for their sum.
+    """
+    grid = boards.reshape(-1, 4, 4).astype(jnp.float32)
+    lines = jnp.concatenate([grid, grid.swapaxes(1, 2)], axis=1)
+    steps = jnp.diff(lines**3, axis=2)
+    unsorted = jnp.minimum(jnp.maximum(steps, 0).sum(axis=2), jnp.maximum(-steps, 0).sum(axis=2))
+    pairs = ((steps == 0) & (lines[..., 1:] > 0)).sum(axis=(1, 2))
+    clutter = (grid**3 + 100 * (grid > 0)).sum(axis=(1, 2))
+    return 30_000 + 30 * pairs - unsorted.sum(axis=1) - clutter

@@ -1,0 +1,133 @@
+"""Three ways to compute a layer. The passes over a circuit are written once, for all of them.
+
+A value stands for `[K, B]` probabilities. Rows come last, so that every reduction over units is
+a vector operation over rows.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from branchax.circuits._layers import Weights
+
+
+def outer(times: Callable[[Array, Array], Array], inputs: Sequence[Array]) -> Float[Array, "J B"]:
+    return functools.reduce(lambda a, b: lax.collapse(times(a[:, None], b[None]), 0, 2), inputs)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    if a.shape[-1] == 1:  # XLA fuses this, and would not fuse a dot.
+        return a * b
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def flat_at_zero(log_probs: Array) -> Array:
+    """The same values, whose forward derivative at a probability of zero is 0 and not NaN."""
+    return jnp.where(log_probs == -jnp.inf, -jnp.inf, log_probs)
+
+
+class Logs:
+    """Log-probabilities: right at any size, for an `exp` and a `log` on every unit."""
+
+    def widths(self, num_units: int) -> Any:
+        """The first dimension of each array in a value."""
+        return num_units
+
+    def weights(self, weights: Weights) -> Any:
+        """A stack's weights as `layer` takes them."""
+        return weights
+
+    def leaves(self, group: Any, x: Array) -> Any:
+        return group.log_likelihoods(x)
+
+    def log(self, value: Any) -> Array:
+        return value
+
+    def times(self, a: Any, b: Any) -> Any:
+        return a + b
+
+    def plus(self, value: Any, other: Any, is_wanted: Array) -> Any:
+        return flat_at_zero(jnp.logaddexp(value, jnp.where(is_wanted, other, -jnp.inf)))
+
+    def terms(self, inputs: Sequence[Any]) -> tuple[Float[Array, "J B"], Float[Array, "1 B"]]:
+        """A layer's terms as plain numbers of at most 1, and the log of their common factor."""
+        peaks = [lax.stop_gradient(value.max(0, keepdims=True)) for value in inputs]
+        peaks = [jnp.where(peak == -jnp.inf, 0, peak) for peak in peaks]
+        factors = [jnp.exp(value - peak) for value, peak in zip(inputs, peaks)]
+        return outer(jnp.multiply, factors), functools.reduce(jnp.add, peaks)
+
+    def layer(self, weights: Weights, inputs: Sequence[Any]) -> Any:
+        if weights.ratios.shape[-1] == 1:
+            return weights.log + outer(jnp.add, inputs)
+        terms, log_scale = self.terms(inputs)
+        return flat_at_zero(jnp.log(matmul(weights.ratios, terms))) + weights.log_peak + log_scale
+
+
+class Maxima(Logs):
+    """Max-product. With `completes`, a missing cell takes its best value and is not summed out."""
+
+    def __init__(self, completes: bool) -> None:
+        self._completes = completes
+
+    def leaves(self, group: Any, x: Array) -> Any:
+        is_missing = jnp.isnan(x.T[group.variables.array, None])
+        best = group.log_peaks()[..., None] if self._completes else 0
+        return jnp.where(is_missing, best, group.log_likelihoods(x))
+
+    def plus(self, value: Any, other: Any, is_wanted: Array) -> Any:
+        return jnp.maximum(value, jnp.where(is_wanted, other, -jnp.inf))
+
+    def layer(self, weights: Weights, inputs: Sequence[Any]) -> Any:
+        return (weights.log.T[..., None] + outer(jnp.add, inputs)[:, None]).max(0)
+
+
+class _Scaled(NamedTuple):
+    units: Any  # [K, B], at most 1.
+    log_scale: Any  # [1, B]
+
+
+class Scaled(Logs):
+    """Plain probabilities with one factor for each row: twice as fast, but they can underflow.
+
+    A sum that is small enough to have lost digits becomes NaN, and so does the row's result.
+    """
+
+    def widths(self, num_units: Any) -> Any:
+        return _Scaled(num_units, 1)
+
+    def weights(self, weights: Weights) -> Array:
+        return weights.ratios * jnp.exp(weights.log_peak)
+
+    def leaves(self, group: Any, x: Array) -> _Scaled:
+        units = group.likelihoods(x)
+        return _Scaled(units, jnp.zeros_like(units[:, :1]))
+
+    def log(self, value: _Scaled) -> Array:
+        return jnp.log(value.units) + value.log_scale
+
+    def times(self, a: _Scaled, b: _Scaled) -> _Scaled:
+        return _Scaled(a.units * b.units, a.log_scale + b.log_scale)
+
+    def plus(self, value: _Scaled, other: _Scaled, is_wanted: Array) -> _Scaled:
+        other = jax.tree.map(lambda a, b: jnp.where(is_wanted, a, b), other, _Scaled(0, -jnp.inf))
+        log_scale = jnp.maximum(value.log_scale, other.log_scale)
+        a, b = (part.units * jnp.exp(part.log_scale - log_scale) for part in (value, other))
+        return self._rescaled(a + b, log_scale)
+
+    def terms(self, inputs: Sequence[_Scaled]) -> tuple[Array, Array]:
+        units, log_scales = zip(*inputs)
+        return outer(jnp.multiply, units), functools.reduce(jnp.add, log_scales)
+
+    def layer(self, weights: Any, inputs: Sequence[_Scaled]) -> _Scaled:
+        terms, log_scale = self.terms(inputs)
+        return self._rescaled(matmul(weights, terms), log_scale)
+
+    def _rescaled(self, sums: Array, log_scale: Array) -> _Scaled:
+        peak, precision = lax.stop_gradient(sums.max(0, keepdims=True)), jnp.finfo(sums.dtype)
+        is_exact = sums > 100 * precision.tiny / precision.eps
+        return _Scaled(jnp.where(is_exact, sums * (1 / peak), jnp.nan), log_scale + jnp.log(peak))

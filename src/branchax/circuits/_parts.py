@@ -1,0 +1,156 @@
+"""A circuit on the host, as a graph of leaves and regions: what every structure is built from."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from branchax.circuits._circuit import Circuit
+from branchax.circuits._layers import Layers
+from branchax.circuits._leaves import CategoricalLeaves, GaussianLeaves, Leaves
+from branchax.circuits._static import Indices
+from branchax.circuits._tables import Columns
+
+
+@dataclasses.dataclass(eq=False)
+class Leaf:
+    variable: int
+    table: np.ndarray  # [C, K] logits, or for a Gaussian variable [2, K] means and log stds.
+
+    @property
+    def width(self) -> int:
+        return self.table.shape[1]
+
+    @property
+    def children(self) -> list["Part"]:
+        return []
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Region:
+    layers: Sequence[Sequence[Sequence["Part"]]]  # For each layer, each input's children.
+    logits: np.ndarray  # [layers, K, J]
+
+    @property
+    def width(self) -> int:
+        return self.logits.shape[1]
+
+    @property
+    def input_widths(self) -> tuple[int, ...]:
+        return tuple(factors[0].width for factors in self.layers[0])
+
+    @property
+    def terms(self) -> list[list["Part"]]:
+        return [[child for factors in inputs for child in factors] for inputs in self.layers]
+
+    @property
+    def children(self) -> list["Part"]:
+        return [child for term in self.terms for child in term]
+
+
+Part = Leaf | Region
+
+
+def bottom_up(root: Any, children: Callable[[Any], Any] = attrgetter("children")) -> list[Any]:
+    """Lists each node once, after its children. It does not recurse, since chains are deep."""
+    order, seen, pending = [], {root}, [(root, iter(children(root)))]
+    while pending:
+        child = next((node for node in pending[-1][1] if node not in seen), None)
+        if child is None:
+            order.append(pending.pop()[0])
+        else:
+            seen.add(child)
+            pending.append((child, iter(children(child))))
+    return order
+
+
+def assemble(root: Region, columns: Columns) -> Circuit:
+    parts = bottom_up(root)
+
+    def leaf_shape(leaf: Leaf) -> tuple[int, int]:  # Padding at most quadruples a table.
+        count = columns.num_values[leaf.variable]
+        return leaf.width, -1 if count is None else ((count - 1).bit_length() + 1) // 2
+
+    groups = _grouped(leaf_shape, (part for part in parts if isinstance(part, Leaf)))
+    stacks = _schedule([part for part in parts if isinstance(part, Region)])
+    slots, slot = {}, -1
+    for part in (part for group in [*groups, *stacks] for part in group):
+        slots[part] = slot = slot + (len(part.layers) if isinstance(part, Region) else 1)
+    leaves = tuple(_leaves(group, columns) for group in groups)
+    circuit = Circuit(leaves, tuple(_layers(stack, slots) for stack in stacks), columns)
+    return jax.tree.map(lambda weights: jnp.asarray(weights, float), circuit)
+
+
+def _grouped(key: Callable[[Any], Any], items: Iterable[Any]) -> list[list[Any]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _schedule(regions: list[Region]) -> list[list[Region]]:
+    """Makes few stacks: each takes every region of its shape that can be computed by then."""
+    stacks: list[list[Region]] = []
+    while regions:
+        shape = regions[0].width, regions[0].input_widths
+        stack: list[Region] = []
+        waiting: dict[Any, None] = {}
+        for region in regions:
+            fits = (region.width, region.input_widths) == shape
+            if fits and waiting.keys().isdisjoint(region.children):
+                stack.append(region)
+            else:
+                waiting[region] = None
+        stacks.append(stack)
+        regions = list(waiting)
+    return stacks
+
+
+def _leaves(group: list[Leaf], columns: Columns) -> Leaves:
+    variables, sizes = (
+        Indices.of([leaf.variable for leaf in group]),
+        [len(leaf.table) for leaf in group],
+    )
+    tables: Any = np.zeros((len(group), max(sizes), group[0].width))
+    for table, leaf in zip(tables, group):
+        table[: len(leaf.table)] = leaf.table
+    if columns.num_values[group[0].variable] is None:
+        return GaussianLeaves(tables[:, 0], tables[:, 1], variables)
+    return CategoricalLeaves(tables, variables, Indices.of(sizes))
+
+
+def _layers(stack: list[Region], slots: dict[Part, int]) -> Layers:
+    inputs = [factors for region in stack for layer in region.layers for factors in layer]
+    logits: Any = np.concatenate([region.logits for region in stack])
+    return Layers(
+        logits,
+        stack[0].input_widths,
+        children=Indices.of([slots[child] for factors in inputs for child in factors]),
+        bounds=Indices.of(np.cumsum([0, *map(len, inputs)])),
+        regions=Indices.of(np.repeat(range(len(stack)), [len(region.layers) for region in stack])),
+    )
+
+
+def take_apart(circuit: Circuit) -> Region:
+    """The inverse of `assemble`."""
+    slots: list[Any] = []
+    for group in jax.device_get(circuit.leaves):
+        if isinstance(group, GaussianLeaves):
+            tables = list(np.stack([group.mean, group.log_std], axis=1))
+        else:
+            tables = [table[:size] for table, size in zip(group.logits, group.num_values.array)]
+        slots += map(Leaf, group.variables.array.tolist(), tables)
+    for stack in jax.device_get(circuit.stacks):
+        inputs = iter(np.split(stack.children.array, stack.bounds.array[1:-1]))
+        for logits in np.split(stack.logits, np.flatnonzero(~stack.continues)[1:]):
+            layers = [
+                [[slots[child] for child in next(inputs)] for _ in stack.input_widths]
+                for _ in logits
+            ]
+            slots += [None] * (len(layers) - 1) + [Region(layers, logits)]
+    return slots[-1]

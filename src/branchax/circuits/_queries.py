@@ -1,0 +1,187 @@
+"""What the passes are used for. `x` is `[B, V]`, valid, with NaN where missing."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from branchax._lanes.loops import largest
+from branchax._tracing.platform import expected_platform
+from branchax.circuits import _passes
+from branchax.circuits._arithmetic import Logs, Maxima, Scaled, matmul
+from branchax.circuits._leaves import CategoricalLeaves, GaussianLeaves
+from branchax.circuits._passes import Flows, Network
+
+_CPU_CHUNK_CELLS, _ACCELERATOR_CHUNK_CELLS = 1 << 22, 1 << 26
+_MOST_SCALED_FACTORS = 48  # Longer products would mostly underflow, and be done twice.
+
+
+def chunk_rows(network: Network) -> int:
+    """Enough rows to hide the cost of a loop's turn, and few enough to stay in the cache."""
+    terms = sum(math.prod(stack.logits.shape[::2]) for stack in network.stacks)
+    cells = max(network.starts[-1] * network.width, terms)
+    if expected_platform() != "cpu":
+        return max(_ACCELERATOR_CHUNK_CELLS // cells, 64)
+    return max(min(_CPU_CHUNK_CELLS // cells, max(512, 4096 // network.width)), 64)
+
+
+def split_rows(network: Network, x: Array) -> Float[Array, "chunks rows V"]:
+    """Splits the rows evenly, and fills up with wholly missing ones."""
+    count = max(-(-len(x) // chunk_rows(network)), 1)
+    size = max(len(x), 1) if count == 1 else -(-len(x) // (16 * count)) * 16
+    padded = jnp.pad(x, [(0, count * size - len(x)), (0, 0)], constant_values=jnp.nan)
+    return padded.reshape(count, size, -1)
+
+
+def map_rows(query: Callable, network: Network, x: Array, key: Array | None = None) -> Any:
+    """Runs `query(rows, key)` a chunk at a time, so that its working memory is a chunk's."""
+    chunks = split_rows(network, x)
+    keys = None if key is None else jax.random.split(key, len(chunks))
+    if len(chunks) > 1:
+        query = jax.checkpoint(query, prevent_cse=False)
+    results = lax.map(lambda chunk: query(*chunk), (chunks, keys))
+    return jax.tree.map(lambda result: lax.collapse(result, 0, 2)[: len(x)], results)
+
+
+def _exactly(network: Network, compute: Callable[[Logs], tuple[Array, Any]]) -> tuple[Array, Any]:
+    """Tries scaled arithmetic, and redoes the chunk in logs if the first result has a NaN."""
+    factors = max(np.diff(stack.bounds.array).max() for stack in network.stacks)
+    is_categorical = all(isinstance(group, CategoricalLeaves) for group in network.leaves)
+    if not is_categorical or network.width == 1 or factors > _MOST_SCALED_FACTORS:
+        return compute(Logs())
+    result = compute(Scaled())
+    failed = largest(jnp.isnan(result[0]).astype(jnp.int32)) > 0
+    return lax.cond(failed, lambda: compute(Logs()), lambda: result)
+
+
+def _flows(
+    network: Network, x: Array, at_root: Any, keep: Callable[[Array, Array], Any], arithmetic: Logs
+) -> tuple[Array, Flows]:
+    log_prob, values = _passes.upward(arithmetic, network, x)
+    at_root = jnp.where(log_prob == -jnp.inf, 0, at_root).astype(x.dtype)
+    return log_prob, _passes.flows(arithmetic, network, values, at_root, keep)
+
+
+@jax.custom_jvp
+def log_prob(network: Network, x: Array) -> Float[Array, "B"]:
+    return _exactly(network, lambda way: (_passes.upward(way, network, x)[0], None))[0]
+
+
+@log_prob.defjvp
+def _log_prob_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The derivative in a log-weight is its edge's flow. JAX's own would copy all slots a layer."""
+    (network, x), (changes, x_change) = primals, tangents
+    by_row = functools.partial(_flows, network, x, 1, lambda pulls, terms: (pulls, terms))
+    result, flows = _exactly(network, by_row)
+    change = jnp.zeros_like(result)
+    for group, group_change, flow in zip(network.leaves, changes.leaves, flows.leaves):
+        _, units = jax.jvp(type(group).log_likelihoods, (group, x), (group_change, x_change))
+        change += (flow * units).sum((0, 1))
+    for weights, (pulls, terms) in zip(changes.weights, flows.edges):
+        change += (pulls * matmul(weights.ratios, terms)).sum((0, 1))
+    return result, change
+
+
+def expected_statistics(network: Network, x: Array) -> tuple[Float[Array, "B"], list[Array]]:
+    """The log-probabilities, and EM's statistics for each group of leaves, then each stack."""
+
+    def sum_over_rows(pulls: Array, terms: Array) -> Array:
+        return matmul(pulls, terms.T)
+
+    def compute(arithmetic: Logs) -> tuple[Array, list[Array]]:
+        result, flows = _flows(network, x, has_data(x), sum_over_rows, arithmetic)
+        leaves = [group.statistics(x, flow) for group, flow in zip(network.leaves, flows.leaves)]
+        return result, leaves + [w.ratios * sums for w, sums in zip(network.weights, flows.edges)]
+
+    return _exactly(network, compute)
+
+
+def hard_statistics(network: Network, x: Array) -> tuple[Float[Array, "B"], list[Array]]:
+    """As `expected_statistics`, with each row counted on its best tree alone."""
+    best, values = _passes.upward(Maxima(completes=False), network, x)
+    path = _passes.descend(network, values, None)
+    counted = (has_data(x) & (best > -jnp.inf))[None]
+
+    def one_hot(units: Array, size: int) -> Array:
+        return jax.nn.one_hot(jnp.where(counted, units, -1), size, dtype=x.dtype, axis=1)
+
+    statistics = [
+        group.statistics(x, one_hot(units, group.width))
+        for group, units in zip(network.leaves, path.leaves)
+    ]
+    for stack, (units, terms) in zip(network.stacks, path.edges):
+        statistics += [
+            matmul(one_hot(units, stack.width), one_hot(terms, stack.logits.shape[2]).mT)
+        ]
+    return log_prob(network, x), statistics
+
+
+def has_data(x: Array) -> Array:
+    return ~jnp.isnan(x).all(-1)
+
+
+def complete(network: Network, x: Array, key: Array | None) -> Float[Array, "B V"]:
+    """Draws the missing cells, or takes the best without a key. An impossible row keeps its NaN."""
+    network, fixed = lax.stop_gradient((network.centred_on(x), x))
+    root, values = _passes.upward(Maxima(completes=True) if key is None else Logs(), network, fixed)
+    count = len(network.leaves) + 1
+    path_key, *keys = [None] * count if key is None else jax.random.split(key, count)
+    filled = jnp.zeros_like(x.T)
+    path = _passes.descend(network, values, path_key)
+    for group, units, group_key in zip(network.leaves, path.leaves, keys):
+        chosen = jnp.where(units >= 0, group.choose(units, group_key), 0)
+        filled = filled.at[group.variables.array].add(chosen)
+    return jnp.where(jnp.isnan(x) & jnp.isfinite(root)[:, None], filled.T, x)
+
+
+class Posterior(NamedTuple):
+    """Each variable's distribution, given the observed cells of its row."""
+
+    probs: Float[Array, "*rows V C"]  #: 0 past a variable's last value, and for a Gaussian one.
+    mean: Float[Array, "*rows V"]
+    variance: Float[Array, "*rows V"]
+
+
+def posterior(network: Network, x: Array, num_values: np.ndarray) -> Posterior:
+    network = network.centred_on(x)
+    result, flows = _exactly(network, functools.partial(_flows, network, x, 1, lambda *_: None))
+    groups = list(zip(network.leaves, flows.leaves))
+    gaussians = [(group, flow) for group, flow in groups if isinstance(group, GaussianLeaves)]
+    probs = jnp.zeros((x.shape[1], num_values.max(), len(x)), x.dtype)
+    for group, flow in groups:
+        if isinstance(group, CategoricalLeaves):
+            shares = matmul(jnp.exp(group.logits), flow)
+            probs = probs.at[group.variables.array, : shares.shape[1]].add(shares)
+
+    values = jnp.arange(probs.shape[1], dtype=x.dtype)[None, :, None]
+    mean = (probs * values).sum(1)
+    for group, flow in gaussians:
+        mean = mean.at[group.variables.array].add((flow * group.mean[..., None]).sum(1))
+    variance = (probs * (values - mean[:, None]) ** 2).sum(1)
+    for group, flow in gaussians:
+        distances = group.mean[..., None] - mean[group.variables.array, None]
+        spreads = jnp.exp(2 * group.log_std)[..., None] + distances**2
+        variance = variance.at[group.variables.array].add((flow * spreads).sum(1))
+
+    missing = jnp.isnan(x.T)
+    certain = (values == x.T[:, None]) & (num_values > 0)[:, None, None]
+    fields = (
+        jnp.where(missing[:, None], probs, certain),
+        jnp.where(missing, mean, x.T),
+        jnp.where(missing, variance, 0),
+    )
+    by_row = Posterior(*(jnp.moveaxis(field, -1, 0) for field in fields))
+    return blank_unless(jnp.isfinite(result), by_row)
+
+
+def blank_unless(is_good: Array, results: Any) -> Any:
+    def blank(result: Array) -> Array:
+        return jnp.where(lax.broadcast_in_dim(is_good, result.shape, (0,)), result, jnp.nan)
+
+    return jax.tree.map(blank, results)

@@ -1,0 +1,49 @@
+"""Random starting weights. They are drawn by NumPy, which compiles nothing for a new shape."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from branchax._base import checks
+from branchax.circuits import _tables
+from branchax.circuits._parts import Leaf, Region
+from branchax.circuits._tables import Columns, Table
+
+
+def generator(key: Any) -> np.random.Generator:
+    seed = jax.random.key_data(checks.check_key("key", key))
+    if isinstance(seed, jax.core.Tracer):
+        raise TypeError("key is read on the host, so call this outside jax.jit and vmap.")
+    return np.random.default_rng(np.asarray(seed))
+
+
+class Start:
+    """Makes parts whose leaves suit the data's scale, if there is data."""
+
+    def __init__(self, key: Any, columns: Columns, table: Table | None) -> None:
+        self.rng, self.columns, self._table = generator(key), columns, table
+        self._stds = np.ones(len(columns)) if table is None else _tables.moments(table, columns)[1]
+
+    def region(self, width: int, layers: Sequence[Any]) -> Region:
+        num_terms = math.prod(factors[0].width for factors in layers[0])
+        return Region(layers, self.rng.normal(size=(len(layers), width, num_terms)))
+
+    def leaf(self, variable: int, width: int) -> Leaf:
+        if count := self.columns.num_values[variable]:
+            return Leaf(variable, self.rng.normal(size=(count, width)))
+        return self.leaf_near(variable, np.full(width, np.nan))
+
+    def leaf_near(self, variable: int, cells: np.ndarray) -> Leaf:
+        """A unit for each cell, which favours that cell's value unless it is NaN."""
+        width, std = len(cells), self._stds[variable]
+        if count := self.columns.num_values[variable]:
+            bonus = np.log(10 * count) * (np.arange(count)[:, None] == cells)
+            return Leaf(variable, bonus + self.rng.normal(0, 0.3, (count, width)))
+        seen = np.empty(0) if self._table is None else self._table.cells[:, variable]
+        seen = seen[~np.isnan(seen)]
+        others = self.rng.choice(seen, width) if len(seen) else self.rng.normal(size=width)
+        means = np.where(np.isnan(cells), others, cells) + self.rng.normal(0, std / 20, width)
+        return Leaf(variable, np.stack([means, np.full(width, np.log(std / 2))]))

@@ -1,0 +1,154 @@
+"""Random region graphs, and mixtures of circuits.
+
+Both generators split the variables at random, again and again, and multiply every unit of one
+part with every unit of the others: Pronobis, Ranganath and Rao, "LibSPN" (2017), and Peharz et
+al., "Random Sum-Product Networks" (2019).
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from branchax._base import checks
+from branchax.circuits import _graph, _tables
+from branchax.circuits._circuit import Circuit, check_circuit
+from branchax.circuits._parts import Part, Region, assemble, take_apart
+from branchax.circuits._starts import Start
+from branchax.circuits._tables import NumValues
+
+_MOST_LAYERS, _MOST_WEIGHTS = 10**6, 10**9
+
+
+def rat_spn(
+    data: Any = None,
+    *,
+    key: Array,
+    num_values: NumValues = None,
+    depth: int = 3,
+    num_repetitions: int = 8,
+    num_sums: int = 8,
+    num_leaves: int = 8,
+) -> Circuit:
+    """A mixture of random balanced binary trees, whose tips are products of leaves.
+
+    Args:
+        data: A table, for its columns' kinds, names and scales. Without it, give `num_values`.
+        key: Draws the splits and the weights.
+        num_values: As in `hidden_chow_liu`.
+        depth: How many times the variables are halved, if there are enough of them.
+        num_repetitions: The number of trees.
+        num_sums: Sums in each inner region.
+        num_leaves: Products of leaves in each tip.
+    """
+    depth, num_repetitions, num_sums, num_leaves = _counts(
+        depth=depth, num_repetitions=num_repetitions, num_sums=num_sums, num_leaves=num_leaves
+    )
+    start = _start(data, num_values, key)
+
+    def halves(variables: np.ndarray, depth: int) -> list[list[Part]]:
+        return [
+            factors(half, depth - 1) for half in np.array_split(variables, min(2, len(variables)))
+        ]
+
+    def factors(variables: np.ndarray, depth: int) -> list[Part]:
+        if depth == 0 or len(variables) == 1:
+            return [start.leaf(variable, num_leaves) for variable in variables]
+        return [start.region(num_sums, [halves(variables, depth)])]
+
+    trees = [
+        halves(start.rng.permutation(len(start.columns)), depth) for _ in range(num_repetitions)
+    ]
+    return assemble(start.region(1, trees), start.columns)
+
+
+def dense_regions(
+    data: Any = None,
+    *,
+    key: Array,
+    num_values: NumValues = None,
+    num_decompositions: int = 1,
+    num_subsets: int = 2,
+    num_sums: int = 8,
+    num_leaves: int = 8,
+) -> Circuit:
+    """LibSPN's dense generator: every region is split in several ways, down to single variables.
+
+    Args:
+        data, key, num_values: As in `rat_spn`.
+        num_decompositions: The ways to split each region. With 2, the size grows as V squared.
+        num_subsets: The parts in a split. A sum has `num_sums ** num_subsets` terms for each.
+        num_sums: Sums in each region. Regions of the same variables are shared.
+        num_leaves: Leaves for each variable.
+    """
+    num_decompositions, num_sums, num_leaves = _counts(
+        num_decompositions=num_decompositions, num_sums=num_sums, num_leaves=num_leaves
+    )
+    num_subsets = checks.check_count("num_subsets", num_subsets, 2)
+    start = _start(data, num_values, key)
+    everything = tuple(range(len(start.columns)))
+    _check_size(len(everything), num_decompositions, num_subsets, max(num_sums, num_leaves))
+
+    def region(variables: tuple[int, ...], width: int) -> Region:
+        count = min(num_subsets, len(variables))
+        splits = {}  # Splits that are drawn twice count once.
+        for _ in range(num_decompositions):
+            subsets = [
+                tuple(sorted(s)) for s in np.array_split(start.rng.permutation(variables), count)
+            ]
+            splits[frozenset(subsets)] = [[part(subset)] for subset in subsets]
+        return start.region(width, list(splits.values()))
+
+    @functools.cache
+    def part(variables: tuple[int, ...]) -> Part:
+        return (
+            region(variables, num_sums) if variables[1:] else start.leaf(variables[0], num_leaves)
+        )
+
+    return assemble(region(everything, 1), start.columns)
+
+
+def _check_size(num_variables: int, num_decompositions: int, num_subsets: int, width: int) -> None:
+    layers, regions, size = 0, 1, num_variables
+    while size > 1:
+        layers += min(regions, math.comb(num_variables, size)) * num_decompositions
+        regions, size = regions * num_decompositions * num_subsets, size // num_subsets
+    weights = layers * width ** (min(num_subsets, num_variables) + 1)
+    if layers > _MOST_LAYERS or weights > _MOST_WEIGHTS:
+        raise ValueError(
+            f"This circuit would have about {layers:,} layers and 10^{math.log10(weights):.0f} "
+            f"weights. Lower num_decompositions, num_subsets, num_sums or num_leaves."
+        )
+
+
+def _counts(**counts: int) -> list[int]:
+    return [checks.check_count(name, count, 1) for name, count in counts.items()]
+
+
+def _start(data: Any, num_values: Any, key: Array) -> Start:
+    if data is not None:
+        table = _tables.read_rows("data", data)
+        return Start(key, _tables.columns_of(table, num_values), table)
+    if np.ndim(num_values) != 1:
+        raise TypeError("Pass data, or num_values as a list with an entry for each variable.")
+    return Start(key, _tables.declared_columns(num_values), None)
+
+
+def mixture(components: Sequence[Circuit], weights: Any = None) -> Circuit:
+    """One circuit that is a weighted sum of circuits over the same columns; equal by default."""
+    if not isinstance(components, Sequence) or not components:
+        raise TypeError(f"components must be a list of one or more circuits, got {components!r}.")
+    for index, component in enumerate(components):
+        check_circuit(f"components[{index}]", component)
+    columns = next((each for each in components if each.names), components[0]).columns
+    for index, each in enumerate(components):
+        if each.num_values != columns.num_values or each.names not in (None, columns.names):
+            raise ValueError(
+                f"The components must have the same columns, but components[{index}] has "
+                f"{each.columns} and another has {columns}."
+            )
+    logits = _graph.log(_graph.probabilities("weights", weights, len(components)))
+    return assemble(Region([[[take_apart(c)]] for c in components], logits[:, None, None]), columns)

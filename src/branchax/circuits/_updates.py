@@ -1,0 +1,114 @@
+"""The ways to change a circuit's weights. Each sums something over rows, then takes a step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from branchax._base.weights import without_infinities
+from branchax.circuits import _queries
+from branchax.circuits._circuit import Circuit
+from branchax.circuits._passes import Network
+from branchax.circuits._static import pytree, static
+
+BLOCK_ROWS = 4096  # The most that go to the device at once.
+
+
+class Batch(NamedTuple):
+    """What a step learns from."""
+
+    total: Any  # The sum of what `gather` gave for each block.
+    scale: Any  # Turns that into an estimate for the whole table.
+    rows: Any  # None if they took more than one block.
+
+
+def _sum_over_chunks(function: Callable, network: Network, x: Array) -> tuple[Array, Any]:
+    """`function(rows)` gives a result for each row, and a pytree that is summed."""
+
+    def add(total: Any, rows: Array) -> tuple[Any, Array]:
+        by_row, part = function(rows)
+        return jax.tree.map(jnp.add, total, part), by_row
+
+    chunks, function = _queries.split_rows(network, x), jax.jit(function)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, chunks[0])[1])
+    total, by_row = lax.scan(add, zeros, chunks)
+    return jnp.where(_queries.has_data(x), by_row.ravel()[: len(x)], 0), total
+
+
+@pytree
+class ExpectationMaximisation:
+    """Stepwise EM (Cappé and Moulines, 2009). With a rate of 1 and all rows, it is plain EM.
+
+    The running average of the statistics is kept as the weights, and the mass that they rest on.
+    """
+
+    smoothing: float
+    min_std: Array
+    is_hard: bool = static()
+
+    def start(self, circuit: Circuit) -> list[Array]:
+        """The starting weights rest on one row, so a value that a batch lacks stays possible."""
+        groups = circuit.leaves + circuit.stacks
+        return [jnp.ones((len(jax.tree.leaves(g)[0]), g.width), circuit.dtype) for g in groups]
+
+    @jax.jit
+    def gather(self, circuit: Circuit, x: Array) -> tuple[Array, Any]:
+        network = Network.of(circuit)
+        statistics = _queries.hard_statistics if self.is_hard else _queries.expected_statistics
+        return _sum_over_chunks(functools.partial(statistics, network), network, x)
+
+    @jax.jit
+    def apply(self, circuit: Circuit, masses: Any, batch: Batch, rate: Any) -> tuple[Circuit, Any]:
+        refitted = [
+            group.normalised().refit(
+                (1 - rate) * mass, rate * batch.scale * part, rate * self.smoothing, self.min_std
+            )
+            for group, mass, part in zip(circuit.leaves + circuit.stacks, masses, batch.total)
+        ]
+        (groups, masses), count = zip(*refitted), len(circuit.leaves)
+        return Circuit(groups[:count], groups[count:], circuit.columns), list(masses)
+
+
+@pytree
+class GradientDescent:
+    """Minimises the mean negative log-likelihood."""
+
+    num_rows: float
+    optimizer: optax.GradientTransformation = static()
+
+    def start(self, circuit: Circuit) -> Any:
+        return self.optimizer.init(without_infinities(circuit))
+
+    @jax.jit
+    def gather(self, circuit: Circuit, x: Array) -> tuple[Array, Any]:
+        network, to_circuit = jax.vjp(Network.of, circuit)
+
+        def gradient(rows: Array) -> tuple[Array, Network]:
+            result, to_network = jax.vjp(lambda network: _queries.log_prob(network, rows), network)
+            return result, to_network(_queries.has_data(rows).astype(result.dtype))[0]
+
+        by_row, total = _sum_over_chunks(gradient, network, x)
+        return by_row, (by_row.sum(), to_circuit(total)[0])
+
+    @jax.jit
+    def apply(self, circuit: Circuit, state: Any, batch: Batch, _: Any) -> tuple[Circuit, Any]:
+        factor = -batch.scale / self.num_rows
+
+        def loss(trial: Circuit) -> Array:
+            if batch.rows is None:
+                raise ValueError(
+                    f"A line search needs its whole batch on the device. "
+                    f"Pass a batch_size of at most {BLOCK_ROWS}."
+                )
+            trial = jax.tree.map(lambda w, new: jnp.where(w == -jnp.inf, w, new), circuit, trial)
+            return factor * trial.log_prob(batch.rows).sum()
+
+        value, gradient = jax.tree.map(lambda part: factor * part, batch.total)
+        updates, state = optax.with_extra_args_support(self.optimizer).update(
+            gradient, state, without_infinities(circuit), value=value, grad=gradient, value_fn=loss
+        )
+        return optax.apply_updates(circuit, updates), state

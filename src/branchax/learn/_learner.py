@@ -1,0 +1,192 @@
+"""The stateful shell around `Update`."""
+
+import functools
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from branchax._base import checks, store
+from branchax.learn import _batches, _multi_head, _stages
+from branchax.learn._batches import Example, Shape
+from branchax.learn._multi_head import Heads
+from branchax.learn._parts import Arrays, Loss
+from branchax.learn._predictor import Predictor
+from branchax.learn._update import Report, State, Update
+
+
+class _Version(NamedTuple):
+    state: State
+    target: dict[str, Arrays]
+
+
+class Learner:
+    """Holds a model and its optimisers' states, and learns from batches of any size.
+
+    Any thread may call any method. Arrays are never donated or changed: a step makes a new
+    version, and publishes it with one assignment.
+
+    Args:
+        example: One input, as for `Predictor`.
+        key: For dropout.
+
+    The other arguments are those of `Update`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: optax.GradientTransformation,
+        losses: Mapping[str, Any] | Loss,
+        example: Any,
+        *,
+        key: Array | None = None,
+        head_optimizers: Mapping[str, Any] | None = None,
+        loss_weights: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.update = Update(
+            model, optimizer, losses, head_optimizers=head_optimizers, loss_weights=loss_weights
+        )
+        self._example, self._fused = Example(example), jax.jit(self.update)
+        self._predictors: dict[Any, Predictor] = {}
+        self._writing = threading.Lock()
+        state = self.update.init(key)
+        self._version = _Version(state, state.weights)
+
+    @property
+    def state(self) -> State:
+        """What `update` takes and returns. Assign one to go on from it."""
+        return self._version.state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        with self._writing:
+            checks.check_alike("state", state, "the learner's state", self.state)
+            self._version = self._version._replace(state=state)
+
+    @property
+    def model(self) -> Any:
+        return self.update.model(self.state)
+
+    @property
+    def target_model(self) -> Any:
+        """The model as of the last `sync_target`, or else as it began."""
+        return self.update.model(self._version.target)
+
+    def predict(self, x: Any, *, heads: Heads = None, target: bool = False) -> Any:
+        """Runs the model, or the target network, in inference mode on any batch shape."""
+        version = self._version
+        return self._predictor(heads)(version.target if target else version.state.weights, x)
+
+    def warm_up(self, max_batch_size: int | None = None, *, heads: Heads = None) -> None:
+        """Compiles `predict` ahead, as `Predictor.warm_up` does."""
+        self._predictor(heads).warm_up(self.state.weights, max_batch_size)
+
+    def step(self, x: Any, targets: Any, *, row_weights: Any = None) -> Report:
+        """As `Update`, for one example or a batch of any shape."""
+        shape, leaves = self._example.read(x)
+        named = self.update.by_head("targets", targets)
+        given = {
+            p: _rows(f"targets[{p!r}]" if p else "targets", t, shape) for p, t in named.items()
+        }
+        weights, size = _row_weights(row_weights, shape), _batches.step_size(math.prod(shape))
+        # JAX may read NumPy's memory after we return, when the caller is refilling it.
+        pad = functools.partial(_batches.padded, size=size, copy=True)
+        present = {path: pad(t) for path, t in given.items() if _has_any(t, weights)}
+        rows = list(map(pad, self._example.rows(leaves, shape)))
+        weights = np.concatenate([weights, np.zeros(size - len(weights))])
+        report = self._step(self._example.structure.unflatten(rows), present, weights)
+        zeros: Any = dict.fromkeys(given, np.float32(0)), dict.fromkeys(given, np.int32(0))
+        return report._replace(losses=zeros[0] | report.losses, counts=zeros[1] | report.counts)
+
+    def _step(self, x: Any, targets: dict[str, Any], row_weights: np.ndarray) -> Report:
+        # One program is fastest, but one for every set of heads would never stop compiling.
+        is_fused = len(targets) in (0, 1, len(self.update.heads))
+        run, names = self._fused if is_fused else self.update, self.update.parts_for(targets)
+        with self._writing:
+            state = self.state
+            # `jit` would copy the idle parts, so they stay outside.
+            weights, optimizer = ({name: tree[name] for name in names} for tree in state[:2])
+            busy = state._replace(weights=weights, optimizer=optimizer)
+            given = targets.get("", targets)  # With one loss for the model, a bare array.
+            new, report = run(busy, x, given, row_weights=row_weights)
+            weights, optimizer = state.weights | new.weights, state.optimizer | new.optimizer
+            self._version = _Version(
+                new._replace(weights=weights, optimizer=optimizer), self._version.target
+            )
+        return report
+
+    def sync_target(self, rate: float = 1.0) -> None:
+        """Moves the target network this share of the way to the model."""
+        rate = checks.check_number("rate", rate, 0, 1)
+        with self._writing:
+            state, target = self._version
+            moved = state.weights if rate == 1 else _blended(target, state.weights, rate)
+            self._version = _Version(state, moved)
+
+    def save(self, path: store.StrPath) -> None:
+        """Writes all that the learner holds to one file, whole or not at all."""
+        store.save_tree(path, "learner", self._version)
+
+    def restore(self, path: store.StrPath) -> None:
+        """Goes on from a file that a learner built like this one has saved."""
+        with self._writing:
+            self._version = jax.device_put(store.load_tree(path, "learner", self._version)[0])
+
+    def _predictor(self, heads: Heads) -> Predictor:
+        wanted = heads if heads is None or isinstance(heads, str) else tuple(heads)
+        if wanted not in self._predictors:
+            apply = functools.partial(_predict, self.update, wanted)
+            example = self._example.structure.unflatten(self._example.leaves)
+            self._predictors.setdefault(wanted, Predictor(apply, example))
+        return self._predictors[wanted]
+
+
+def _predict(update: Update, heads: Heads, weights: dict[str, Arrays], x: Any) -> Any:
+    model = eqx.nn.inference_mode(update.model(weights))
+    return _multi_head.call(model if heads is None else _multi_head.only(model, heads), x, None, "")
+
+
+@jax.jit
+def _blended(target: Any, weights: Any, rate: float) -> Any:
+    def blend(old: Array, new: Array) -> Array:
+        if not eqx.is_inexact_array(new):
+            return new
+        return jnp.where(old == new, old, old + rate * (new - old))  # A mask of -inf stays so.
+
+    return jax.tree.map(blend, target, weights)
+
+
+def _rows(name: str, values: Any, batch_shape: Shape) -> np.ndarray:
+    values = _batches.as_array(name, values)
+    if not checks.is_concrete(values):
+        raise TypeError(
+            "Learner.step changes the learner, so it cannot be traced. Use its `update`."
+        )
+    if values.shape[: len(batch_shape)] != batch_shape:
+        raise ValueError(
+            f"{name} has shape {list(values.shape)}, but must begin with the batch shape of x, "
+            f"{list(batch_shape)}."
+        )
+    return _batches.as_rows(values, batch_shape)
+
+
+def _has_any(targets: np.ndarray, row_weights: np.ndarray) -> bool:
+    return bool(_stages.is_given(targets)[row_weights > 0].any())
+
+
+def _row_weights(row_weights: Any, batch_shape: Shape) -> np.ndarray:
+    if row_weights is None:
+        return np.ones(math.prod(batch_shape))
+    weights = _rows("row_weights", row_weights, batch_shape).astype(float)
+    checks.check_shape("row_weights", np.asarray(row_weights), batch_shape)
+    if not (is_valid := np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(f"row_weights must be finite and at least 0, got {weights[~is_valid][0]}.")
+    return weights

@@ -1,0 +1,149 @@
+"""Cuts a model into the parts that learn apart: each head, and each trunk."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from branchax._base import checks
+from branchax._base.weights import without_infinities
+from branchax.learn import _multi_head
+
+Arrays = dict[str, Array]
+Loss = Callable[[Any, Array], Array]
+
+
+class Skeleton:
+    """A pytree without its arrays. As plain dicts, those pass through `jit` far faster."""
+
+    def __init__(self, tree: Any) -> None:
+        self._structure: Any = jax.tree.structure(tree)
+        named = checks.named_leaves("", tree)
+        self._leaves = {n.removeprefix("."): None if eqx.is_array(x) else x for n, x in named}
+
+    def arrays(self, tree: Any) -> Arrays:
+        pairs = zip(self._leaves.items(), self._structure.flatten_up_to(tree))
+        return {name: leaf for (name, constant), leaf in pairs if constant is None}
+
+    def filled(self, arrays: Arrays) -> Any:
+        return self._structure.unflatten(arrays.get(n, x) for n, x in self._leaves.items())
+
+    def learnable(self, arrays: Arrays) -> Any:
+        """The tree that an Equinox user would give an optimiser: None for all but the floats."""
+        return self._structure.unflatten(map(floats(arrays).get, self._leaves))
+
+
+def floats(arrays: Arrays) -> Arrays:
+    return {name: array for name, array in arrays.items() if eqx.is_inexact_array(array)}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """A head with its loss, or a trunk with its heads."""
+
+    path: str  # Such as "outer/inner", or "" for the model's own trunk.
+    skeleton: Skeleton
+    optimizer: optax.GradientTransformation
+    optimizer_skeleton: Skeleton
+    loss: Loss | None
+    heads: dict[str, "Part"]
+    shell: Any  # What `heads` and the trunk were split from, without their arrays.
+
+    @property
+    def name(self) -> str:
+        """Its entry in a `State`."""
+        return f"heads/{self.path}" if self.path else "trunk"
+
+    def walk(self) -> Iterator["Part"]:
+        yield self
+        for head in self.heads.values():
+            yield from head.walk()
+
+    def module(self, weights: Mapping[str, Arrays]) -> Any:
+        own = self.skeleton.filled(weights[self.name])
+        heads = {name: head.module(weights) for name, head in self.heads.items()}
+        return _multi_head.join(self.shell, own, heads) if heads else own
+
+    def start_optimizer(self, weights: Arrays) -> Arrays:
+        state = self.optimizer.init(without_infinities(self.skeleton.learnable(weights)))
+        return self.optimizer_skeleton.arrays(state)
+
+
+def cut(
+    model: Any, optimizer: Any, losses: dict[str, Loss], optimizers: dict[str, Any]
+) -> tuple[Part, dict[str, Arrays]]:
+    """Returns the root part, and each part's weights. A head inherits its trunk's optimiser."""
+    weights = {}
+
+    def part_for(path: str, module: Any, optimizer: Any) -> Part:
+        optimizer = optimizers.get(path, optimizer)
+        own, heads = (module, {}) if path in losses else _multi_head.split(module)
+        parts = {n: part_for(f"{path}/{n}".lstrip("/"), h, optimizer) for n, h in heads.items()}
+        skeleton = Skeleton(own)
+        arrays = {name: _strongly_typed(x) for name, x in skeleton.arrays(own).items()}
+        state = eqx.filter_eval_shape(optimizer.init, skeleton.learnable(arrays))
+        if any(each.loss is not None for head in parts.values() for each in head.walk()):
+            _multi_head.check_split(module)
+        hollow = eqx.filter((own, heads), eqx.is_array, inverse=True)
+        shell = _multi_head.join(module, *hollow) if heads else None
+        part = Part(
+            path, skeleton, optimizer, _array_skeleton(state), losses.get(path), parts, shell
+        )
+        weights[part.name] = arrays
+        return part
+
+    root = part_for("", model, optimizer)
+    for argument, names in [("losses", losses), ("head_optimizers", optimizers)]:
+        if hidden := set(names) - {part.path for part in root.walk()}:
+            raise ValueError(
+                f"{argument} names {min(hidden)!r}, which is inside a head that has a loss as a "
+                f"whole. Give that head's own heads a loss each."
+            )
+    return root, weights
+
+
+def _array_skeleton(shapes: Any) -> Skeleton:
+    """The skeleton of a tree that has shapes in place of its arrays."""
+    stand_in = jnp.zeros(())
+    return Skeleton(
+        jax.tree.map(lambda x: stand_in if isinstance(x, jax.ShapeDtypeStruct) else x, shapes)
+    )
+
+
+def _strongly_typed(array: Any) -> Array:
+    """A weak type would change at the first step, and at a restore."""
+    array = jnp.asarray(array)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
+def by_path(argument: str, values: Any, known: list[str], kind: str = "heads") -> dict[str, Any]:
+    """Reads a dict by head, in which heads of heads are nested dicts or have "outer/inner" keys."""
+    if known == [""]:  # With one loss for the whole model, there is one target.
+        if isinstance(values, Mapping) and values:
+            raise TypeError(f"{argument} cannot name heads, since losses is one function.")
+        return {} if values is None or isinstance(values, Mapping) else {"": values}
+    if not isinstance(values, Mapping):
+        raise TypeError(
+            f"{argument} must be a dict with some of the {kind} {known}, "
+            f"got {type(values).__name__}."
+        )
+    flat: dict[str, Any] = {}
+    for path, value in _flattened(values):
+        if path in flat:
+            raise ValueError(f"{argument} names the head {path!r} twice.")
+        flat[path] = value
+    _multi_head.check_heads(argument, flat, known, kind)
+    return flat
+
+
+def _flattened(values: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{name}/{path}", inner) for path, inner in _flattened(value))
+        elif value is not None:
+            yield name, value

@@ -1,0 +1,1 @@
+"""The users' models, checked and put into the form that the engine calls."""

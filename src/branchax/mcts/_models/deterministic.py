@@ -1,0 +1,136 @@
+"""What the search needs from a model, and the deterministic one."""
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from branchax._base import checks
+from branchax._lanes.rows import where_rows
+from branchax.mcts._engine.forest import Expansion, Leaf
+from branchax.mcts.records import Record, RecurrentFn, RootFnOutput
+
+
+class Model(Protocol):
+    root: RootFnOutput  # With its embedding in the form that is stored.
+    widths: tuple[int, ...]  # The number of edges out of each kind of node.
+
+    def expand(self, key: Array, leaf: Leaf, embedding: Any) -> Expansion:
+        """Evaluates each lane's leaf, given its parent's stored embedding."""
+
+    def show(self, stored: Any) -> Any:
+        """Returns stored embeddings in the form that `Tree.embeddings` has."""
+
+
+class DeterministicModel:
+    def __init__(self, params: Any, root: RootFnOutput, recurrent_fn: RecurrentFn) -> None:
+        self.root, self.widths = root, root.prior_logits.shape[1:]
+        self._params, self._recurrent_fn = params, recurrent_fn
+
+    def expand(self, key: Array, leaf: Leaf, embedding: Any) -> Expansion:
+        result = self._recurrent_fn(self._params, key, leaf.action, embedding)
+        lanes = len(leaf.action)
+        shapes = {"reward": [], "discount": [], "value": [], "prior_logits": self.widths}
+        extras = {"invalid_actions": self.widths, "terminal": []}
+        output, embedding = checked_step("recurrent_fn", result, lanes, shapes, extras, embedding)
+        numbers = output["reward"], output["discount"], output["value"]
+        logits = jnp.asarray(output["prior_logits"], self.root.prior_logits.dtype)
+        return marked(Expansion(*numbers, (logits,), embedding), output)
+
+    def show(self, stored: Any) -> Any:
+        return stored
+
+
+def marked(expansion: Expansion, output: dict[str, Array]) -> Expansion:
+    """Applies a model's `terminal` and `invalid_actions`, if it gave them."""
+    if "terminal" in output:
+        is_end = output["terminal"] != 0
+        # The rest of what a model says about such a state may be anything, NaN included.
+        value, discount, logits = jax.tree.map(
+            lambda x: where_rows(is_end, jnp.zeros_like(x), x),
+            (expansion.value, expansion.discount, expansion.logits),
+        )
+        expansion = expansion._replace(value=value, discount=discount, logits=logits, is_end=is_end)
+    if "invalid_actions" in output:
+        invalid, (logits, *others) = output["invalid_actions"] != 0, expansion.logits
+        is_end = invalid.all(axis=1) | (False if expansion.is_end is None else expansion.is_end)
+        logits = jnp.where(invalid, jnp.finfo(logits.dtype).min, logits)
+        expansion = expansion._replace(logits=(logits, *others), invalid=invalid, is_end=is_end)
+    return expansion
+
+
+def checked_root(root: Any, invalid_actions: Any) -> RootFnOutput:
+    """Returns our record for any with the same fields, once their shapes are checked."""
+    if missing := [
+        name for name in ("prior_logits", "value", "embedding") if not hasattr(root, name)
+    ]:
+        raise TypeError(
+            f"root must be a RootFnOutput; a {type(root).__name__} has no {missing[0]}."
+        )
+    checks.check_shape("root.prior_logits", root.prior_logits, ["lanes", "actions"])
+    num_lanes, num_actions = root.prior_logits.shape
+    checks.check_count("The number of lanes in root.prior_logits", num_lanes, minimum=1)
+    checks.check_count("The number of actions in root.prior_logits", num_actions, minimum=1)
+    checks.check_shape("root.value", root.value, [num_lanes])
+    if not jnp.issubdtype(root.value.dtype, jnp.floating):
+        raise TypeError(
+            f"root.value sets the dtype of the tree's statistics, so it must be a float; "
+            f"got {root.value.dtype}."
+        )
+    checks.check_lanes("root.embedding", root.embedding, num_lanes)
+    if invalid_actions is not None:
+        checks.check_shape("invalid_actions", invalid_actions, [num_lanes, num_actions])
+    logits = jnp.asarray(root.prior_logits, jnp.result_type(root.prior_logits, float))
+    checked = RootFnOutput(prior_logits=logits, value=root.value, embedding=root.embedding)
+    return jax.tree.map(jnp.asarray, checked)
+
+
+def checked_step(
+    name: str,
+    result: Any,
+    num_lanes: int,
+    shapes: dict[str, Any],
+    extras: dict[str, Any],
+    like: Any = ...,
+) -> tuple[dict[str, Array], Any]:
+    """Checks a model's `(output, embedding)`, and returns the output's fields by name.
+
+    Args:
+        shapes: Each field's shape after the lane axis.
+        extras: Likewise for the optional fields. Only our records have those: in a user's own
+            class, the same names may mean something else.
+        like: The embedding whose structure and shapes the new one must have, if there is one.
+    """
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        raise TypeError(f"{name} must return (output, embedding), got {type(result).__name__}.")
+    output, embedding = result
+    if isinstance(output, Record):
+        shapes = shapes | {f: shape for f, shape in extras.items() if output.get(f) is not None}
+    for field, shape in shapes.items():
+        if not hasattr(output, field):
+            raise TypeError(
+                f"{name} must return an output with {field}; got {type(output).__name__}."
+            )
+        checks.check_shape(f"{name}'s {field}", getattr(output, field), [num_lanes, *shape])
+    checks.check_lanes(f"{name}'s embedding", embedding, num_lanes)
+    if like is not ...:
+        checks.check_alike(f"{name}'s embedding", embedding, "root.embedding", like, dtypes=False)
+        _check_storable(f"{name}'s embedding", embedding, like)
+    return {field: getattr(output, field) for field in shapes}, embedding
+
+
+def _check_storable(name: str, embedding: Any, like: Any) -> None:
+    """The tree stores the root's dtypes. They may round an embedding, but not truncate it."""
+    for (path, leaf), stored in zip(checks.named_leaves(name, embedding), jax.tree.leaves(like)):
+        if _generality(leaf.dtype) > _generality(stored.dtype):
+            raise TypeError(
+                f"{path} is {leaf.dtype}, but the tree stores it as {stored.dtype}, the dtype "
+                f"that it has in root.embedding. Cast one of them."
+            )
+
+
+def _generality(dtype: Any) -> int:
+    """Ranks booleans, integers, reals and complex numbers, in that order."""
+    kinds = jnp.number, jnp.inexact, jnp.complexfloating
+    return sum(jnp.issubdtype(dtype, kind) for kind in kinds)

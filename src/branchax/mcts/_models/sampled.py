@@ -1,0 +1,173 @@
+"""Sampled MuZero (Hubert et al., 2021): each state is searched over a few actions drawn for it.
+
+The engine sees an ordinary model, whose actions are slots and whose embedding holds the samples.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from branchax._base import checks
+from branchax._lanes.rows import take_rows, where_rows
+from branchax.mcts._models.deterministic import checked_root
+from branchax.mcts.records import (
+    ChanceRecurrentFnOutput,
+    Record,
+    RecurrentFnOutput,
+    RootFnOutput,
+    StochasticRecurrentState,
+)
+from branchax.mcts.subtree import Subtree, are_equal
+from branchax.mcts.tree import PolicyOutput, Tree
+
+_Network = Callable[[Any, Array, Any, Any], tuple[Any, Any]]
+
+
+class SampledActions(Record):
+    """`K` actions for each lane, given in place of a state's logits. Repeats count as one action.
+
+    If they were drawn from the policy itself, `actions` is enough. Otherwise, give each one's log
+    probability or density under the policy, and under the proposal that it was drawn from.
+    """
+
+    actions: Any  #: Leaves of [B, K, ...].
+    log_policy: Float[Array, "B K"] | None = None
+    log_proposal: Float[Array, "B K"] | None = None
+
+
+class SampledState(Record):
+    """The embedding of a state in a tree of sampled actions."""
+
+    actions: Any
+    embedding: Any
+
+
+class _Slots(NamedTuple):
+    actions: Any
+    logits: Float[Array, "B K"]
+    invalid: Bool[Array, "B K"]  #: Masked, or a repeat of an earlier slot.
+
+
+def by_slot(
+    root: Any, invalid_actions: Any, subtree: Subtree | None, *networks: _Network
+) -> tuple[RootFnOutput, Any, Subtree | None, tuple[_Network, ...]]:
+    """Returns a checked root, its mask, the subtree and the networks, as the engine sees them."""
+    is_sampled = isinstance(getattr(root, "prior_logits", None), SampledActions)
+    _check_subtree(subtree, is_sampled)
+    if not is_sampled:
+        return checked_root(root, invalid_actions), invalid_actions, subtree, networks
+    slots = _slots("root.prior_logits", root.prior_logits, invalid_actions)
+    if subtree is not None:
+        slots, subtree = _with_kept(slots, subtree)
+    actions, logits, invalid = slots
+    state = SampledState(actions=actions, embedding=root.embedding)
+    root = checked_root(RootFnOutput(prior_logits=logits, value=root.value, embedding=state), None)
+    *others, last = _taking_slots(networks[0]), *networks[1:]
+    return root, invalid, subtree, (*others, _giving_slots(last))
+
+
+def by_sample(output: PolicyOutput) -> PolicyOutput:
+    """If the actions were sampled, puts the action itself in place of its slot."""
+    if (samples := samples_in(output.search_tree)) is None:
+        return output
+    at_root = jax.tree.map(lambda x: x[:, Tree.ROOT_INDEX], samples)
+    return output.replace(
+        action=_take(at_root, output.action),
+        sampled_actions=at_root,
+        subtree=output.subtree and output.subtree.replace(sampled_actions=samples),
+    )
+
+
+def samples_in(tree: Tree) -> Any:
+    """Every state's sampled actions, or None."""
+    states = tree.embeddings
+    states = states.state_embedding if isinstance(states, StochasticRecurrentState) else states
+    return states.actions if isinstance(states, SampledState) else None
+
+
+def _with_kept(new: _Slots, subtree: Subtree) -> tuple[_Slots, Subtree]:
+    """A kept root's children belong to the samples that it had, so it goes on with those.
+
+    It loses any that the new call masks, and starts afresh if that leaves none.
+    """
+    kept = subtree.at_roots(_Slots(subtree.sampled_actions, subtree.logits[0], subtree.invalid))
+    checks.check_alike("subtree.sampled_actions", kept.actions, "the root's actions", new.actions)
+    is_same = are_equal(kept.actions, new.actions)
+    is_masked = is_same.any(axis=2) & ~(is_same & ~new.invalid[:, None]).any(axis=2)
+    kept = kept._replace(invalid=kept.invalid | is_masked)
+    is_kept = subtree.is_kept & ~kept.invalid.all(axis=1)
+    slots = jax.tree.map(functools.partial(where_rows, is_kept), kept, new)
+    return slots, subtree.replace(root=jnp.where(is_kept, subtree.root, -1))
+
+
+def _taking_slots(network: _Network) -> _Network:
+    def call(params: Any, key: Array, slot: Array, state: SampledState) -> tuple[Any, Any]:
+        return network(params, key, _take(state.actions, slot), state.embedding)
+
+    return call
+
+
+def _giving_slots(network: _Network) -> _Network:
+    def call(*args: Any) -> tuple[Any, SampledState]:
+        output, embedding = network(*args)
+        field = "prior_logits" if hasattr(output, "prior_logits") else "action_logits"
+        is_ours = isinstance(output, (RecurrentFnOutput, ChanceRecurrentFnOutput))
+        if not (is_ours and isinstance(output[field], SampledActions)):
+            raise TypeError(
+                f"The root has sampled actions, so the model must return one of branchax's records "
+                f"with SampledActions as its {field}."
+            )
+        actions, logits, invalid = _slots(field, output[field], output.invalid_actions)
+        output = output.replace(**{field: logits}, invalid_actions=invalid)
+        return output, SampledState(actions=actions, embedding=embedding)
+
+    return call
+
+
+def _slots(name: str, samples: SampledActions, invalid: Any) -> _Slots:
+    """An action's prior is the policy's, times its share of the samples, over the proposal's."""
+    actions, ratios = _checked(name, samples)
+    invalid = jnp.zeros(ratios.shape, bool) if invalid is None else invalid
+    checks.check_shape("invalid_actions", invalid, ratios.shape)
+    # A masked slot may be padding: it is no sample of the action that it happens to hold.
+    is_same = are_equal(actions, actions) & (invalid == 0)[:, None]
+    is_repeat = jax.vmap(lambda same: jnp.tril(same, -1).any(axis=1))(is_same)
+    logits = ratios + jnp.log(jnp.maximum(is_same.sum(axis=2), 1).astype(ratios.dtype))
+    invalid = is_repeat | (invalid != 0)
+    return _Slots(actions, jnp.where(invalid, jnp.finfo(logits.dtype).min, logits), invalid)
+
+
+def _checked(name: str, samples: SampledActions) -> tuple[Any, Array]:
+    actions = jax.tree.map(jnp.asarray, samples.actions)
+    shapes = {leaf.shape[:2] for leaf in jax.tree.leaves(actions)}
+    if len(shapes) != 1 or len(shape := shapes.pop()) != 2:
+        got = jax.tree.map(checks.describe, actions)
+        raise ValueError(f"{name}.actions must have shape [lanes, samples, ...], got {got}.")
+    if samples.log_policy is None and samples.log_proposal is None:
+        return actions, jnp.zeros(shape)
+    if samples.log_policy is None or samples.log_proposal is None:
+        raise TypeError(f"{name} must have both log_policy and log_proposal, or neither.")
+    for field in "log_policy", "log_proposal":
+        checks.check_shape(f"{name}.{field}", samples[field], shape)
+    return actions, jnp.subtract(samples.log_policy, samples.log_proposal).astype(float)
+
+
+def _check_subtree(subtree: Any, is_sampled: bool) -> None:
+    if subtree is None:
+        return
+    if not isinstance(subtree, Subtree):
+        raise TypeError(
+            f"subtree must be the last search's output.subtree.after(action), "
+            f"got a {type(subtree).__name__}."
+        )
+    if is_sampled != (subtree.sampled_actions is not None):
+        raise TypeError("The root and the subtree must both have sampled actions, or neither.")
+
+
+def _take(actions: Any, slots: Array) -> Any:
+    return jax.tree.map(lambda x: jax.vmap(take_rows)(x, slots), actions)

@@ -1,0 +1,1 @@
+"""How a node chooses its next child."""

@@ -1,0 +1,101 @@
+"""Rescalings of a node's Q-values, which also fill in those of its unvisited actions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from branchax.mcts._rules.node import Node, match_built_in
+from branchax.mcts.tree import Tree
+
+
+def qtransform_by_min_max(
+    tree: Tree, node_index: Array, *, min_value: ArrayLike, max_value: ArrayLike
+) -> Array:
+    """Maps `[min_value, max_value]` to `[0, 1]`. Unvisited actions get 0."""
+    return _by_min_max(Node.at(tree, node_index), min_value, max_value)
+
+
+def qtransform_by_parent_and_siblings(
+    tree: Tree, node_index: Array, *, epsilon: ArrayLike = 1e-8
+) -> Array:
+    """Maps the range of the node's value and its Q-values to `[0, 1]`. Unvisited actions get 0.
+
+    A range narrower than `epsilon` is not stretched further.
+    """
+    return _by_parent_and_siblings(Node.at(tree, node_index), epsilon)
+
+
+def qtransform_completed_by_mix_value(
+    tree: Tree,
+    node_index: Array,
+    *,
+    value_scale: ArrayLike = 0.1,
+    maxvisit_init: ArrayLike = 50.0,
+    rescale_values: bool = True,
+    use_mixed_value: bool = True,
+    epsilon: ArrayLike = 1e-8,
+) -> Array:
+    """The completed Q-values of Gumbel MuZero (Danihelka et al., 2022, appendix D).
+
+    Unvisited actions get the mixed value, or the raw one without `use_mixed_value`. With
+    `rescale_values`, the values are then mapped to `[0, 1]`. Last, they are multiplied by
+    `(maxvisit_init + the largest visit count) * value_scale`.
+    """
+    node = Node.at(tree, node_index)
+    return _completed(node, value_scale, maxvisit_init, rescale_values, use_mixed_value, epsilon)
+
+
+def _by_min_max(node: Node, min_value: Any, max_value: Any) -> Array:
+    return (_filled(node, min_value) - min_value) / (max_value - min_value)
+
+
+def _by_parent_and_siblings(node: Node, epsilon: Any) -> Array:
+    known = _filled(node, node.value)
+    low, high = jnp.minimum(known.min(), node.value), jnp.maximum(known.max(), node.value)
+    return (_filled(node, low) - low) / jnp.maximum(high - low, epsilon)
+
+
+def _completed(
+    node: Node,
+    value_scale: Any,
+    maxvisit_init: Any,
+    rescale_values: bool,
+    use_mixed_value: bool,
+    epsilon: Any,
+) -> Array:
+    values = _filled(node, _mixed_value(node) if use_mixed_value else node.raw_value)
+    if rescale_values:
+        low = values.min()
+        values = (values - low) / jnp.maximum(values.max() - low, epsilon)
+    return (maxvisit_init + node.child_visits.max()) * value_scale * values
+
+
+def _mixed_value(node: Node) -> Array:
+    """Averages the raw value, counted once, with the prior-weighted Q-value, once per visit."""
+    visited, visits = node.child_visits > 0, node.child_visits.sum()
+    # The floor keeps the weights defined when every visited action has a prior of zero.
+    weights = jnp.where(visited, jnp.maximum(node.priors, jnp.finfo(node.priors.dtype).tiny), 0)
+    total = jnp.where(visits > 0, weights.sum(), 1)
+    weighted = jnp.where(visited, weights * node.qvalues / total, 0).sum()
+    return (node.raw_value + visits * weighted) / (visits + 1)
+
+
+def _filled(node: Node, default: Any) -> Array:
+    return jnp.where(node.child_visits > 0, node.qvalues, default)
+
+
+_TWINS: dict[Any, Callable[..., Array]] = {
+    qtransform_by_min_max: _by_min_max,
+    qtransform_by_parent_and_siblings: _by_parent_and_siblings,
+    qtransform_completed_by_mix_value: _completed,
+}
+
+
+def node_qtransform(qtransform: Any) -> functools.partial[Array] | None:
+    """Returns a built-in qtransform as a function of the node alone, and None for any other."""
+    match = match_built_in(qtransform, _TWINS, num_args=2)
+    return None if match is None else functools.partial(match[0], **match[1])

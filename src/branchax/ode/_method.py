@@ -1,0 +1,85 @@
+"""What the integrator asks of a one-step method."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from branchax.ode._system import Blocks
+
+State = Float[Array, "size"]  # The blocks, one after another.
+Norm = Callable[[State, State], Array]  # The size of an error in a new state; 1 is the tolerance.
+
+
+def pack(blocks: Blocks) -> State:
+    # Fused into a join or a split, arithmetic would be done a number at a time, with branches.
+    return jnp.concatenate([block.ravel() for block in lax.optimization_barrier(blocks)])
+
+
+def unpack(state: Array, shapes: Sequence[tuple[int, ...]]) -> Blocks:
+    """Undoes `pack`, keeping any leading axes."""
+    parts = lax.split(state, list(map(math.prod, shapes)), state.ndim - 1)
+    return [x.reshape(*state.shape[:-1], *shape) for x, shape in zip(parts, shapes)]
+
+
+@dataclass(frozen=True)
+class Field:
+    """The right-hand side between two breaks."""
+
+    on_blocks: Callable[[Array, Blocks], Blocks]
+    shapes: Sequence[tuple[int, ...]]
+
+    def __call__(self, t: Array, y: State) -> State:
+        return pack(self.on_blocks(t, unpack(lax.optimization_barrier(y), self.shapes)))
+
+
+class Trial(NamedTuple):
+    """A step that may yet be rejected."""
+
+    y: State
+    slope: State
+    stages: list[State]  # Slopes that the dense output is made from.
+    error: Float[Array, ""]  # NaN if any of these is not finite.
+
+
+class Method(Protocol):
+    @property
+    def error_order(self) -> int:
+        """The error estimate goes as this power of the step."""
+
+    @property
+    def bends(self) -> np.ndarray:
+        """`[degree, stages]`: see `interpolate`."""
+
+    def attempt(
+        self, f: Field, t: Array, h: Array, y: State, slope: State, norm: Norm
+    ) -> Trial: ...
+
+
+def weighted(weights: Iterable[float], stages: Sequence[State]) -> State:
+    terms = [float(weight) * stage for weight, stage in zip(weights, stages) if weight]
+    return functools.reduce(operator.add, terms)
+
+
+def tainted(error: State, *others: State) -> State:
+    """Makes an error NaN wherever one of the others is not finite."""
+    return functools.reduce(
+        lambda error, x: jnp.where(jnp.isfinite(x), error, jnp.nan), others, error
+    )
+
+
+def interpolate(bends: np.ndarray, y: State, h: Array, trial: Trial, fraction: Array) -> State:
+    """The chord of a step, plus `h s (1 - s) sum(bends[j, i] s^j stages[i])` at a fraction `s`."""
+    s = fraction.astype(y.dtype)
+    rows = list(bends.astype(y.dtype))
+    polynomials = functools.reduce(lambda total, row: total * s + row, reversed(rows))
+    weights = h.astype(y.dtype) * s * (1 - s) * polynomials
+    bent = (weights[i] * stage for i, stage in enumerate(trial.stages) if bends[:, i].any())
+    return sum(bent, y + s * (trial.y - y))
