@@ -1,4 +1,4 @@
-"""Imports point one way: cli, agents, the fields, the core."""
+"""Imports point one way: each layer imports only from those before it."""
 
 import ast
 import subprocess
@@ -12,6 +12,17 @@ import branchax
 PACKAGE = Path(branchax.__file__).parent
 FIELDS = {"circuits", "learn", "mcts", "ode"}
 PARTS = FIELDS | {"agents", "cli"}
+LAYERS = [
+    {"_base"},
+    {"_tracing"},
+    {"_kernels"},
+    {"_lanes"},
+    {"_scan", "_indicators", "_nested"},
+    FIELDS,
+    {"agents"},
+    {"cli"},
+]
+HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer}
 
 
 def imports_of(source):
@@ -30,12 +41,12 @@ def is_allowed(part, name):
     target, _, inside = rest.partition(".")
     if package != "branchax" or target in (part, ""):
         return bool(package)  # A relative import would slip past these rules.
-    if part == "cli":
-        return True
     if part == "agents":  # They show what users can build, so they get no more than users do.
         is_public = target in branchax.__all__ and not inside
-        return is_public or target in ("_base",)
-    return target not in PARTS | {"*"}
+        return is_public or target == "_base"
+    if target not in HEIGHTS:  # A public name of the core, which the package's top level holds.
+        return target != "*" and HEIGHTS[part] >= HEIGHTS["mcts"]
+    return HEIGHTS[target] < HEIGHTS[part]
 
 
 @pytest.mark.parametrize(
@@ -47,8 +58,13 @@ def is_allowed(part, name):
         ("mcts", "import branchax as bx; bx.ode.solve", False),
         ("_lanes", "from branchax import *", False),
         ("_lanes", "def f(): import branchax.mcts.tree", False),
+        ("_lanes", "from branchax._kernels import build", True),
+        ("_lanes", "from branchax import vmap", False),
+        ("_kernels", "from branchax._lanes import rows", False),
+        ("_base", "from branchax._tracing import compat", False),
+        ("_scan", "from branchax._nested import nested", False),
         ("agents", "from branchax import mcts, indicators", True),
-        ("agents", "from branchax.mcts.forest import Forest", False),
+        ("agents", "from branchax.mcts._engine.forest import Forest", False),
         ("agents", "from branchax._lanes import rows", False),
         ("agents", "from branchax.cli import main", False),
     ],
@@ -63,7 +79,7 @@ def test_every_module_keeps_to_them():
         f"{path.relative_to(PACKAGE)} imports {name}"
         for path in paths
         for name in imports_of(path.read_text())
-        if not is_allowed(path.relative_to(PACKAGE).parts[0], name)
+        if not is_allowed(path.relative_to(PACKAGE).parts[0].removesuffix(".py"), name)
     ]
     assert paths and not wrong
 
