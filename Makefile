@@ -2,8 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
+# With LOWEST=1, each dependency gets the lowest version that pyproject.toml allows.
+CONSTRAINTS = $(if $(LOWEST),$(VENV)/lowest.txt)
+INSTALL = $(VENV)/bin/pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS)) "$(JAX)"
 
 .PHONY: demo test lint docs
+.DELETE_ON_ERROR:
 
 demo: $(VENV)/has-library
 	$(VENV)/bin/branchax play 2048
@@ -19,13 +23,16 @@ lint: $(VENV)/has-lint
 docs: $(VENV)/has-docs
 	$(VENV)/bin/sphinx-build --quiet --fail-on-warning docs build/site
 
-$(VENV)/has-library: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet "$(JAX)" -e .
+$(VENV)/has-library: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
+	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/has-%: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet "$(JAX)" -e ".[$*]"
+$(VENV)/has-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
+	$(INSTALL) -e ".[$*]"
 	touch $@
+
+$(VENV)/lowest.txt: pyproject.toml .ci/lowest.py | $(VENV)/bin/pip
+	$(VENV)/bin/python .ci/lowest.py > $@
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("branchax needs Python 3.11 or newer: make PYTHON=python3.11 ...")'

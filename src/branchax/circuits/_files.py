@@ -1,6 +1,7 @@
 """Saving a circuit's structure and weights."""
 
 import math
+import operator
 from typing import Any
 
 import jax
@@ -70,7 +71,7 @@ def _leaves(variables: np.ndarray, **fields: Any) -> Leaves:
 
 def _stack(logits: Any, input_widths: np.ndarray, **indices: np.ndarray) -> Layers:
     wiring = {name: Indices.of(values) for name, values in indices.items()}
-    return Layers(logits, tuple(map(int, input_widths)), **wiring)
+    return Layers(logits, tuple(map(operator.index, input_widths)), **wiring)
 
 
 def _check(circuit: Circuit) -> None:
