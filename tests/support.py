@@ -89,19 +89,26 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def run_hosts(*arguments, count=2, devices=2):
-    """Runs Python as several processes that know of each other, and returns what each prints."""
+@contextlib.contextmanager
+def started_hosts(*arguments, count=2, devices=2):
+    """Starts Python as several processes that know of each other."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     flags = ["--coordinator", address, "--hosts", str(count), "--host"]
     hosts = [start_python(*arguments, *flags, str(host), devices=devices) for host in range(count)]
     try:
-        results = [host.communicate(timeout=400) for host in hosts]
+        yield hosts
     finally:
         for host in hosts:
             host.kill()
-    assert [host.returncode for host in hosts] == [0] * count, results
+
+
+def run_hosts(*arguments, **options):
+    """Runs `started_hosts` to their end, and returns what each prints."""
+    with started_hosts(*arguments, **options) as hosts:
+        results = [host.communicate(timeout=400) for host in hosts]
+    assert not any(host.returncode for host in hosts), results
     return [out for out, _ in results]
 
 

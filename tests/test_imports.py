@@ -84,9 +84,11 @@ def test_every_module_keeps_to_them():
     assert paths and not wrong
 
 
-def test_importing_the_package_loads_no_field_and_starts_no_backend():
+def test_the_core_loads_no_field_and_starts_no_backend():
     code = (
-        "import sys, branchax, jax; print(*sys.modules);"
+        "import sys, branchax, jax;"
+        f"[getattr(branchax, name) for name in set(branchax.__all__) - {PARTS}];"
+        "print(*sys.modules);"
         "jax.config.update('jax_num_cpu_devices', 3)"  # Raises once a backend has started.
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import stat
 import struct
 
 import numpy as np
@@ -40,7 +41,7 @@ def test_no_cut_or_changed_byte_goes_unnoticed(path):
 def test_foreign_newer_and_absurd_files(path, monkeypatch):
     with pytest.raises(ValueError, match="holds a 'thing', not a 'circuit'"):
         store.load(path, "circuit")
-    monkeypatch.setattr(store, "VERSION", 0)
+    monkeypatch.setitem(store.VERSIONS, "thing", 0)
     with pytest.raises(ValueError, match="Upgrade branchax"):
         store.load(path, "thing")
     header = json.dumps({"x": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}})
@@ -63,3 +64,55 @@ def test_a_full_disk_costs_no_earlier_file(path, monkeypatch):
     with pytest.raises(OSError, match=rf"No space left.*{path.name}"):
         store.save(path, "thing", {}, None)
     assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, before)]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+def test_a_file_keeps_its_permissions_and_its_draft_has_no_more(path, monkeypatch, mode):
+    modes = []
+    monkeypatch.setattr(os, "fsync", lambda file: modes.append(os.fstat(file).st_mode))
+    path.chmod(mode)
+    owner = (1, 2) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(path, *owner)
+    (link := path.with_name("link")).symlink_to(path)
+    store.save(link, "thing", {}, "new")
+    assert modes[0] == path.stat().st_mode == stat.S_IFREG | mode
+    assert (path.stat().st_uid, path.stat().st_gid) == owner
+    assert link.is_symlink() and store.load(path, "thing") == ({}, "new")
+
+
+def test_a_new_file_is_as_private_as_any_other(path):
+    (plain := path.with_name("plain")).write_text("")
+    assert path.stat().st_mode == plain.stat().st_mode
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("file/", "Names a folder"),
+        ("file/.", "Names a folder"),
+        ("file/../file", "Not a directory"),
+        ("absent/", "Names a folder"),
+        ("folder", "Is a directory"),
+        ("pipe", "not a regular file"),
+    ],
+)
+def test_only_a_regular_file_is_replaced_or_read(path, name, cause):
+    def listing():
+        return {each.name: each.stat().st_ino for each in path.parent.iterdir()}
+
+    os.mkfifo(path.with_name("pipe"))
+    path.with_name("folder").mkdir()
+    before = listing()
+    with pytest.raises(OSError, match=cause):
+        store.save(f"{path.parent}/{name}", "thing", {}, None)
+    with pytest.raises(OSError, match=name):
+        store.load(f"{path.parent}/{name}", "thing")
+    assert listing() == before
+
+
+def test_a_write_protected_file_is_not_replaced(path, monkeypatch):
+    path.chmod(0o444)
+    if os.geteuid() == 0:  # Nothing is protected from root.
+        monkeypatch.setattr(os, "access", lambda path, mode: False)
+    with pytest.raises(PermissionError, match="write-protected"):
+        store.save(path, "thing", {}, None)

@@ -1,19 +1,17 @@
 """Branches, loops and tree search for JAX in which each lane pays only for its own work."""
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
-
-from branchax._indicators import indicator_add, indicator_dot, indicator_log_lookup, indicators
-from branchax._lanes.explain import explain
-from branchax._lanes.switch.api import batched_cond, batched_switch
-from branchax._lanes.vmap.api import vmap
-from branchax._nested import nested
-from branchax._scan.associative import associative_scan
-from branchax._scan.recurrence import linear_recurrence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from branchax import agents, circuits, learn, mcts, ode
+    from branchax._indicators import indicator_add, indicator_dot, indicator_log_lookup, indicators
+    from branchax._lanes.explain import explain
+    from branchax._lanes.switch.api import batched_cond, batched_switch
+    from branchax._lanes.vmap.api import vmap
+    from branchax._nested import nested
+    from branchax._scan.associative import associative_scan
+    from branchax._scan.recurrence import linear_recurrence
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,9 +33,30 @@ __all__ = [
     "vmap",
 ]
 
+# The module that defines each function. The other public names are subpackages.
+_MODULES = {
+    "associative_scan": "_scan.associative",
+    "batched_cond": "_lanes.switch.api",
+    "batched_switch": "_lanes.switch.api",
+    "explain": "_lanes.explain",
+    "indicator_add": "_indicators",
+    "indicator_dot": "_indicators",
+    "indicator_log_lookup": "_indicators",
+    "indicators": "_indicators",
+    "linear_recurrence": "_scan.recurrence",
+    "nested": "_nested",
+    "vmap": "_lanes.vmap.api",
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """Imports a subpackage when it is first used."""
-    if name in __all__:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __getattr__(name: str) -> Any:
+    """Imports a public name on first use, so that the command can catch Ctrl-C while JAX loads."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_MODULES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _MODULES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

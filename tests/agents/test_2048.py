@@ -5,8 +5,8 @@ import pgx
 
 from branchax.agents import game_2048 as game
 from branchax.agents import play_2048
-from branchax.agents.games import match, player_2048
-from tests.support import as_for_users, integers
+from branchax.agents.games import match
+from tests.support import integers
 
 
 def test_the_rules_are_pgxs():
@@ -60,10 +60,3 @@ def test_games_are_played_out_legally_while_the_batch_shrinks(monkeypatch):
     fours = (tiles.sum(axis=1) - 2 * (games.moves + 2)) // 2
     np.testing.assert_array_equal(games.scores, ((games.boards - 1) * tiles).sum(1) - 4 * fours)
     assert games.scores.mean() > 4000, "random play scores about 1,100"
-
-
-def test_the_memory_estimate_covers_the_search():
-    player = jax.jit(player_2048.player(200))
-    move = as_for_users(player.lower(jax.random.key(0), np.zeros((300, 16), np.int8), None))
-    used = move.memory_analysis().temp_size_in_bytes
-    assert used < player_2048.bytes_needed(300, 200) < 3 * used

@@ -1,10 +1,13 @@
 import json
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from branchax.agents import Games
-from branchax.cli import main, memory
+from branchax.cli import main
+from tests.support import start_python
 
 QUICK = ["play", "2048", "--games", "4", "--simulations", "8"]
 
@@ -21,7 +24,7 @@ def test_json_is_all_that_is_printed_and_follows_the_seed(capsys):
 
 
 def test_a_terminal_gets_a_live_board_and_a_report(capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     assert main(QUICK) == 0
     out = capsys.readouterr().out
@@ -32,14 +35,14 @@ def test_a_terminal_gets_a_live_board_and_a_report(capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("finished", "flags", "expected"),
     [
-        ([True, False], ["--json"], '{"scores": [1200]}'),
-        ([True, False], [], "Finished 1 of 2 games.\nScore: mean 1,200"),
-        ([False, False], [], "Stopped before any game had finished."),
+        ([True, False], ["--json"], '{"scores": [1200], "unfinished": [3000]}'),
+        ([True, False], [], "1 of 2 games finished.\nScore so far: mean 2,100"),
+        ([False, False], [], "0 of 2 games finished.\nScore so far: mean 2,100"),
     ],
 )
-def test_ctrl_c_prints_what_has_finished(capsys, monkeypatch, finished, flags, expected):
+def test_ctrl_c_counts_the_longer_games_too(capsys, monkeypatch, finished, flags, expected):
     def interrupted(*args):
-        yield Games(np.ones((2, 16), int), np.array([1200, 8]), np.ones(2), np.array(finished))
+        yield Games(np.ones((2, 16), int), np.array([1200, 3000]), np.ones(2), np.array(finished))
         raise KeyboardInterrupt  # Not a real signal: a job in the background ignores those.
 
     monkeypatch.setattr("branchax.agents.play_2048", interrupted)
@@ -57,7 +60,7 @@ def test_ctrl_c_prints_what_has_finished(capsys, monkeypatch, finished, flags, e
         ([*QUICK, "--seed", "-1"], "from 0 to 4294967295"),
         ([*QUICK, "--fast"], "--fast"),
         ([*QUICK, "--games", "9" * 5000], "--games: expected a whole number"),
-        ([*QUICK, "--simulations", "9" * 9], "Lower --games or --simulations"),
+        ([*QUICK, "--simulations", "9" * 9], "--simulations: expected a whole number from 0 to"),
     ],
 )
 def test_a_bad_request_gets_one_line(capsys, argv, cause):
@@ -68,11 +71,29 @@ def test_a_bad_request_gets_one_line(capsys, argv, cause):
     assert cause in err
 
 
-def test_a_containers_limit_counts(capsys, monkeypatch, tmp_path):
-    files = [tmp_path / name for name in ("absent", "unlimited", "limited")]
-    files[1].write_text("max\n")
-    files[2].write_text("1000000\n")
-    monkeypatch.setattr(memory, "_LIMIT_FILES", files)
+def test_ctrl_c_while_jax_is_imported():
+    program = """
+import os, runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Press:
+    def find_spec(self, name, *_):
+        if name == "jax":
+            os.kill(os.getpid(), signal.SIGINT)
+sys.meta_path.insert(0, Press())
+runpy.run_module("branchax", run_name="__main__")
+"""
+    with start_python("-c", program, *QUICK) as process:
+        assert (process.communicate(timeout=100), process.returncode) == (("", "Stopped.\n"), 130)
+
+
+@pytest.mark.parametrize(
+    "allocate", [np.ones, jax.jit(jnp.ones, static_argnums=0)], ids=["host", "XLA"]
+)
+def test_running_out_of_memory_gets_one_line(capsys, monkeypatch, allocate):
+    def games(*args):
+        yield np.asarray(allocate((2**28, 2**28)))  # More than a processor can address.
+
+    monkeypatch.setattr("branchax.agents.play_2048", games)
     with pytest.raises(SystemExit, match="2"):
         main(QUICK)
-    assert "but 0 MB is free" in capsys.readouterr().err
+    assert capsys.readouterr().err == "branchax: Out of memory. Lower --games or --simulations.\n"

@@ -7,9 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -18,7 +16,7 @@ from branchax import agents
 from branchax.agents import checkpoints
 from branchax.cli import curve, main
 from tests.agents.worlds import SMALL_MUZERO
-from tests.support import run_hosts, start_python
+from tests.support import run_hosts, start_python, started_hosts
 
 PIG = ["train", "pig", "--lanes", "8", "--moves", "32", "--seed", "3"]
 PROGRAM = "-c", "import sys; from branchax.cli import main; sys.exit(main())"
@@ -68,10 +66,10 @@ def test_a_run_leaves_metrics_and_a_player(run, capsys):
 
 def test_minutes_count_across_resumes_and_a_missing_extra_gets_one_line(run, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    minutes = checkpoints.read_run(run, agents.PIG).seconds / 61
+    minutes = checkpoints.read_run(run).seconds / 61
     assert main(["train", "pig", "--resume", "--out", str(run), "--minutes", str(minutes)]) == 0
     printed, notes = capsys.readouterr()
-    assert len(metrics(run)) == 3 and "pip install 'branchax[plot]'\n" in printed
+    assert len(metrics(run)) == 3 and "pip install matplotlib\n" in printed
     assert "has reached its limit" in notes
 
 
@@ -94,10 +92,22 @@ def test_real_kills_and_ctrl_c_change_nothing(tmp_path, capsys):
                 process.send_signal(stop)
             printed, errors = process.communicate(timeout=100)
     assert (process.returncode, "Saved. Next: branchax train" in printed) == (130, True), errors
-    assert len(checkpoints.read_run(out, agents.PIG).metrics) == rounds()
+    assert checkpoints.read_run(out).num_rounds == rounds()
     assert main([*PIG, "--out", str(tmp_path / "whole"), "--rounds", str(rounds())]) == 0
     assert_same_run(out, tmp_path / "whole")
     assert len(contents(out).keys() - {"curve.png"}) == 3
+
+
+def test_sigterm_to_one_host_saves_and_stops_all(tmp_path):
+    log = tmp_path / "metrics.jsonl"
+    with started_hosts(*PROGRAM, *PIG, "--out", tmp_path, "--minutes", 60, devices=1) as hosts:
+        while not log.exists() and all(host.poll() is None for host in hosts):
+            time.sleep(0.01)
+        hosts[1].terminate()
+        results = [host.communicate(timeout=100) for host in hosts]
+    assert [host.returncode for host in hosts] == [143, 143], results
+    assert "Saved. Next: branchax train" in results[0][0]
+    assert checkpoints.read_run(tmp_path).num_rounds == len(metrics(tmp_path)) > 0
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_round(tmp_path):
@@ -125,7 +135,8 @@ def test_a_second_ctrl_c_does_not_wait_for_the_round(tmp_path):
         (["train", "pig", "--resume", "--agent", "muzero"], "has agent 'n-tuple', not 'muzero'"),
         (["train", "pig", "--width", "9"], "n-tuple agent has no setting width"),
         (["train", "pig", "--minutes", "nan"], "--minutes: expected a number"),
-        (["train", "pig", "--lanes", "2000000000"], "MB is free"),
+        (["train", "pig", "--lanes", "2000000000"], "--lanes: expected a whole number from 1 to"),
+        (["train", "pig", "--simulations", "1000000000"], "from 1 to 1000000, got"),
         (["train", "pig", "--hosts", "2"], "go together"),
         (["train", "pig", "--coordinator", "127.0.0.1"], "expected ADDRESS:PORT"),
         (["train", "no_such:Thing"], "Cannot import no_such"),
@@ -157,6 +168,15 @@ def test_a_place_that_cannot_hold_a_run(tmp_path, capsys, out, flags, cause):
 def test_a_fault_in_a_users_environment_keeps_its_traceback():
     with pytest.raises(TypeError):
         main(["train", "tests.agents.worlds:Broken"])
+
+
+def test_a_game_that_was_changed_on_purpose(run, capsys, monkeypatch):
+    monkeypatch.setattr(agents.pig, "LIMIT", 10)
+    play = ["play", "pig", "--checkpoint", str(run), "--simulations", "0"]
+    assert "another Pig: this one differs in" in refusal(capsys, *play)
+    assert main([*play, "--changed-game"]) == 0
+    assert main([*PIG, "--resume", "--out", str(run), "--changed-game"]) == 0
+    assert main(play) == 0
 
 
 def test_a_damaged_checkpoint_points_to_the_one_before(run, trained, capsys):
@@ -194,22 +214,6 @@ def test_the_recent_score_weighs_episodes_and_looks_back_only_so_far():
     lines = [{"episodes": 1, "score": 9}, {"episodes": 3, "score": 1}] * 5
     assert curve.recent_score(lines, 6) == 3
     assert curve.recent_score(lines + [{"episodes": 0, "score": None}] * 1000, 1010) is None
-
-
-@pytest.mark.parametrize(("name", "rounds"), [("n-tuple", 2), ("muzero", 60)])
-def test_the_first_format_still_opens(name, rounds):
-    folder = Path(__file__).parent.parent / "fixtures" / f"{name}-v1"
-    agent, state = agents.load(folder, agents.PIG)
-    assert (agent.name, len(checkpoints.read_run(folder, agents.PIG).metrics)) == (name, rounds)
-    loaded = {
-        jax.tree_util.keystr(path, simple=True, separator="/"): (
-            np.asarray(jax.random.key_data(leaf)) if isinstance(leaf, jax.Array) else leaf
-        )
-        for path, leaf in jax.tree.leaves_with_path(state)
-    }
-    np.testing.assert_equal(loaded, load_file(folder / f"round-{rounds}.safetensors"))
-    if name == "n-tuple":  # The other is too small to play well.
-        assert agents.pig.skill(agent.player(state, 0)) > 0.9
 
 
 def test_two_hosts_train_as_one_does(tmp_path):

@@ -7,37 +7,44 @@ format `version`, its `details`, and a SHA-256 `checksum` of the details and the
 import contextlib
 import hashlib
 import json
-import os
-import re
-import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from branchax._base import checks
+from branchax._base import checks, files
+from branchax._base.files import StrPath
 
-VERSION = 1
+# The format's version is 1 for any other kind, so that older releases read what has not changed.
+VERSIONS = {"run": 2}
 
-StrPath = str | os.PathLike[str]
 Arrays = dict[str, np.ndarray]
 
 
-def save(path: StrPath, kind: str, arrays: Mapping[str, Any], details: Any) -> None:
-    """Writes the whole file, or leaves the path as it was."""
+class File(NamedTuple):
+    version: int
+    arrays: Arrays
+    details: Any
+
+
+def save(
+    path: StrPath, kind: str, arrays: Mapping[str, Any], details: Any, *, like: Path | None = None
+) -> None:
+    """Writes the whole file, or leaves the path as it was. A new one has `like`'s permissions."""
     on_host = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    header = {"kind": kind, "version": VERSION, "details": details}
+    header = {"kind": kind, "version": VERSIONS.get(kind, 1), "details": details}
     header["checksum"] = _checksum(on_host, details)
-    write_atomically(path, safetensors.numpy.save(on_host, {"branchax": json.dumps(header)}))
+    contents = safetensors.numpy.save(on_host, {"branchax": json.dumps(header)})
+    files.write_atomically(path, contents, like=like)
 
 
-def load(path: StrPath, kind: str) -> tuple[Arrays, Any]:
-    """Returns the arrays and the details. Nothing larger than the file is ever allocated."""
-    Path(path).open("rb").close()  # For Python's own errors on a missing file or a folder.
+def read(path: StrPath, kind: str) -> File:
+    """Reads and checks a file. No array larger than the file is ever allocated."""
+    files.check_readable(path)
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = _header(path, kind, file.metadata() or {})
@@ -47,22 +54,28 @@ def load(path: StrPath, kind: str) -> tuple[Arrays, Any]:
         raise ValueError(f"{path} is cut short, or is not a branchax file ({error}).") from None
     if header.get("checksum") != _checksum(arrays, header.get("details")):
         raise ValueError(f"{path} is damaged: its checksum does not match its contents.")
-    return arrays, header.get("details")
+    return File(header["version"], arrays, header.get("details"))
 
 
-def save_tree(path: StrPath, kind: str, tree: Any, details: Any = None) -> None:
-    """Saves a pytree of arrays, each under its path. Keys and the like are saved as raw bytes."""
+def load(path: StrPath, kind: str) -> tuple[Arrays, Any]:
+    """Returns the arrays and the details of a kind of file that has only one version."""
+    return read(path, kind)[1:]
+
+
+def pack_tree(tree: Any, details: Any = None) -> tuple[Arrays, Any]:
+    """Returns the arrays and details to `save` a pytree with: each array under its path."""
     leaves = _by_path(tree)
     types = {name: checks.describe(leaf) for name, leaf in leaves.items()}
-    arrays = {name: _storable(leaf) for name, leaf in leaves.items()}
-    save(path, kind, arrays, {"types": types, "details": details})
+    arrays = {name: storable(leaf) for name, leaf in leaves.items()}
+    return arrays, {"types": types, "details": details}
 
 
-def load_tree(path: StrPath, kind: str, like: Any) -> tuple[Any, Any]:
-    """Returns a pytree with the structure, shapes and dtypes of `like`, and the details."""
-    (arrays, saved), leaves = load(path, kind), _by_path(like)
+def load_tree(path: StrPath, kind: str, like: Any) -> Any:
+    """Returns the pytree that was packed. It must have the structure and types of `like`."""
+    file = read(path, kind)
+    leaves = _by_path(like)
     with reading(path):
-        types = dict(saved["types"])
+        types = dict(file.details["types"])
     for name in leaves | types:
         wanted = checks.describe(leaves[name]) if name in leaves else "absent"
         if (found := types.get(name, "absent")) != wanted:
@@ -70,8 +83,8 @@ def load_tree(path: StrPath, kind: str, like: Any) -> tuple[Any, Any]:
                 f"{path} is for another {kind}: {name} is {found} there, and {wanted} here."
             )
     with reading(path):
-        restored = [_restored(arrays[name], leaf) for name, leaf in leaves.items()]
-        return jax.tree.unflatten(jax.tree.structure(like), restored), saved["details"]
+        arrays = [restored(file.arrays[name], leaf) for name, leaf in leaves.items()]
+        return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
@@ -82,7 +95,8 @@ def _by_path(tree: Any) -> dict[str, Any]:
     return leaves
 
 
-def _storable(leaf: Any) -> np.ndarray:
+def storable(leaf: Any) -> np.ndarray:
+    """Returns an array that safetensors takes: keys as their data, and rare dtypes as bytes."""
     array = np.asarray(jax.random.key_data(leaf) if checks.is_key(leaf) else leaf, order="C")
     return (
         array
@@ -91,9 +105,11 @@ def _storable(leaf: Any) -> np.ndarray:
     )
 
 
-def _restored(array: np.ndarray, like: Any) -> Any:
+def restored(array: np.ndarray, like: Any) -> Any:
+    """The inverse of `storable`. Only the shape and dtype of `like` are read."""
     if checks.is_key(like):
-        keys = jax.random.wrap_key_data(jax.numpy.asarray(array), impl=jax.random.key_impl(like))
+        impl = jax.random.key_impl(jax.numpy.zeros((), like.dtype))
+        keys = jax.random.wrap_key_data(jax.numpy.asarray(array), impl=impl)
         return keys.reshape(like.shape)
     return array.reshape(-1).view(like.dtype).reshape(like.shape)
 
@@ -109,39 +125,20 @@ def reading(path: StrPath) -> Iterator[None]:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
-def write_atomically(path: StrPath, contents: bytes) -> None:
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{secrets.token_hex(8)}.draft")
-    try:
-        with draft.open("xb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def is_draft(path: Path) -> bool:
-    return re.fullmatch(r"\.[0-9a-f]{16}\.draft", path.name) is not None
-
-
 def _header(path: StrPath, kind: str, metadata: dict[str, str]) -> dict[str, Any]:
     if "branchax" not in metadata:
         raise ValueError(f"{path} is a safetensors file, but branchax did not write it.")
     with reading(path):
         header = json.loads(metadata["branchax"])
-        is_newer, saved_kind = header["version"] > VERSION, header["kind"]
-    if is_newer:
-        raise ValueError(
-            f"{path} has format version {header['version']}, and this branchax reads up to "
-            f"version {VERSION}. Upgrade branchax."
-        )
+        version = checks.check_count("version", header["version"], 1)
+        saved_kind = header["kind"]
     if saved_kind != kind:
         raise ValueError(f"{path} holds a {saved_kind!r}, not a {kind!r}.")
+    if version > (newest := VERSIONS.get(kind, 1)):
+        raise ValueError(
+            f"{path} has format version {version}, and this branchax reads up to "
+            f"version {newest}. Upgrade branchax."
+        )
     return header
 
 

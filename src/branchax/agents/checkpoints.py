@@ -1,8 +1,7 @@
-"""A run's folder: its last two checkpoints, and its metrics as JSON Lines."""
+"""A run's folder, and the last two checkpoints in it."""
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -11,22 +10,26 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from safetensors import SafetensorError
 
-from branchax._base import store
+from branchax._base import files, store
+from branchax.agents import metrics_log
 from branchax.agents.agent import Agent
+from branchax.agents.games import fingerprint
 from branchax.agents.games.environment import Environment
+from branchax.agents.games.fingerprint import Fingerprint
 from branchax.agents.muzero import MuZero
 from branchax.agents.n_tuple import NTuple
 
 AGENTS: dict[str, type[Agent]] = {agent.name: agent for agent in (NTuple, MuZero)}
-METRICS = "metrics.jsonl"
 _KIND = "run"
+_FINGERPRINT = "fingerprint:"  # Sets the names of its arrays apart from those of the agent's state.
+_FIRST_VERSION = "version-1"
+_CHANGED_GAME = "If you changed it on purpose, pass --changed-game, or changed_game=True."
 
 
 @dataclass
 class Run:
-    """All that a checkpoint holds besides the agent's state."""
+    """All there is to a run besides the agent's state."""
 
     game: str
     agent: str
@@ -34,20 +37,20 @@ class Run:
     seed: int
     minutes: float | None = None  # When it is to stop.
     rounds: int | None = None
-    metrics: list[dict[str, Any]] = field(default_factory=list)
+    num_rounds: int = 0  # How far it has come.
+    seconds: float = 0.0
+    # These two are not in a checkpoint's header. Format version 1 has no fingerprint.
+    metrics: list[metrics_log.Line] = field(default_factory=list, repr=False)
+    fingerprint: Fingerprint = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def of(cls, agent: Agent, seed: int) -> "Run":
         return cls(type(agent.env).__name__, agent.name, dataclasses.asdict(agent.settings), seed)
 
     @property
-    def seconds(self) -> float:
-        return self.metrics[-1]["seconds"] if self.metrics else 0.0
-
-    @property
     def is_done(self) -> bool:
         is_late = self.minutes is not None and self.seconds >= 60 * self.minutes
-        return is_late or (self.rounds is not None and len(self.metrics) >= self.rounds)
+        return is_late or (self.rounds is not None and self.num_rounds >= self.rounds)
 
 
 def agent_named(name: str) -> type[Agent]:
@@ -63,59 +66,89 @@ def in_folder(folder: Path) -> list[Path]:
 
 
 def save(folder: Path, run: Run, state: Any) -> None:
-    """No checkpoint is deleted until the new one is whole."""
+    """Writes a checkpoint. No older one is deleted until it and its metrics are on the disk."""
     for draft in _drafts(folder):
         draft.unlink()
-    path = folder / f"round-{len(run.metrics)}.safetensors"
-    try:
-        store.save_tree(path, _KIND, state, vars(run))
-    except SafetensorError as error:  # The metrics are in the header, which holds 100 MB.
-        raise ValueError(
-            f"{path} cannot hold the metrics of so many rounds ({error}). The earlier checkpoints "
-            f"are kept. For so long a run, use more moves in a round."
-        ) from None
+    metrics_log.sync(folder)
+    header = {name: x for name, x in vars(run).items() if name not in ("metrics", "fingerprint")}
+    arrays, details = store.pack_tree(state, header)
+    arrays |= {_FINGERPRINT + name: array for name, array in run.fingerprint.items()}
+    path = folder / f"round-{run.num_rounds}.safetensors"
+    store.save(path, _KIND, arrays, details, like=next(reversed(in_folder(folder)), None))
     for old in in_folder(folder)[:-2]:
         old.unlink()
 
 
-def read_run(folder: Path, env: Environment) -> Run:
+def keep_first_version(folder: Path) -> None:
+    """Copies the latest checkpoint aside, where no run deletes it.
+
+    Version 1 has no fingerprint, so nothing shows that the run that takes over has the same game.
+    """
+    latest = _latest(folder)
+    files.make_folder(folder / _FIRST_VERSION)
+    files.write_atomically(folder / _FIRST_VERSION / latest.name, latest.read_bytes(), like=latest)
+
+
+def read_run(folder: Path) -> Run:
+    """Returns the latest checkpoint's run. It has metrics only if the checkpoint holds them."""
     path = _latest(folder)
     try:
-        _, saved = store.load(path, _KIND)
+        version, arrays, details = store.read(path, _KIND)
         with store.reading(path):
-            run = Run(**saved["details"])
+            run = Run(**details["details"])
+            if version == 1:  # It held every round's metrics, in place of their count and time.
+                run.num_rounds = len(run.metrics)
+                run.seconds = run.metrics[-1]["seconds"] if run.metrics else 0.0
     except ValueError as error:
         earlier = in_folder(folder)[:-1]
         remedy = f" Move it away to use {earlier[-1].name}." if earlier else ""
         raise ValueError(f"{error}{remedy}") from None
-    if run.game != type(env).__name__:
-        raise ValueError(f"{folder} was trained on {run.game!r}, not {type(env).__name__!r}.")
+    names = [name for name in arrays if name.startswith(_FINGERPRINT)]
+    run.fingerprint = {name.removeprefix(_FINGERPRINT): arrays[name] for name in names}
     return run
 
 
+def check_name(folder: Path, run: Run, env: Environment) -> None:
+    """Raises a ValueError unless the game's class has the name of the run's."""
+    if run.game != (name := type(env).__name__):
+        raise ValueError(f"{folder} was trained on {run.game!r}, not {name!r}. {_CHANGED_GAME}")
+
+
+def check_rules(folder: Path, run: Run, env: Environment) -> None:
+    """Raises a ValueError unless the game does what the run's did."""
+    if run.fingerprint and (names := fingerprint.differences(env, run.fingerprint)):
+        raise ValueError(
+            f"{folder} was trained on another {run.game}: this one differs in "
+            f"{', '.join(names)}. {_CHANGED_GAME}"
+        )
+
+
 def read_state(folder: Path, agent: Agent) -> Any:
-    like = jax.jit(agent.init)(jax.random.key(0))  # First, as a live run deletes old checkpoints.
-    return store.load_tree(_latest(folder), _KIND, like)[0]
+    like = jax.eval_shape(agent.init, jax.random.key(0))  # First: a live run deletes checkpoints.
+    return store.load_tree(_latest(folder), _KIND, like)
 
 
-def load(folder: store.StrPath, env: Environment) -> tuple[Agent, Any]:
-    """Returns the agent and its state, from a run's latest checkpoint."""
-    run = read_run(Path(folder), env)
+def load(
+    folder: store.StrPath, env: Environment, *, changed_game: bool = False
+) -> tuple[Agent, Any]:
+    """Returns the agent and its state, from a run's latest checkpoint.
+
+    Args:
+        folder: The run's folder.
+        env: The game that it was trained on.
+        changed_game: Accepts a game with another name or other rules, if its arrays fit.
+
+    Raises:
+        ValueError: If the checkpoint is missing, damaged, or of another game.
+    """
+    folder = Path(folder)
+    run = read_run(folder)
+    if not changed_game:
+        check_name(folder, run, env)
     agent = agent_named(run.agent)(env, **run.settings)
-    return agent, read_state(Path(folder), agent)
-
-
-def write_metrics(folder: Path, run: Run) -> None:
-    """Drops the lines that a killed run wrote after its last checkpoint."""
-    store.write_atomically(folder / METRICS, "".join(map(_line, run.metrics)).encode())
-
-
-def append_metrics(folder: Path, metrics: dict[str, Any]) -> None:
-    try:
-        with (folder / METRICS).open("a") as file:
-            file.write(_line(metrics))
-    except OSError as error:  # That of a full disk names no file.
-        raise OSError(error.errno, error.strerror, str(folder / METRICS)) from None
+    if not changed_game:  # The agent has checked by now that the game's methods can be tried.
+        check_rules(folder, run, env)
+    return agent, read_state(folder, agent)
 
 
 def is_unused(folder: Path) -> bool:
@@ -129,7 +162,7 @@ def claimed(folder: Path) -> Iterator[None]:
     """Keeps other runs out, with a lock that dies with the process. Windows has no such lock."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. A run needs a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
+    files.make_folder(folder)
     with contextlib.ExitStack() as stack:
         if os.name == "posix":
             _lock(folder, stack)
@@ -148,15 +181,10 @@ def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
 
 
 def _drafts(folder: Path) -> list[Path]:
-    """What a kill in the middle of a write leaves behind."""
-    return [path for path in folder.iterdir() if store.is_draft(path)]
+    return [path for path in folder.iterdir() if files.is_draft(path)]
 
 
 def _latest(folder: Path) -> Path:
     if not (paths := in_folder(folder) if folder.is_dir() else []):
         raise ValueError(f"{folder} is not a folder with a checkpoint. Give a run's folder.")
     return paths[-1]
-
-
-def _line(metrics: dict[str, Any]) -> str:
-    return json.dumps(metrics) + "\n"

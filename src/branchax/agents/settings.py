@@ -29,7 +29,14 @@ class Choice(NamedTuple):
         return value
 
 
-COUNT, SHARE, POSITIVE = Range(int, 1, 2**31 - 1), Range(float, 0, 1), Range(float, 0)
+# Sizes have limits far beyond any use, so that a slip of the finger is refused before any work.
+MAX_LANES = 10**7
+MAX_SIMULATIONS = 10**6
+
+COUNT = Range(int, 1, 2**31 - 1)
+LANES = Range(int, 1, MAX_LANES)
+SHARE = Range(float, 0, 1)
+POSITIVE = Range(float, 0)
 
 
 def setting(default: Any, allowed: Range | Choice, meaning: str) -> Any:

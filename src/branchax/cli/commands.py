@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-import traceback
 from argparse import Namespace
 from pathlib import Path
 
@@ -11,10 +10,8 @@ import jax
 
 from branchax import agents
 from branchax.agents import checkpoints
-from branchax.agents.games.player_2048 import bytes_needed
 from branchax.cli import play as playing
 from branchax.cli import train as training
-from branchax.cli.memory import free_bytes
 
 SETTING = "setting:"  # Marks the flags that go to the agent.
 _GAMES = {"2048": agents.GAME_2048, "pig": agents.PIG}
@@ -22,13 +19,8 @@ _GAMES = {"2048": agents.GAME_2048, "pig": agents.PIG}
 
 def play(args: Namespace) -> int:
     env = _environment(args.game)
-    _check_memory(
-        bytes_needed(args.games, args.simulations),
-        f"{args.games:,} games at {args.simulations:,} simulations",
-        "--games or --simulations",
-    )
     if args.checkpoint:
-        agent, state = agents.load(args.checkpoint, env)
+        agent, state = agents.load(args.checkpoint, env, changed_game=args.changed_game)
         games = agents.play(env, agent.player(state, args.simulations), args.games, args.seed)
     elif env is not agents.GAME_2048:
         raise ValueError(
@@ -52,15 +44,15 @@ def train(args: Namespace) -> int:
     name, seed = args.agent or agents.NTuple.name, args.seed or 0
     out = args.out or _default_folder(args)
     if args.resume and not checkpoints.is_unused(out):
-        saved = checkpoints.read_run(out, env)
+        saved = checkpoints.read_run(out)
+        if not args.changed_game:  # Before the run's agent objects to the game for another reason.
+            checkpoints.check_name(out, saved, env)
         name, seed = args.agent or saved.agent, flags.get("seed", saved.seed)
         settings = (saved.settings if name == saved.agent else {}) | settings
     agent = checkpoints.agent_named(name)(env, **settings)
-    arrays = jax.tree.leaves(jax.eval_shape(agent.init, jax.random.key(0)))
-    # Saving copies the state twice.
-    _check_memory(4 * sum(x.size * x.dtype.itemsize for x in arrays), "These settings", "the sizes")
-    limits = {"minutes": args.minutes, "rounds": args.rounds, "save_every": args.save_every}
-    return training.train(agent, args.game, out, seed=seed, resume=args.resume, **limits)
+    passed_on = "minutes", "rounds", "save_every", "resume", "changed_game"
+    options = {name: getattr(args, name) for name in passed_on}
+    return training.train(agent, args.game, out, seed=seed, **options)
 
 
 def _default_folder(args: Namespace) -> Path:
@@ -68,14 +60,6 @@ def _default_folder(args: Namespace) -> Path:
     names = [args.agent] if args.agent else [agents.NTuple.name, *agents.AGENTS]
     folders = [Path("runs", f"{args.game}-{name}".replace(":", "-")) for name in names]
     return next((folder for folder in folders if args.resume and folder.is_dir()), folders[0])
-
-
-def is_users_fault(error: Exception, game: str) -> bool:
-    """Whether it was raised by way of the module that holds a user's own environment."""
-    modules = (
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-    return game.partition(":")[0] in modules
 
 
 def _environment(game: str) -> agents.Environment:
@@ -103,14 +87,8 @@ def _join_hosts(args: Namespace) -> None:
         raise ValueError(
             "--coordinator, --hosts and --host go together, with --host below --hosts."
         )
+    # That service would swallow SIGTERM. `agents.train` handles it, and tells the other hosts.
+    jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
         *given, cluster_detection_method="deactivate", coordinator_bind_address=args.coordinator
     )
-
-
-def _check_memory(needed: int, request: str, flags: str) -> None:
-    if needed > (free := free_bytes()):
-        raise ValueError(
-            f"{request} need about {needed // 10**6:,} MB, but {free // 10**6:,} MB is free. "
-            f"Lower {flags}."
-        )

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from branchax._base import store
+from branchax._base import files
 from branchax.agents.checkpoints import Run
 
 _EPISODES = 500  # In a smoothed score.
@@ -27,7 +27,7 @@ def draw_curve(run: Run, path: Path) -> str:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        return "For a picture of the learning curve: pip install 'branchax[plot]'"
+        return "For a picture of the learning curve: pip install matplotlib"
     figure = Figure((6, 3.5), dpi=120, layout="constrained")
     axes, minutes = figure.subplots(), [line["seconds"] / 60 for line in run.metrics]
     ends = range(len(minutes), 0, -1 - len(minutes) // _POINTS)
@@ -38,7 +38,7 @@ def draw_curve(run: Run, path: Path) -> str:
     axes.set(xlabel="minutes", ylabel="mean score in training", xlim=0)
     figure.savefig(picture := io.BytesIO(), format="png")
     try:
-        store.write_atomically(path, picture.getvalue())
+        files.write_atomically(path, picture.getvalue())
     except OSError as error:  # The run itself is saved, so this is no failure.
         return f"The learning curve could not be written to {path}: {error.strerror}."
     return f"The learning curve is in {path}"

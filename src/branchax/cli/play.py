@@ -13,8 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from branchax.agents import Games
+from branchax.cli.status import INTERRUPTED
 
-INTERRUPTED = 130
 # Backgrounds by exponent, from the 256 terminal colours. Larger tiles keep the last one.
 _COLOURS = [250, 231, 230, 223, 216, 209, 203, 229, 228, 227, 226, 220, 121, 117]
 
@@ -32,9 +32,14 @@ class _Match:
         self._start = self._start or self._latest
         self.games = games
 
-    @property
-    def scores(self) -> list[int]:
-        return [] if self.games is None else self.games.scores[self.games.finished].tolist()
+    def as_json(self) -> str:
+        """The final scores, and if the games were stopped, the scores so far of the others."""
+        if (games := self.games) is None:
+            return json.dumps({"scores": []})
+        results = {"scores": games.scores[games.finished].tolist()}
+        if not games.finished.all():
+            results["unfinished"] = games.scores[~games.finished].tolist()
+        return json.dumps(results)
 
     def pace(self, games: Games) -> str:
         count = (int(games.moves.sum()) - len(games.moves)) * max(self._num_simulations, 1)
@@ -57,21 +62,25 @@ class _Match:
         )
 
     def report(self) -> RenderableType:
-        games, scores = self.games, self.scores
-        if games is None or not scores:
-            return "Stopped before any game had finished."
-        count = f"{len(scores)} of " * (len(scores) < len(games.scores)) + f"{len(games.scores)}"
+        """Counts every game: those that finish first are the shortest, and no fair sample."""
+        if (games := self.games) is None:
+            return "Stopped before the first move."
+        scores = games.scores
+        count = f"{len(scores)} {'game' if len(scores) == 1 else 'games'}"
+        if games.finished.all():
+            heading = f"Finished {count}.\nScore"
+        else:
+            heading = f"Stopped with {games.finished.sum()} of {count} finished.\nScore so far"
         return Group(
-            f"Finished {count} {'game' if count == '1' else 'games'}.",
-            f"Score: mean {short(np.mean(scores))}, median {short(np.median(scores))}, "
-            f"lowest {short(min(scores))}, highest {short(max(scores))}",
-            *([_tile_rates(games.boards[games.finished].max(axis=1))] if self._has_tiles else []),
+            f"{heading}: mean {short(np.mean(scores))}, median {short(np.median(scores))}, "
+            f"lowest {short(scores.min())}, highest {short(scores.max())}",
+            *([_tile_rates(games.boards.max(axis=1))] if self._has_tiles else []),
             self.pace(games),
         )
 
 
 def play(games: Iterator[Games], num_simulations: int, *, as_json: bool, has_tiles: bool) -> int:
-    """Shows the games as they go on, prints those that have finished, and returns the status."""
+    """Shows the games as they go on, prints their results, and returns the status."""
     match, status = _Match(num_simulations, has_tiles), 0
     console = Console(highlight=False, quiet=as_json)
     try:
@@ -81,7 +90,7 @@ def play(games: Iterator[Games], num_simulations: int, *, as_json: bool, has_til
     except KeyboardInterrupt:
         status = INTERRUPTED
     if as_json:
-        print(json.dumps({"scores": match.scores}))
+        print(match.as_json())
     console.print(match.report())
     return status
 

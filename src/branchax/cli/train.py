@@ -11,10 +11,11 @@ from rich.progress import Progress
 
 from branchax import agents
 from branchax._base.progress import progress_bar
-from branchax.agents import hosts
+from branchax.agents import hosts, signals
 from branchax.agents.checkpoints import Run
 from branchax.cli.curve import draw_curve, recent_score
-from branchax.cli.play import INTERRUPTED, short
+from branchax.cli.play import short
+from branchax.cli.status import INTERRUPTED
 
 _LOG_SECONDS = 30
 
@@ -33,7 +34,7 @@ class _Reporter:
         self.run = run
         if not (run.metrics and hosts.is_leader()):
             return
-        limits = (run.seconds / 60, run.minutes), (len(run.metrics), run.rounds)
+        limits = (run.seconds / 60, run.minutes), (run.num_rounds, run.rounds)
         share = max((done / limit for done, limit in limits if limit), default=1)
         self._bar.update(self._task, total=1, completed=share, note=_summary(run))
         if self._bar.disable and run.seconds >= self._logged + _LOG_SECONDS and share < 1:
@@ -44,19 +45,25 @@ class _Reporter:
         """Says so where `--resume` will not do what it seems to."""
         if self._resumes and run.is_done:
             _note("This run has reached its limit. To go on, raise --minutes or --rounds.")
-        elif self._resumes and not run.metrics:
+        elif self._resumes and not run.num_rounds:
             _note(f"No round has been saved, so the {run.agent} agent starts from the beginning.")
 
 
 def train(agent: agents.Agent, game: str, out: Path, **options: Any) -> int:
+    resume = f"train {game} --resume --out"
     with progress_bar(None if hosts.is_leader() else False) as bar:
         report = _Reporter(bar, agent.name, options["resume"])
         try:
             agents.train(agent, out, on_round=report, **options)
+        except SystemExit as stop:
+            bar.stop()
+            if stop.code == signals.TERMINATED:
+                _conclude(report.run, out, resume)
+            raise
         except KeyboardInterrupt as interrupt:
             bar.stop()
             if interrupt.args:  # The first Ctrl-C, after which `agents.train` has saved.
-                _conclude(report.run, out, f"train {game} --resume --out")
+                _conclude(report.run, out, resume)
             elif report.run is not None:  # The second. An orderly exit would wait for the round.
                 _note("Stopped. The earlier checkpoints are kept.")
                 os._exit(INTERRUPTED)

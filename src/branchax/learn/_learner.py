@@ -133,12 +133,12 @@ class Learner:
 
     def save(self, path: store.StrPath) -> None:
         """Writes all that the learner holds to one file, whole or not at all."""
-        store.save_tree(path, "learner", self._version)
+        store.save(path, "learner", *store.pack_tree(self._version))
 
     def restore(self, path: store.StrPath) -> None:
         """Goes on from a file that a learner built like this one has saved."""
         with self._writing:
-            self._version = jax.device_put(store.load_tree(path, "learner", self._version)[0])
+            self._version = jax.device_put(store.load_tree(path, "learner", self._version))
 
     def _predictor(self, heads: Heads) -> Predictor:
         wanted = heads if heads is None or isinstance(heads, str) else tuple(heads)

@@ -14,10 +14,6 @@ from branchax.agents.game_2048 import GAME_2048, Boards
 from branchax.agents.games.match import Games, Player, play
 from branchax.agents.games.planning import Planner
 
-# A node holds three 4-byte numbers for each of its 36 edges, and a few more of its own.
-_BYTES_PER_NODE = 800
-_BYTES_PER_GAME = 4000
-
 
 def play_2048(
     num_games: int, num_simulations: int, seed: int = 0, *, max_nodes: int | None = None
@@ -28,11 +24,6 @@ def play_2048(
     """
     num_simulations = checks.check_count("num_simulations", num_simulations, 1)
     yield from play(GAME_2048, player(num_simulations, max_nodes), num_games, seed)
-
-
-def bytes_needed(num_games: int, num_simulations: int) -> int:
-    """An upper estimate of the memory that `play_2048` takes without reuse."""
-    return num_games * (_BYTES_PER_GAME + (num_simulations + 1) * _BYTES_PER_NODE)
 
 
 @functools.cache  # The same function is not compiled again.

@@ -3,28 +3,39 @@
 import math
 from dataclasses import dataclass
 
-from branchax.agents.settings import COUNT, SHARE, Choice, Range, Settings, setting
+from branchax.agents.settings import (
+    COUNT,
+    LANES,
+    MAX_SIMULATIONS,
+    SHARE,
+    Choice,
+    Range,
+    Settings,
+    setting,
+)
 
 _ANY = Range(float, -math.inf)
 
 
 @dataclass
 class MuZeroSettings(Settings):
-    lanes: int = setting(256, COUNT, "games played side by side")
+    lanes: int = setting(256, LANES, "games played side by side")
     moves: int = setting(32, COUNT, "moves of each lane in a round")
     search: str = setting("gumbel", Choice(("gumbel", "puct")), "the search's rule")
-    simulations: int = setting(16, COUNT, "simulations for each move")
+    simulations: int = setting(16, Range(int, 1, MAX_SIMULATIONS), "simulations for each move")
     outcomes: str = setting("learned", Choice(("learned", "true")), "where chance codes come from")
-    width: int = setting(128, COUNT, "the size of a latent state")
+    width: int = setting(128, Range(int, 1, 2**14), "the size of a latent state")
     bins: int = setting(64, Range(int, 2, 2**16), "classes for a value or a reward")
     min_value: float = setting(-1000.0, _ANY, "lower returns are clipped")
     max_value: float = setting(1000.0, _ANY, "higher returns are clipped")
     discount: float = setting(0.99, SHARE, "the discount of each move")
     trace: float = setting(0.7, SHARE, "lambda, of the lambda-returns")
     exploration: float = setting(0.1, SHARE, "the share of random moves")
-    unroll: int = setting(5, COUNT, "moves that the model is unrolled for in learning")
-    batch: int = setting(256, COUNT, "trajectories in a step")
-    steps: int = setting(32, COUNT, "steps in a round")
+    unroll: int = setting(
+        5, Range(int, 1, 1000), "moves that the model is unrolled for in learning"
+    )
+    batch: int = setting(256, LANES, "trajectories in a step")
+    steps: int = setting(32, Range(int, 1, 10**6), "steps in a round")
     learning_rate: float = setting(2e-3, SHARE, "the step size")
     decay_steps: int = setting(2000, COUNT, "the step size is halved after 3 times this many")
     replay: int = setting(16, COUNT, "rounds that the replay holds")
@@ -39,3 +50,8 @@ class MuZeroSettings(Settings):
             )
         if self.unroll >= self.moves:
             raise ValueError(f"unroll must be below moves, {self.moves}; got {self.unroll}.")
+        if (size := self.lanes * self.moves * self.replay) > COUNT.high:  # It has 32-bit indices.
+            raise ValueError(
+                f"The replay holds lanes * moves * replay moves, which must be at most "
+                f"{COUNT.high}; got {size}."
+            )

@@ -19,7 +19,7 @@ from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
 from branchax.agents.games.environment import Environment, Game, States, where_lanes
 from branchax.agents.games.match import Player
 from branchax.agents.games.planning import Planner
-from branchax.agents.settings import COUNT, POSITIVE, SHARE, Settings, setting
+from branchax.agents.settings import COUNT, LANES, POSITIVE, SHARE, Settings, setting
 
 _SEGMENT = 32  # Moves between two bouts of learning.
 _BUCKETS = 4093  # Patterns are counted modulo this prime.
@@ -27,7 +27,7 @@ _BUCKETS = 4093  # Patterns are counted modulo this prime.
 
 @dataclass
 class NTupleSettings(Settings):
-    lanes: int = setting(256, COUNT, "games played side by side")
+    lanes: int = setting(256, LANES, "games played side by side")
     moves: int = setting(4096, COUNT, "moves of each lane in a round")
     learning_rate: float = setting(0.2, SHARE, "the step size")
     decay_steps: int = setting(100_000, COUNT, "the step size is halved after 3 times this many")

@@ -1,0 +1,124 @@
+"""Reads the command line, and refuses a bad one in one line."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import branchax
+from branchax._base.checks import printable
+from branchax.agents import AGENTS
+from branchax.agents.settings import COUNT, MAX_LANES, MAX_SIMULATIONS, POSITIVE, Choice, Range
+from branchax.cli import commands
+from branchax.cli.status import REFUSED
+
+_GAME = "2048, pig, or your own environment as module:name"
+_CHANGED_GAME = "accept a checkpoint of a game with another name or other rules"
+_MAX_HOSTS = 4096
+_SEED = Range(int, 0, 2**32 - 1)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(REFUSED, f"{self.prog}: {printable(message)}\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Besides the flags, its result has the `command`, and the `sizes` that take up memory."""
+    parser = _Parser(prog="branchax", description=branchax.__doc__)
+    parser.add_argument("--version", action="version", version=branchax.__version__)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command, add_flags, summary in [
+        (commands.play, _add_play_flags, "play a batch of games by tree search"),
+        (commands.train, _add_train_flags, "train an agent by self-play"),
+    ]:
+        subparser = subparsers.add_parser(command.__name__, help=summary, description=summary)
+        subparser.set_defaults(command=command)
+        subparser.add_argument("game", metavar="GAME", help=_GAME)
+        add_flags(subparser)
+    return parser
+
+
+def _add_play_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(sizes="--games or --simulations")
+    add = parser.add_argument
+    for flag, default, allowed, meaning in [
+        ("--games", 32, Range(int, 1, MAX_LANES), "games to play side by side"),
+        (
+            "--simulations",
+            50,
+            Range(int, 0, MAX_SIMULATIONS),
+            "simulations for each move, or with a checkpoint 0 for no search",
+        ),
+        ("--seed", 0, _SEED, "the same seed plays the same games"),
+    ]:
+        text = f"{meaning}: {allowed} (default {default})"
+        add(flag, type=_reader(allowed), default=default, metavar="N", help=text)
+    add("--json", action="store_true", help='print only {"scores": [...]}')
+    add("--checkpoint", type=Path, metavar="DIR", help="play the agent that was trained there")
+    add("--changed-game", action="store_true", help=_CHANGED_GAME)
+
+
+def _add_train_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(sizes="--lanes or the agent's other sizes, in a new folder")
+    add = parser.add_argument
+    add("--agent", choices=list(AGENTS), help="(default n-tuple)")
+    add("--out", type=Path, metavar="DIR", help="an unused folder (default runs/GAME-AGENT)")
+    add("--resume", action="store_true", help="go on from the latest checkpoint, with its settings")
+    add("--changed-game", action="store_true", help=_CHANGED_GAME)
+    for flag, allowed, meaning in [
+        ("--minutes", POSITIVE, "stop after this long in all, across resumes: {} (default 2)"),
+        ("--rounds", Range(int, 0, COUNT.high), "stop after this many rounds in all: {}"),
+        ("--seed", _SEED, "the same seed trains the same agent: {} (default 0)"),
+    ]:
+        add(flag, type=_reader(allowed), metavar="N", help=meaning.format(allowed))
+    text = f"the time between checkpoints: {POSITIVE} (default 30)"
+    add("--save-every", type=_reader(POSITIVE), default=30, metavar="SECONDS", help=text)
+    _add_settings(
+        parser.add_argument_group("settings", "A game may change their defaults.").add_argument
+    )
+
+    add = parser.add_argument_group("several hosts", "Run it on each. They share DIR.").add_argument
+    add("--coordinator", type=_address, metavar="ADDRESS:PORT", help="where host 0 listens")
+    for flag, allowed, meaning in [
+        ("--hosts", Range(int, 1, _MAX_HOSTS), "how many there are"),
+        ("--host", Range(int, 0, _MAX_HOSTS - 1), "this one"),
+    ]:
+        add(flag, type=_reader(allowed), metavar="N", help=f"{meaning}: {allowed}")
+
+
+def _add_settings(add: Callable[..., Any]) -> None:
+    by_name: dict[str, dict[str, Any]] = {}
+    for agent in AGENTS.values():
+        for field in dataclasses.fields(agent.settings_type):
+            by_name.setdefault(field.name, {})[agent.name] = field
+    for name, fields in by_name.items():
+        about = next(iter(fields.values())).metadata
+        defaults = ", ".join(f"{agent} {field.default}" for agent, field in fields.items())
+        allowed = about["allowed"]
+        values: dict[str, Any]
+        if isinstance(allowed, Choice):
+            values = {"choices": allowed.options, "help": f"{about['meaning']} ({defaults})"}
+        else:
+            text = f"{about['meaning']}: {allowed} ({defaults})"
+            values = {"type": _reader(allowed), "metavar": "N", "help": text}
+        add("--" + name.replace("_", "-"), dest=commands.SETTING + name, **values)
+
+
+def _address(text: str) -> str:
+    """JAX would abort on a bad one, or wait for minutes."""
+    if not (match := re.fullmatch(r"\S+:(\d{1,5})", text)) or not 0 < int(match[1]) < 2**16:
+        raise argparse.ArgumentTypeError(f"expected ADDRESS:PORT, got {text!r}")
+    return text
+
+
+def _reader(allowed: Range) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        try:
+            return allowed.check("it", allowed.kind(text))
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"expected {allowed}, got {text!r}") from None
+
+    return read
