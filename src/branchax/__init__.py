@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from branchax import agents, circuits, learn, mcts, ode
     from branchax._indicators import indicator_add, indicator_dot, indicator_log_lookup, indicators
     from branchax._lanes.explain import explain
+    from branchax._lanes.kernel_choice import kernels
     from branchax._lanes.switch.api import batched_cond, batched_switch
     from branchax._lanes.vmap.api import vmap
     from branchax._nested import nested
@@ -25,6 +26,7 @@ __all__ = [
     "indicator_dot",
     "indicator_log_lookup",
     "indicators",
+    "kernels",
     "learn",
     "linear_recurrence",
     "mcts",
@@ -43,6 +45,7 @@ _MODULES = {
     "indicator_dot": "_indicators",
     "indicator_log_lookup": "_indicators",
     "indicators": "_indicators",
+    "kernels": "_lanes.kernel_choice",
     "linear_recurrence": "_scan.recurrence",
     "nested": "_nested",
     "vmap": "_lanes.vmap.api",

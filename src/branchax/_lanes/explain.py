@@ -1,12 +1,16 @@
-"""`explain`: what was compacted, what was not, and why."""
+"""`explain`: what was compacted or made a kernel, what was not, and why."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
+from branchax._kernels.program import Unsupported
+from branchax._lanes.lane_map import SHARDED, lane_map_p
 from branchax._lanes.notes import Step, explaining, note_p, report
 from branchax._lanes.plan import machine_for
 from branchax._lanes.switch.execute import Switch
@@ -15,6 +19,7 @@ from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jaxprs import inner_jaxprs, source_line
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.platform import expected_platform
+from branchax._tracing.sharding import spans_devices
 
 
 class Explanation(tuple[Step, ...]):
@@ -27,12 +32,13 @@ class Explanation(tuple[Step, ...]):
 def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Traces `fun(*args, **kwargs)`, and lists each branch and loop that branchax handles in it.
 
-    That covers `vmap`, `batched_switch` and the search, on the default device. Nothing is run.
-    An argument that is an array or a `jax.ShapeDtypeStruct` is traced; the rest stay as they are.
+    That covers `vmap`, `batched_switch` and the search, on the default device. Kernels are built,
+    but nothing is run. An argument that is an array or a `jax.ShapeDtypeStruct` is traced; the rest
+    stay as they are.
 
     Returns:
         Steps, each with its `source` line, `kind`, number of `lanes`, whether it was `compacted`,
-        the `action` taken and the `reason`.
+        the `action` taken and the `reason`. If the step is a lane kernel, `kernel` is its source.
     """
     leaves, structure = jax.tree.flatten((args, kwargs))
     traced = [isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct)) for x in leaves]
@@ -48,13 +54,16 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
 def _steps(jaxpr: AnyJaxpr, outer_source: str) -> Iterator[Step]:
     for eqn in jaxpr.eqns:
-        is_listed = eqn.primitive in (note_p, switch_p)
+        wants_kernel = eqn.primitive is lane_map_p and eqn.params["batch"].request is not None
+        is_listed = wants_kernel or eqn.primitive in (note_p, switch_p)
         inner = [] if is_listed else inner_jaxprs(eqn)
         source = (source_line(eqn) or outer_source) if is_listed or inner else ""
         if eqn.primitive is note_p:
             yield eqn.params["step"]._replace(source=source)
         elif eqn.primitive is switch_p:
             yield from _switch_steps(eqn.params["switch"], [x.aval for x in eqn.invars], source)
+        elif wants_kernel:
+            yield from _kernel_steps(eqn, source)
         elif eqn.primitive.name == "shard_map":
             yield from _steps_in_shard(eqn.params, source)
         else:
@@ -74,6 +83,21 @@ def _steps_in_shard(params: dict[str, Any], source: str) -> list[Step]:
     )
     jax.eval_shape(collect)
     return steps
+
+
+def _kernel_steps(eqn: JaxprEqn, source: str) -> Iterator[Step]:
+    batch, avals = eqn.params["batch"], [x.aval for x in eqn.invars]
+    name, num_lanes, platform = batch.request.name, math.prod(batch.grid), expected_platform()
+    try:
+        if spans_devices(avals):
+            raise Unsupported(SHARDED)
+        kernel = batch.kernel(avals, "cuda" if platform == "gpu" else platform).kernel
+    except Unsupported as reason:
+        yield Step(name, num_lanes, False, "no kernel", str(reason), source)
+        yield from (step for inner in inner_jaxprs(eqn) for step in _steps(inner, source))
+    else:
+        target = f"built for {kernel.dialect.description}"
+        yield Step(name, num_lanes, False, "one kernel", target, source, kernel.source)
 
 
 def _switch_steps(switch: Switch, in_avals: list[Any], source: str) -> Iterator[Step]:

@@ -41,7 +41,7 @@ class _Unproved(Exception):
         if self.eqn is None:
             return f"it {self.problem}"
         name = self.eqn.primitive.name
-        subject = "`ode.solve` or `nested`" if name == "per_lane" else f"`{name}`"
+        subject = "`ode.solve` or `nested`" if name == "lane_map" else f"`{name}`"
         return f"{subject} at {self.line} {self.problem}"
 
 

@@ -1,33 +1,51 @@
-"""A primitive for programs that have a derivative rule of their own, for one lane.
+"""`lane_map`: the primitive that runs one lane's program on many lanes, and the door to a kernel.
 
-`jax.custom_jvp` would nearly do, but JAX 0.10's `scan` drops its rule at second order, and its body
-would be batched by whichever `vmap` came. Here a `vmap` is only recorded. The rule is then applied
-to each lane apart, and the program is batched by our `vmap` when it is compiled.
+A `vmap` over it is only recorded, and a derivative is taken by the program's own rule, in each lane
+apart. (`jax.custom_jvp` would nearly do that, but JAX 0.10's `scan` drops its rule at second
+order.) How the lanes run is chosen when lowering, where the platform and the sharding are known: as
+a kernel, or on the plain path, which is batched JAX.
 """
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
-from branchax._lanes.vmap.api import vmap
+from branchax._kernels.program import Unsupported
+from branchax._lanes.kernel_choice import BuiltKernel, KernelRequest, build_kernel
+from branchax._lanes.vmap.compacting import compacting_vmap
+from branchax._lanes.vmap.intercept import Options
 from branchax._tracing.closures import replicated, sharded_like
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.eager import call_compiled
-from branchax._tracing.sharding import axes_of, relabel, vary, varying_axes, with_axes
+from branchax._tracing.jacobians import sparse_jvp
+from branchax._tracing.jaxprs import has_symbolic_shape
+from branchax._tracing.masks import pick
+from branchax._tracing.sharding import (
+    axes_of,
+    call_in_shard,
+    relabel,
+    vary,
+    varying_axes,
+    with_axes,
+)
+
+SHARDED = "XLA may split the lanes over devices; under shard_map, each device would run the kernel"
+_OPTIONS = Options("auto", equinox_loops=False, has_named_axis=False)
 
 
 class Program(Protocol):
-    """A frozen dataclass that holds no tracer."""
+    """What one lane computes: a frozen dataclass that holds no tracer."""
 
     # Whether it can run on lanes that an explicit mesh axis splits. JAX cannot index by those.
     takes_split_lanes: ClassVar[bool]
@@ -46,6 +64,24 @@ class Program(Protocol):
         """Returns the outputs and their tangents. None stands for zero."""
 
 
+@runtime_checkable
+class KernelProgram(Program, Protocol):
+    """A program that asks to be a kernel."""
+
+    @property
+    def request(self) -> KernelRequest: ...
+
+    @property
+    def plain(self) -> AnyJaxpr | None:
+        """Computes the innermost `vmap` of the program better than mapping it would, if given."""
+
+    def transpose(self, cotangents: list[Any], args: list[Any]) -> list[Any]:
+        """Returns the cotangents of the arguments that are None, in which it is linear."""
+
+    def pruned(self, used_outputs: Sequence[bool]) -> tuple[Program, list[bool]]:
+        """Returns the program for some of the outputs, and which arguments it still takes."""
+
+
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
     """For programs that mix counts, flags and precisions, whatever the caller's setting."""
@@ -53,10 +89,13 @@ def standard_promotion() -> Iterator[None]:
         yield
 
 
-def call_per_lane(program: Program, *args: Any) -> list[Array]:
+def call_per_lane(
+    program: Program, *args: Any, lanes: tuple[int, tuple[int | None, ...]] | None = None
+) -> list[Array]:
+    """Applies a program to one lane, or to `lanes`: their number, and the arguments' axes."""
     # Marking shared values as varying here leaves JAX to sum their cotangents over shards, outside.
-    axes = varying_axes(args)
-    return per_lane_p.bind(*(vary(x, axes) for x in args), batch=_Batch(program))
+    axes, levels = varying_axes(args), () if lanes is None else (_Level(*lanes, None),)
+    return lane_map_p.bind(*(vary(x, axes) for x in args), batch=_Batch(program, levels))
 
 
 class _Level(NamedTuple):
@@ -78,24 +117,85 @@ class _Batch:
         """Whether any lanes lie along an explicit mesh axis."""
         return any(level.mesh_axis for level in self.levels)
 
-    def __call__(self, *args: Array) -> list[Array]:
-        if self.program.takes_split_lanes or not self.is_split:
-            return self._run(*args)
-        types, _ = _abstract_eval(*map(jax.typeof, args), batch=self)
-        return list(map(sharded_like, self._run(*map(replicated, args)), types))
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(level.size for level in reversed(self.levels))
 
-    @standard_promotion()
-    def _run(self, *args: Array) -> list[Array]:
+    @property
+    def request(self) -> KernelRequest | None:
+        return self.program.request if isinstance(self.program, KernelProgram) else None
+
+    @property
+    def plain(self) -> AnyJaxpr | None:
+        return self.program.plain if isinstance(self.program, KernelProgram) else None
+
+    def __call__(self, *args: Array) -> list[Array]:
+        """Runs on the plain path."""
+        if self.program.takes_split_lanes or not self.is_split:
+            return _in_shard(self._batched(), *args)
+        types, _ = _abstract_eval(*map(jax.typeof, args), batch=self)
+        return list(map(sharded_like, _in_shard(self._batched(), *map(replicated, args)), types))
+
+    def _batched(self) -> Callable[..., list[Array]]:
         fun: Callable[..., list[Array]] = self.program.run
-        widest = max(self.levels, key=lambda level: level.size, default=None)
-        for level in self.levels:
-            mapper: Any = vmap if level is widest else jax.vmap
-            fun = mapper(fun, level.in_axes, axis_size=level.size)
-        outputs = fun(*(relabel(x, frozenset()) for x in args))
-        return [relabel(y, varying_axes(args)) for y in outputs]
+        levels, widest = self.levels, max(self.levels, key=lambda x: x.size, default=None)
+        if self.plain is not None:
+            fun = lambda *args: call_in_shard(self.plain, args, frozenset())  # noqa: E731
+            levels, widest = levels[1:], None
+        for level in levels:
+            if level is widest:
+                fun = compacting_vmap(fun, _OPTIONS, level.in_axes, axis_size=level.size)
+            else:
+                fun = jax.vmap(fun, level.in_axes, axis_size=level.size)
+        return fun
+
+    def kernel(self, avals: Sequence[Any], platform: str) -> BuiltKernel:
+        """Returns the kernel for arguments of these types, or raises `Unsupported`."""
+        if any(jaxpr.effects for jaxpr in self.program.jaxprs):
+            raise Unsupported("it has a side effect")
+        if has_symbolic_shape(avals):
+            raise Unsupported("a shape is symbolic")
+        mapped = [
+            tuple(level.in_axes[number] is not None for level in reversed(self.levels))
+            for number in range(len(avals))
+        ]
+        in_types = [jax.ShapeDtypeStruct(x.shape[sum(m) :], x.dtype) for x, m in zip(avals, mapped)]
+        out_types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.program.out_avals]
+        return build_kernel(self.program.run, in_types, out_types, mapped, self.grid, platform)
 
     def inner_jaxprs(self, eqn: JaxprEqn) -> list[AnyJaxpr]:
+        if self.plain is not None and len(self.levels) == 1:
+            return [self.plain]
         return [jax.make_jaxpr(self)(*(atom.aval for atom in eqn.invars))]
+
+
+@standard_promotion()
+def _in_shard(fun: Callable[..., list[Array]], *args: Array) -> list[Array]:
+    outputs = fun(*(relabel(x, frozenset()) for x in args))
+    return [relabel(y, varying_axes(args)) for y in outputs]
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, batch: _Batch, platform: str) -> Any:
+    run: Callable[..., list[Array]] = batch
+    if batch.request is not None and 0 not in batch.grid:
+        try:
+            _check_context(ctx.module_context)
+            run = functools.partial(_in_shard, batch.kernel(ctx.avals_in, platform))
+        except Unsupported as reason:
+            batch.request.refuse(reason)
+    return mlir.lower_fun(run)(ctx, *args)
+
+
+def _check_context(context: Any) -> None:
+    if context.lowering_parameters.for_export:
+        raise Unsupported("an exported program cannot hold one")
+    axes = context.axis_context
+    if hasattr(axes, "manual_axes"):
+        sizes = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
+    else:
+        sizes = [axes.num_devices]
+    if math.prod(sizes) > 1:
+        raise Unsupported(SHARDED)
 
 
 def _abstract_eval(*avals: Any, batch: _Batch) -> tuple[Any, Any]:
@@ -109,7 +209,7 @@ def _abstract_eval(*avals: Any, batch: _Batch) -> tuple[Any, Any]:
 
 
 def _run_eagerly(*args: Array, batch: _Batch) -> list[Array]:
-    return call_compiled(functools.partial(per_lane_p.bind, batch=batch), *args)
+    return call_compiled(functools.partial(lane_map_p.bind, batch=batch), *args)
 
 
 @standard_promotion()
@@ -117,6 +217,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: _Batch) ->
     rule = batch.program.jvp
     for level in batch.levels:
         rule = jax.vmap(rule, (list(level.in_axes),) * 2, axis_size=level.size)
+    if batch.plain is not None:  # Mapping the program would lose what its plain path gains.
+        rule = functools.partial(sparse_jvp, batch)
     moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
     args = jax.tree.map(_as_array, (list(primals), moving))
     if batch.is_split:
@@ -138,18 +240,61 @@ def _on_the_mesh(x: Array) -> Array:
 
 def _batch(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], *, batch: _Batch) -> Any:
     if all(dim is None for dim in dims):
-        return per_lane_p.bind(*args, batch=batch), [None] * len(batch.program.out_avals)
+        return lane_map_p.bind(*args, batch=batch), [None] * len(batch.program.out_avals)
     in_axes = tuple(None if dim is None else 0 for dim in dims)
     level = _Level(axis_data.size, in_axes, axis_data.explicit_mesh_axis)
     fronted = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
-    outputs = per_lane_p.bind(*fronted, batch=replace(batch, levels=(*batch.levels, level)))
+    outputs = lane_map_p.bind(*fronted, batch=replace(batch, levels=(*batch.levels, level)))
     return outputs, [0] * len(outputs)
 
 
-per_lane_p = Primitive("per_lane")
-per_lane_p.multiple_results = True
-per_lane_p.def_impl(_run_eagerly)
-per_lane_p.def_effectful_abstract_eval(_abstract_eval)
-ad.primitive_jvps[per_lane_p] = _jvp
-batching.fancy_primitive_batchers[per_lane_p] = _batch
-mlir.register_lowering(per_lane_p, mlir.lower_fun(lambda *args, batch: batch(*args)))
+def _transpose(cotangents: Sequence[Any], *args: Any, batch: _Batch) -> list[Any]:
+    assert isinstance(batch.program, KernelProgram)
+    seeds = [None if isinstance(y, ad.Zero) else y for y in cotangents]
+    fixed = [None if ad.is_undefined_primal(x) else x for x in args]
+    rule = batch.program.transpose
+    for level in batch.levels:
+        rule = functools.partial(_transpose_lanes, rule, level)
+    return rule(seeds, fixed)
+
+
+def _transpose_lanes(
+    rule: Callable[..., list[Any]], level: _Level, seeds: list[Any], fixed: list[Any]
+) -> list[Any]:
+    results = jax.vmap(rule, (0, list(level.in_axes)), axis_size=level.size)(seeds, fixed)
+    return [
+        x.sum(axis=0) if x is not None and axis is None else x
+        for x, axis in zip(results, level.in_axes)
+    ]
+
+
+def _prune(used_outputs: list[bool], *liveness_and_eqn: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """XLA cannot see into a kernel, so what nobody reads must be dropped before it is built."""
+    eqn = liveness_and_eqn[-1]
+    batch = eqn.params["batch"]
+    if not any(used_outputs) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    if not isinstance(batch.program, KernelProgram):
+        return [True] * len(eqn.invars), eqn
+    program, used = batch.program.pruned(used_outputs)
+    if all(used) and all(used_outputs):
+        return used, eqn
+    levels = (level._replace(in_axes=tuple(pick(used, level.in_axes))) for level in batch.levels)
+    return used, eqn.replace(
+        invars=pick(used, eqn.invars),
+        outvars=pick(used_outputs, eqn.outvars),
+        params={"batch": _Batch(program, tuple(levels))},
+    )
+
+
+lane_map_p = Primitive("lane_map")
+lane_map_p.multiple_results = True
+lane_map_p.def_impl(_run_eagerly)
+lane_map_p.def_effectful_abstract_eval(_abstract_eval)
+ad.primitive_jvps[lane_map_p] = _jvp
+ad.primitive_transposes[lane_map_p] = _transpose
+batching.fancy_primitive_batchers[lane_map_p] = _batch
+partial_eval.dce_rules[lane_map_p] = _prune
+for _platform in "cpu", "cuda", None:
+    _lowering = functools.partial(_lower, platform=_platform or "another")
+    mlir.register_lowering(lane_map_p, _lowering, platform=_platform)

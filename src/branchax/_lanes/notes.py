@@ -25,6 +25,7 @@ class Step(NamedTuple):
     action: str
     reason: str
     source: str = ""
+    kernel: str = ""  # The C++ source, if it is a kernel.
 
     def __str__(self) -> str:
         return report([self])

@@ -65,7 +65,7 @@ def _params(eqn: JaxprEqn) -> Hashable:
         switch = eqn.params["switch"]
         wiring = switch.in_roles, switch.out_roles, *(branch.reads for branch in switch.branches)
         return switch.strategy, wiring, _value(inner_jaxprs(eqn))
-    if name == "per_lane":
+    if name == "lane_map":
         # Tracing the program is slow, but only that shows the custom rules that it has applied.
         has_rules = any(find_eqn(j, CUSTOM_RULES) for j in eqn.params["batch"].program.jaxprs)
         return _value(inner_jaxprs(eqn) if has_rules else eqn.params["batch"])

@@ -47,7 +47,8 @@ def has_explicit_mesh(values: Iterable[Any]) -> bool:
 
 
 def _meshes(values: Iterable[Any]) -> set[Any]:
-    avals = [aval for aval in map(jax.typeof, values) if isinstance(aval, ShapedArray)]
+    types = (x if isinstance(x, ShapedArray) else jax.typeof(x) for x in values)
+    avals = [aval for aval in types if isinstance(aval, ShapedArray)]
     return {jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)}
 
 
@@ -80,6 +81,11 @@ def keep_sums_local(jaxpr: AnyJaxpr) -> AnyJaxpr:
         return eqn if params is eqn.params else eqn.replace(params=params)
 
     return map_eqns(change, jaxpr)
+
+
+def as_relabeling(eqn: JaxprEqn) -> JaxprEqn:
+    """Returns an equation that gives its operand the same type as `eqn` does, and moves no data."""
+    return eqn.replace(primitive=_relabel_p, params={"axes": axes_of(eqn.outvars[0].aval)})
 
 
 def call_in_shard(jaxpr: AnyJaxpr, inputs: Sequence[Any], axes: Axes) -> list[Array]:

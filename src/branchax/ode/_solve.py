@@ -35,7 +35,10 @@ from branchax.ode._rosenbrock import rodas5p
 from branchax.ode._system import Problem
 
 _METHODS: dict[str, Callable[[], Method]] = {"tsit5": tsit5, "dop853": dop853, "rodas5p": rodas5p}
-_SENSITIVITIES = {"forward": call_per_lane, "adjoint": call_with_adjoint}
+_SENSITIVITIES: dict[str, Callable[..., list[Array]]] = {
+    "forward": call_per_lane,
+    "adjoint": call_with_adjoint,
+}
 _HOW_F_IS_CALLED = (
     "solve calls f(t, y, args), with args in one piece, and odeint calls func(y, t, *args). "
     "y has the structure of y0, so a list stays a list."

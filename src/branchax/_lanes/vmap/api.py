@@ -1,23 +1,17 @@
-"""`vmap`: JAX's own, with other batching rules for `cond` and `while`.
-
-A thin trace sits on top of JAX's batching trace, and swaps those two for their twins as they pass.
-Nothing is staged that `jax.vmap` would not stage, so concrete values stay concrete, and custom
-derivative rules keep their closures.
-"""
+"""`vmap`: compaction in plain JAX, or one kernel for the whole function."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
-from jax.extend import core, linear_util
-from jax.interpreters import batching
 
 from branchax._base import checks
+from branchax._lanes.kernel_choice import KernelRequest, current_mode
+from branchax._lanes.lane_function import call_as_one_lane
 from branchax._lanes.plan import STRATEGIES
-from branchax._lanes.vmap.cond_rule import batch_cond
-from branchax._lanes.vmap.intercept import Options, Site, swap_in_twins, twin_p
-from branchax._lanes.vmap.while_rule import batch_while
+from branchax._lanes.vmap.compacting import compacting_vmap
+from branchax._lanes.vmap.intercept import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,66 +43,28 @@ def vmap(
             This trusts their promise that a lane's result does not depend on its batch.
 
     The other arguments are `jax.vmap`'s. `explain` tells what was done to each branch and loop.
+    Under `kernels("always")`, the whole function becomes one lane kernel.
     """
     checks.check_choice("strategy", strategy, STRATEGIES)
     checks.check_function("fun", fun)
     options = Options(strategy, equinox_loops, has_named_axis=axis_name is not None)
+    axes = axis_name, axis_size, spmd_axis_name, sum_match
+    compacted = compacting_vmap(fun, options, in_axes, out_axes, *axes)
 
-    @functools.wraps(fun, updated=())
-    def with_twins(*args: Any, **kwargs: Any) -> Any:
-        return _intercepted(fun, options, *args, **kwargs)
+    def one_lane(*args: Any, **kwargs: Any) -> Any:
+        return call_as_one_lane(lambda: fun(*args, **kwargs), KernelRequest("vmap", "always"))
 
-    mapped = jax.vmap(
-        with_twins, in_axes, out_axes, axis_name, axis_size, spmd_axis_name, sum_match
-    )
+    @functools.wraps(compacted, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        if current_mode() != "always":
+            return compacted(*args, **kwargs)
+        # A kernel gives each lane its own copy of every result, so JAX computes the unmapped ones.
+        is_leaf = lambda axis: axis is None  # noqa: E731
+        mapped_axes = jax.tree.map(lambda axis: axis or 0, out_axes, is_leaf=is_leaf)
+        results = jax.vmap(one_lane, in_axes, mapped_axes, *axes)(*args, **kwargs)
+        if None not in jax.tree.leaves(out_axes, is_leaf=is_leaf):
+            return results
+        choose = lambda axis, own, shared: shared if axis is None else own  # noqa: E731
+        return jax.tree.map(choose, out_axes, results, compacted(*args, **kwargs), is_leaf=is_leaf)
+
     return cast(F, mapped)
-
-
-def _intercepted(fun: Callable[..., Any], options: Options, /, *args: Any, **kwargs: Any) -> Any:
-    with core.take_current_trace() as batch_trace:
-        trace = _SwappingTrace(batch_trace, options)
-    with core.set_current_trace(trace):
-        return fun(*args, **kwargs)
-
-
-_intercepted_subfun = linear_util.transformation2(_intercepted)
-
-
-class _SwappingTrace(jax.core.Trace):
-    """Has no tracers of its own, and hands everything on to the batching trace below it."""
-
-    def __init__(self, parent_trace: Any, options: Options) -> None:
-        super().__init__()
-        self.parent_trace, self._options = parent_trace, options
-        self.requires_low = parent_trace.requires_low
-
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        primitive, params = swap_in_twins(primitive, params, self._options)
-        return self.parent_trace.process_primitive(primitive, args, params)
-
-    def process_custom_jvp_call(self, primitive: Any, fun: Any, *rest: Any, **params: Any) -> Any:
-        fun = _intercepted_subfun(fun, self._options)
-        return self.parent_trace.process_custom_jvp_call(primitive, fun, *rest, **params)
-
-    def process_custom_vjp_call(self, primitive: Any, fun: Any, *rest: Any, **params: Any) -> Any:
-        fun = _intercepted_subfun(fun, self._options)
-        return self.parent_trace.process_custom_vjp_call(primitive, fun, *rest, **params)
-
-    def process_call(self, *args: Any) -> Any:
-        return self.parent_trace.process_call(*args)
-
-    def stage_value(self, value: Any) -> Any:
-        return self.parent_trace.stage_value(value)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.parent_trace, name)
-
-
-def _batch_twin(
-    axis_data: Any, args: Any, dims: Any, *, stock: core.Primitive, options: Options, **params: Any
-) -> Any:
-    rule = batch_cond if stock is jax.lax.cond_p else batch_while
-    return rule(Site(stock, axis_data, list(args), list(dims), params, options))
-
-
-batching.fancy_primitive_batchers[twin_p] = _batch_twin

@@ -31,7 +31,7 @@ _KNOWN = {
     ),
     *AXIS_RULES,
     *("empty", "platform_index", "stage", "symmetric_product"),
-    *("any_live", "batched_switch", "largest", "linear_recurrence", "note", "per_lane"),
+    *("any_live", "batched_switch", "largest", "linear_recurrence", "note", "lane_map"),
     *("relabel_varying", "spoil"),
 } - _ACROSS_LANES
 

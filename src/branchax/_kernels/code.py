@@ -1,0 +1,149 @@
+"""The C++ of one lane as it is written: its statements, its loops and its memory.
+
+A warp's threads all run the same scalar code on the same values, and so never part ways, except
+inside `Code.parallel`. Each such loop over shared memory has a barrier before and after it.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from branchax._kernels.arrays import Index, Int, Shape, Storage, Symbol, last_long_axis, unravel
+from branchax._kernels.dialects import Dialect
+from branchax._kernels.dtypes import BOOL, I32, U8, DType
+from branchax._kernels.program import Unsupported
+
+MAX_CONSTANT_ELEMENTS = 2**20
+_MAX_STACK_BYTES = 128 << 10
+_ALIGNMENT = 64
+
+
+class Code:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.team = dialect.team  # The threads that are in step here: 1 inside a parallel loop.
+        self.constants: list[str] = []
+        self.declarations: list[str] = []
+        self.statements: list[str] = []
+        self.workspace_bytes = 0
+        self.widest_loop = 0
+        self._numbers = itertools.count()
+        self._depth = 1
+        self._is_divergent = False
+        self._free: list[Storage] = []
+        self._stack_bytes = self._shared_bytes = self._constant_elements = 0
+
+    def name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def line(self, statement: str) -> None:
+        self.statements.append("  " * self._depth + statement)
+
+    def let(self, dtype: DType, expression: str) -> str:
+        """Declares a variable, and returns its name."""
+        name = self.name("v")
+        self.line(f"{dtype} {name} = {expression};")
+        return name
+
+    def let_index(self, expression: object) -> Symbol:
+        return Symbol(self.let(I32, str(expression)))
+
+    @contextlib.contextmanager
+    def block(self, header: str, end: str = "}") -> Iterator[None]:
+        self.line(f"{header} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line(end)
+
+    @contextlib.contextmanager
+    def serial(self, shape: Shape) -> Iterator[list[Int]]:
+        """Loops over the indices of a shape in row-major order, in every thread."""
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(self._loop(size)) for size in shape]
+
+    @contextlib.contextmanager
+    def parallel(self, shape: Shape, *, private: bool = False) -> Iterator[Index]:
+        """Loops over indices that are independent of each other, by SIMD or by the whole team.
+
+        If what the loop writes is `private`, each thread needs every index.
+        """
+        size = math.prod(shape)
+        self.widest_loop = max(self.widest_loop, size)
+        if self.team > 1 and not private:
+            offset = self.name("i")
+            header = f"for (i32 {offset} = member; {offset} < {size}; {offset} += {self.team})"
+            self.line("barrier();")
+            with self.block(header), self.divergent():
+                yield unravel(Symbol(offset), shape) if size else [0] * len(shape)
+            self.line("barrier();")
+            return
+        last = last_long_axis(shape)
+        with self.divergent(), contextlib.ExitStack() as stack:
+            yield [stack.enter_context(self._loop(n, axis == last)) for axis, n in enumerate(shape)]
+
+    @contextlib.contextmanager
+    def divergent(self) -> Iterator[None]:
+        """Marks code that runs for each element apart, and so can have no shared memory."""
+        outer = self.team, self._is_divergent
+        self.team, self._is_divergent = 1, True
+        yield
+        self.team, self._is_divergent = outer
+
+    @contextlib.contextmanager
+    def _loop(self, count: int, simd: bool = False) -> Iterator[Int]:
+        if count == 1:
+            yield 0
+            return
+        if simd and self.dialect.vector > 1 and count >= 4:
+            self.line("#pragma omp simd")
+        counter = self.name("i")
+        with self.block(f"for (i32 {counter} = 0; {counter} < {count}; {counter}++)"):
+            yield Symbol(counter)
+
+    def constant(self, values: np.ndarray, dtype: DType) -> str:
+        """Declares a table of the values' bits, and returns its name."""
+        self._constant_elements += values.size
+        if self._constant_elements > MAX_CONSTANT_ELEMENTS:
+            raise Unsupported(f"its constants have more than {MAX_CONSTANT_ELEMENTS:,} elements")
+        # Integers compile quickest, and spell every NaN.
+        name, size = self.name("table"), dtype.numpy.itemsize
+        bits = ",".join(f"{x}u" for x in values.ravel().view(f"u{size}").tolist())
+        self.constants.append(f"CONSTANT u{8 * size} {name}[] = {{{bits}}};")
+        return name
+
+    def allocate(self, size: int, dtype: DType, *, private: bool = False) -> Storage:
+        """Returns uninitialised memory. A small array is `private` even if that is not asked."""
+        name, size = self.name("a"), max(size, 1)
+        is_small = size <= self.dialect.private_size and self._stack_bytes < _MAX_STACK_BYTES
+        if private or is_small or size == 1:
+            # A loop vectorises best if its masks are as wide as its floats.
+            dtype = I32 if dtype == BOOL else dtype
+            self._stack_bytes += size * dtype.numpy.itemsize
+            self.line(f"{dtype} {name}[{size}];")
+            return Storage(name, dtype, size, is_private=True)
+        if self._is_divergent:
+            raise Unsupported("the function of a reduction, a scatter or a sort makes a wide array")
+        dtype = U8 if dtype == BOOL else dtype
+        for storage in self._free:
+            if storage.dtype == dtype and size <= storage.size <= 2 * size:
+                self._free.remove(storage)
+                return storage
+        num_bytes = size * dtype.numpy.itemsize
+        if 8 * num_bytes <= self.dialect.shared_bytes >= self._shared_bytes + num_bytes:
+            self._shared_bytes += num_bytes
+            self.declarations.append(f"__shared__ {dtype} {name}[{size}];")
+        else:
+            self.declarations.append(
+                f"{dtype}* {name} = ({dtype}*)(workspace + {self.workspace_bytes});"
+            )
+            self.workspace_bytes += -(-num_bytes // _ALIGNMENT) * _ALIGNMENT
+        return Storage(name, dtype, size, is_private=False)
+
+    def release(self, storage: Storage) -> None:
+        """Lets later arrays have this one's memory. The C++ compiler sees to private ones."""
+        if not storage.is_private:
+            self._free.append(storage)

@@ -1,0 +1,102 @@
+"""Builds a kernel with the system's C++ compiler, and calls it through JAX's foreign interface."""
+
+import ctypes
+import functools
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax import Array
+
+from branchax._kernels import cache
+from branchax._kernels.dialects import CPU
+from branchax._kernels.program import Block, Unsupported
+from branchax._kernels.translate import Kernel, Mapped, translate
+
+MAX_WORKSPACE_BYTES = 1 << 30
+_FLAGS = (
+    *("-x", "c++", "-std=c++17", "-O2", "-march=native", "-fopenmp-simd", "-w"),
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fPIC"),
+)
+
+
+def check_available() -> None:
+    _describe(_command())
+
+
+def write(block: Block, mapped: Sequence[Mapped], grid: tuple[int, ...]) -> Kernel:
+    kernel = translate(block, mapped, len(grid), CPU)
+    if kernel.workspace_bytes > MAX_WORKSPACE_BYTES:
+        raise Unsupported(f"a lane needs {kernel.workspace_bytes:,} bytes of working memory")
+    return kernel
+
+
+def build(kernel: Kernel) -> str:
+    """Returns the name of the kernel's target, which is the same in every process."""
+    return _register(kernel.source, _command())
+
+
+def launch(
+    kernel: Kernel,
+    grid: tuple[int, ...],
+    args: Sequence[Array],
+    types: Sequence[jax.ShapeDtypeStruct],
+) -> Sequence[Array]:
+    aliases = {1 + argument: result for argument, result in kernel.aliases.items()}
+    call = jax.ffi.ffi_call(build(kernel), types, input_output_aliases=aliases)
+    return call(np.array([*grid, 0], np.int32), *args)
+
+
+def _command() -> tuple[str, ...]:
+    if os.name != "posix":
+        raise Unsupported("kernels are built only on Linux and macOS")
+    return *shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS
+
+
+def _run(command: Sequence[str], source: str) -> str:
+    try:
+        result = subprocess.run(
+            [*command, "-"], input=source, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise Unsupported(
+            f"the C++ compiler `{command[0]}` cannot be run ({error.strerror})"
+        ) from None
+    if result.returncode:
+        lines = [line for line in result.stderr.splitlines() if "error" in line]
+        raise Unsupported(f"`{command[0]}` failed: {lines[0] if lines else result.stderr.strip()}")
+    return result.stdout
+
+
+@functools.cache
+def _describe(command: tuple[str, ...]) -> str:
+    """Returns the compiler's own macros, which name its version and this processor's features."""
+    return _run([*command, "-E", "-dM"], "")
+
+
+@functools.cache
+def _register(source: str, command: tuple[str, ...]) -> str:
+    key = cache.content_hash(source, *command, _describe(command), jax.lib.__version__)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / f"{key}.so"
+
+            def compiled() -> bytes:
+                _run([*command, f"-I{jax.ffi.include_dir()}", "-shared", "-o", str(path)], source)
+                return path.read_bytes()
+
+            # A copy is loaded, so that nothing done to the cache can reach a running program.
+            path.write_bytes(cache.cached(key, compiled))
+            library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Unsupported(
+            f"a library cannot be loaded from the temporary folder: {error}"
+        ) from None
+    name = f"branchax_{key[:32]}"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library.handler), platform="cpu")
+    return name

@@ -1,0 +1,139 @@
+"""Builds a kernel with NVRTC, and has XLA launch its PTX.
+
+XLA's target for PTX needs no Python at run time and can be part of a CUDA graph, but it is not
+documented. So `check_available` tries it on the card before anything relies on it. `launch` is the
+only function that knows the launcher.
+"""
+
+import ctypes
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from branchax._kernels import cache, self_check
+from branchax._kernels.dialects import THREAD, WARP
+from branchax._kernels.program import Block, Unsupported
+from branchax._kernels.translate import Kernel, Mapped, translate
+
+MAX_WORKSPACE_BYTES = 4 << 30  # Of all lanes together.
+_MAX_BUFFERS = 500  # A launch takes 4 kB of parameters.
+_WIDE = 32  # A lane with a loop this long gets a warp.
+_THREADS_A_BLOCK = 64
+# The driver compiles PTX of this architecture for every later one.
+_OPTIONS = "--gpu-architecture=compute_75", "--std=c++17", "--device-as-default-execution-space"
+
+
+def check_available() -> None:
+    _nvrtc()
+    if problem := _problem_with_card():
+        raise Unsupported(problem)
+
+
+def write(block: Block, mapped: Sequence[Mapped], grid: tuple[int, ...]) -> Kernel:
+    if len(block.arguments) + len(block.results) > _MAX_BUFFERS:
+        raise Unsupported(f"it has more than {_MAX_BUFFERS} arguments and results")
+    kernel = translate(block, mapped, len(grid), THREAD)
+    if kernel.widest_loop >= _WIDE:
+        kernel = translate(block, mapped, len(grid), WARP)
+    if (total := kernel.workspace_bytes * math.prod(grid)) > MAX_WORKSPACE_BYTES:
+        raise Unsupported(f"its lanes need {total:,} bytes of working memory")
+    return kernel
+
+
+def build(kernel: Kernel) -> str:
+    """Returns the kernel's PTX. This needs neither a card nor a driver."""
+    return _ptx(kernel.source)
+
+
+def launch(
+    kernel: Kernel,
+    grid: tuple[int, ...],
+    args: Sequence[Array],
+    types: Sequence[jax.ShapeDtypeStruct],
+) -> Sequence[Array]:
+    num_lanes, team = math.prod(grid), kernel.dialect.team
+    threads = team if team > 1 else _THREADS_A_BLOCK
+    workspaces = jax.ShapeDtypeStruct((num_lanes, max(kernel.workspace_bytes, 1)), np.uint8)
+    first_result = 1 + len(args)
+    text = "".join(
+        c if c.isprintable() and c not in '"\\' else f"\\{ord(c):02X}" for c in build(kernel)
+    )
+    settings = {
+        "name": '"lanes"',
+        "kernel_type": '"ptx"',
+        "kernel_data": f'"{text}"',
+        **{"grid_x": -(-num_lanes * team // threads), "grid_y": 1, "grid_z": 1},
+        **{"block_x": threads, "block_y": 1, "block_z": 1},
+        "shared_mem_bytes": 0,
+        "output_indices": list(range(first_result, first_result + len(types) + 1)),
+    }
+    call = jax.ffi.ffi_call(
+        "__gpu$xla.gpu.ptx",
+        [*types, workspaces],
+        input_output_aliases={1 + argument: result for argument, result in kernel.aliases.items()},
+        custom_call_api_version=2,
+        legacy_backend_config=f"{{{', '.join(f'{key} = {x}' for key, x in settings.items())}}}",
+    )
+    return call(np.array([*grid, 0], np.int32), *args)[:-1]
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        library = Path(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except (ImportError, RuntimeError) as error:
+        raise Unsupported(
+            f"NVRTC is missing; install branchax[cuda12] or [cuda13] ({error})"
+        ) from None
+    # Once JAX's plugin has loaded NVRTC, NVRTC no longer finds the library that lies beside it.
+    for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))
+    return nvrtc
+
+
+@functools.cache
+def _ptx(source: str) -> str:
+    key = cache.content_hash(source, *_OPTIONS, str(_nvrtc().nvrtcVersion()[1:]))
+    return cache.cached(key, functools.partial(_compile, source)).decode()
+
+
+def _compile(source: str) -> bytes:
+    nvrtc = _nvrtc()
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"lanes.cu", 0, [], [])
+    options = [option.encode() for option in (*_OPTIONS, "--disable-warnings")]
+    (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    output = bytearray(
+        (nvrtc.nvrtcGetProgramLogSize if failed else nvrtc.nvrtcGetPTXSize)(program)[1]
+    )
+    (nvrtc.nvrtcGetProgramLog if failed else nvrtc.nvrtcGetPTX)(program, output)
+    nvrtc.nvrtcDestroyProgram(program)
+    if failed:
+        raise Unsupported(f"NVRTC failed: {output.decode().splitlines()[0]}")
+    return bytes(output).rstrip(b"\0")
+
+
+def _cards() -> list[Any]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:  # This program is compiled here to run elsewhere.
+        return []
+
+
+@functools.cache
+def _problem_with_card() -> str | None:
+    cards = _cards()
+    if not cards or not (problem := self_check.find_problem(launch, cards[0])):
+        return None
+    problem = f"a trial kernel failed on this GPU: {problem}"
+    warnings.warn(f"branchax runs in plain JAX, which is slower, because {problem}", stacklevel=2)
+    return problem

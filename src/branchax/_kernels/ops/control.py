@@ -1,0 +1,42 @@
+"""Loops and branches."""
+
+from branchax._kernels import analysis
+from branchax._kernels.arrays import Array
+from branchax._kernels.emitter import Emitter, Rule
+from branchax._kernels.program import Operation
+
+
+def _while(emitter: Emitter, op: Operation) -> list[Array]:
+    condition, body = op.regions
+    carry = [emitter.claim(value) for value in op.operands]
+    with emitter.code.block("while (true)"):
+        with emitter.enter(condition, dict(zip(condition.arguments, carry))).run() as (goes_on,):
+            emitter.code.line(f"if (!{goes_on.first()}) break;")
+        inner = emitter.enter(body, dict(zip(body.arguments, carry)), writable=True)
+        with inner.run() as results:
+            inner.assign(carry, results)
+    return carry
+
+
+def _case(emitter: Emitter, op: Operation) -> list[Array]:
+    """A result that some branch makes by updating an array takes that array's memory."""
+    updated = analysis.updated_values(op)
+    claimed = {x: emitter.claim(x) for x in updated if x is not None and x.size > 1}
+    targets = [
+        Array.stored_in(storage, result.shape, result.dtype)
+        if source in claimed and (storage := claimed[source].storage)
+        else emitter.allocate(result.shape, result.dtype)
+        for source, result in zip(updated, op.results)
+    ]
+    index = emitter[op.operands[0]].first()
+    for number, region in enumerate(op.regions):
+        # An index that is out of range takes the last branch.
+        test = f"if ({index} == {number})" if number + 1 < len(op.regions) else ""
+        with emitter.code.block(f"else {test}".rstrip() if number else test):
+            inner = emitter.enter(region, claimed, writable=True)
+            with inner.run() as results:
+                inner.assign(targets, results)
+    return targets
+
+
+RULES: dict[str, Rule] = {"while": _while, "case": _case}

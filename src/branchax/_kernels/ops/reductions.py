@@ -1,0 +1,73 @@
+"""Reductions over whole axes, and matrix products."""
+
+import functools
+from collections.abc import Callable
+
+from branchax._kernels.arrays import Array, Index, Shape, assemble, last_long_axis, other_axes
+from branchax._kernels.emitter import Emitter, Rule
+from branchax._kernels.folds import Fold
+from branchax._kernels.program import Operation
+
+
+def _reduce(emitter: Emitter, op: Operation) -> list[Array]:
+    count, axes = len(op.results), sorted(op.attributes["dimensions"])
+    arrays, shape = [emitter[value] for value in op.operands], op.operands[0].shape
+    kept = other_axes(len(shape), axes)
+
+    def terms(index: Index, term: Index) -> list[str]:
+        source = assemble(len(shape), (kept, index), (axes, term))
+        return [array.element(source) for array in arrays[:count]]
+
+    fold = Fold(
+        emitter,
+        term_shape=tuple(shape[axis] for axis in axes),
+        terms=terms,
+        combine=functools.partial(emitter.apply, op.regions[0]),
+        identities=[array.first() for array in arrays[count:]],
+        dtypes=[value.dtype for value in op.results],
+    )
+    return fold.into(op.results, along_rows=last_long_axis(shape) in axes)
+
+
+def sum_of_products(
+    emitter: Emitter, op: Operation, term_shape: Shape, product: Callable[[Index, Index], str]
+) -> Fold:
+    """Returns the fold of a matrix product or a convolution, whose terms `product` gives."""
+    dtype = op.result.dtype.arithmetic
+    return Fold(
+        emitter,
+        term_shape,
+        terms=lambda index, term: [product(index, term)],
+        combine=lambda total, term: [f"add({total}, {term})"],
+        identities=[dtype.literal(0)],
+        dtypes=[dtype],
+    )
+
+
+def _dot_general(emitter: Emitter, op: Operation) -> list[Array]:
+    numbers, dtype = op.attributes["dot_dimension_numbers"], op.result.dtype.arithmetic
+    left, right = (emitter.rereadable(emitter[value]) for value in op.operands)
+    left_axes = numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions
+    right_axes = numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions
+
+    def factor(
+        array: Array, axes: tuple[list[int], ...], first: int, index: Index, term: Index
+    ) -> str:
+        """The array's free axes are those of the result from `first` on."""
+        (batch, summed), rank = axes, len(array.shape)
+        free = other_axes(rank, [*batch, *summed])
+        source = assemble(rank, (batch, index), (summed, term), (free, index[first:]))
+        return f"{dtype}({array.element(source)})"
+
+    def product(index: Index, term: Index) -> str:
+        x = factor(left, left_axes, len(left_axes[0]), index, term)
+        y = factor(right, right_axes, len(left.shape) - len(left_axes[1]), index, term)
+        return f"multiply({x}, {y})"
+
+    fold = sum_of_products(emitter, op, tuple(left.shape[axis] for axis in left_axes[1]), product)
+    # The loops follow the memory of the larger factor.
+    larger, axes = (left, left_axes) if left.size > right.size else (right, right_axes)
+    return fold.into(op.results, along_rows=last_long_axis(larger.shape) in axes[1])
+
+
+RULES: dict[str, Rule] = {"dot_general": _dot_general, "reduce": _reduce}

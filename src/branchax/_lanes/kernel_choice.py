@@ -1,0 +1,120 @@
+"""Whether a `lane_map` becomes a kernel: the user's setting, and what stands in the way."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax import Array
+
+from branchax._base import checks
+from branchax._kernels import cpu, cuda
+from branchax._kernels.program import Unsupported, Value, lower
+from branchax._kernels.translate import Kernel, Mapped
+
+Mode = Literal["auto", "always", "never"]
+_MODES = "auto", "always", "never"
+_MAX_LANES = 2**31 - 1
+
+# By the platform's name when lowering. Each has `check_available`, `write`, `build` and `launch`.
+BACKENDS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
+
+_mode = jax.make_user_context(default_value=os.environ.get("BRANCHAX_KERNELS") or "auto")
+
+
+def kernels(mode: Mode) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that sets when lane kernels are used, for the code that is traced in it.
+
+    The setting is part of the key of `jax.jit`'s cache. Outside such a context, it is that of the
+    environment variable `BRANCHAX_KERNELS` at import, or else "auto".
+
+    >>> import jax.numpy as jnp
+    >>> import branchax as bx
+    >>> with bx.kernels("always"):
+    ...     bx.vmap(jnp.cumsum)(jnp.ones((2, 3), int)).tolist()
+    [[1, 2, 3], [1, 2, 3]]
+
+    Args:
+        mode: "auto" takes a kernel where one can be built and is expected to be faster. "never"
+            keeps to plain JAX. "always" makes all of a `vmap` one kernel and runs each search on
+            kernels; if it cannot, compiling raises a `ValueError` that gives the reason.
+
+    Raises:
+        ValueError: If `mode` is none of those.
+    """
+    checks.check_choice("mode", mode, _MODES)
+    return _mode(mode)
+
+
+def current_mode() -> Mode:
+    checks.check_choice("BRANCHAX_KERNELS", _mode.value, _MODES)
+    return _mode.value
+
+
+class KernelRequest(NamedTuple):
+    """A wish for a kernel, made when tracing. It is granted or refused when lowering."""
+
+    name: str  # What the kernel is for.
+    mode: Mode
+
+    def refuse(self, reason: Unsupported) -> None:
+        """Raises if the user has ruled out the plain path."""
+        if self.mode == "always":
+            raise ValueError(
+                f"kernels('always') is set, but {self.name} cannot be a kernel, because {reason}."
+            ) from None
+
+
+@dataclass(frozen=True)
+class BuiltKernel:
+    backend: Any
+    kernel: Kernel
+    grid: tuple[int, ...]
+    out_types: list[jax.ShapeDtypeStruct]  # Of one lane.
+
+    def __call__(self, *args: Array) -> list[Array]:
+        """Runs on arguments that have the grid's axes in front, and returns such results."""
+        buffers = [jax.random.key_data(x) if checks.is_key(x) else x for x in args]
+        stored = list(map(_stored, self.out_types))
+        types = [jax.ShapeDtypeStruct((*self.grid, *y.shape), y.dtype) for y in stored]
+        results = self.backend.launch(self.kernel, self.grid, buffers, types)
+        return [
+            jax.random.wrap_key_data(y, dtype=like.dtype) if checks.is_key(like) else y
+            for y, like in zip(results, self.out_types)
+        ]
+
+
+def build_kernel(
+    run: Callable[..., list[Array]],
+    in_types: list[jax.ShapeDtypeStruct],
+    out_types: list[jax.ShapeDtypeStruct],
+    mapped: Sequence[Mapped],
+    grid: tuple[int, ...],
+    platform: str,
+) -> BuiltKernel:
+    """Returns the kernel for one lane's function, or raises `Unsupported` with the reason."""
+    if platform not in BACKENDS:
+        raise Unsupported("kernels are built only for CPUs and NVIDIA's GPUs")
+    if math.prod(grid) > _MAX_LANES:
+        raise Unsupported(f"it has more than {_MAX_LANES:,} lanes")
+    backend = BACKENDS[platform]
+    backend.check_available()
+    block = lower(run, in_types)
+    # A kernel trusts its buffers' sizes, so they are checked against the code that it is made from.
+    if not all(map(_fits, [*block.arguments, *block.results], [*in_types, *out_types])):
+        raise Unsupported("it was traced with another setting of jax_enable_x64")
+    kernel = backend.write(block, mapped, grid)
+    backend.build(kernel)
+    return BuiltKernel(backend, kernel, grid, out_types)
+
+
+def _stored(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(jax.random.key_data, like) if checks.is_key(like) else like
+
+
+def _fits(value: Value, like: jax.ShapeDtypeStruct) -> bool:
+    stored = _stored(like)
+    return (value.shape, value.dtype.numpy) == (stored.shape, stored.dtype)

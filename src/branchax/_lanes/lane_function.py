@@ -1,0 +1,150 @@
+"""Traces ordinary functions of one lane into programs for `lane_map`.
+
+A derivative is another such program, which computes the function again as it goes. The cotangent
+of a shared input is found in each lane, and summed outside.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, mapped_aval
+from jax.interpreters import partial_eval
+
+from branchax._kernels.program import Unsupported
+from branchax._lanes.kernel_choice import KernelRequest, kernels
+from branchax._lanes.lane_map import Program, call_per_lane
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jacobians import sparse_jvp
+from branchax._tracing.jaxprs import (
+    COLLECTIVES,
+    find_eqn,
+    map_eqns,
+    map_jaxprs,
+    source_line,
+    without_dead_code,
+)
+from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import as_relabeling, call_in_shard, relabel, with_axes
+
+
+def lane_map(
+    fun: Callable[..., Any], *args: Any, plain: Callable[..., Any], request: KernelRequest
+) -> Any:
+    """Returns `jax.vmap(fun)(*args)`, from a kernel if the request is granted when lowering.
+
+    Args:
+        fun: A function of one lane. What it closes over is shared by all lanes.
+        *args: Pytrees of arrays of `[B, ...]`.
+        plain: Computes the same from the whole batch, where there is no kernel.
+        request: Names the kernel, and says how much it is wanted.
+    """
+    if request.mode == "never":
+        return plain(*args)
+    leaves, structure = jax.tree.flatten(args)
+    num_lanes = len(leaves[0])
+    one_lane = [mapped_aval(num_lanes, 0, jax.typeof(x)) for x in leaves]
+    batched, shapes = jax.make_jaxpr(lambda *xs: plain(*xs), return_shape=True)(*args)
+    with kernels("never"):
+        single = jax.make_jaxpr(lambda *xs: fun(*jax.tree.unflatten(structure, xs)))(*one_lane)
+
+    # Both take what either closes over.
+    (single, own), (batched, others) = without_dead_code(single), without_dead_code(batched)
+    shared = {id(x): x for x in (*own, *others)}
+    single, batched = _taking(shared, single, own), _taking(shared, batched, others)
+    in_axes = (None,) * len(shared) + (0,) * len(leaves)
+    program = LaneFunction(single, request, batched)
+    outputs = call_per_lane(program, *shared.values(), *leaves, lanes=(num_lanes, in_axes))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _taking(shared: dict[int, Any], jaxpr: AnyJaxpr, consts: list[Any]) -> AnyJaxpr:
+    """Returns a jaxpr whose leading inputs are all of `shared`, in place of its own `consts`."""
+    known = dict(zip(map(id, consts), jaxpr.invars))
+    leading = [known.get(key) or jax.extend.core.Var(jax.typeof(x)) for key, x in shared.items()]
+    names = jaxpr.debug_info._replace(arg_names=None)
+    return jaxpr.replace(invars=[*leading, *jaxpr.invars[len(consts) :]], debug_info=names)
+
+
+def call_as_one_lane(thunk: Callable[[], Any], request: KernelRequest) -> Any:
+    """Returns `thunk()` as a program, which each enclosing `vmap` then adds lanes to."""
+    results: list[Any] = []
+
+    def arrays() -> list[Array]:
+        leaves, structure = jax.tree.flatten(thunk())
+        is_array = [isinstance(leaf, Array) for leaf in leaves]
+        results.append((structure, is_array, fill(is_array, [None] * len(leaves), leaves)))
+        return pick(is_array, leaves)
+
+    # Whatever is inside is part of this kernel, and needs none of its own.
+    with kernels("never"):
+        jaxpr, inputs = split_consts(jax.make_jaxpr(arrays)())
+    if eqn := find_eqn(jaxpr, COLLECTIVES):
+        request.refuse(Unsupported(f"`{eqn.primitive.name}` at {source_line(eqn)} is a collective"))
+    ((structure, is_array, others),) = results
+    outputs = call_per_lane(LaneFunction(_without_casts(jaxpr), request), *inputs)
+    return structure.unflatten(fill(is_array, outputs, others))
+
+
+@dataclass(frozen=True)
+class LaneFunction:
+    jaxpr: AnyJaxpr
+    request: KernelRequest
+    plain: AnyJaxpr | None = None
+    takes_split_lanes: ClassVar[bool] = True
+
+    @property
+    def out_avals(self) -> list[ShapedArray]:
+        return [with_axes(var.aval, frozenset()) for var in self.jaxpr.outvars]
+
+    @property
+    def jaxprs(self) -> list[AnyJaxpr]:
+        return [self.jaxpr]
+
+    def run(self, *args: Array) -> list[Array]:
+        return call_in_shard(self.jaxpr, args, frozenset())
+
+    def jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
+        moved = call_as_one_lane(lambda: self._tangents(primals, tangents), self.request)
+        return call_per_lane(self, *primals), moved
+
+    def _tangents(self, primals: list[Array], tangents: list[Any]) -> list[Any]:
+        primals, tangents = jax.tree.map(_unvarying, (primals, tangents))
+        return sparse_jvp(self.run, primals, tangents)[1]
+
+    def transpose(self, cotangents: list[Any], args: list[Any]) -> list[Any]:
+        is_linear, is_seeded = [x is None for x in args], [y is not None for y in cotangents]
+        types = [with_axes(var.aval, frozenset()) for var in pick(is_linear, self.jaxpr.invars)]
+
+        def transposed() -> list[Array]:
+            fixed, seeds = jax.tree.map(_unvarying, (args, pick(is_seeded, cotangents)))
+            linear = lambda *xs: pick(is_seeded, self.run(*fill(is_linear, xs, fixed)))  # noqa: E731
+            return list(jax.linear_transpose(linear, *types)(seeds))
+
+        return fill(is_linear, call_as_one_lane(transposed, self.request))
+
+    def pruned(self, used_outputs: Sequence[bool]) -> tuple[Program, list[bool]]:
+        jaxprs = [self.jaxpr] if self.plain is None else [self.jaxpr, self.plain]
+        needs = [partial_eval.dce_jaxpr(jaxpr, used_outputs)[1] for jaxpr in jaxprs]
+        used = [any(flags) for flags in zip(*needs)]
+        single, *plain = (partial_eval.dce_jaxpr(j, used_outputs, used)[0] for j in jaxprs)
+        return replace(self, jaxpr=single, plain=plain[0] if plain else None), used
+
+
+def _without_casts(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Relabels in place of each cast to varying, whose transpose would sum over shards again."""
+
+    def change(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive.name == "pvary":
+            return as_relabeling(eqn)
+        params = map_jaxprs(_without_casts, eqn.params)
+        return eqn if params is eqn.params else eqn.replace(params=params)
+
+    return map_eqns(change, jaxpr)
+
+
+def _unvarying(x: Array) -> Array:
+    return relabel(x, frozenset())

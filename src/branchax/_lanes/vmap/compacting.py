@@ -1,0 +1,80 @@
+"""JAX's `vmap`, with other batching rules for `cond` and `while`.
+
+A thin trace sits on top of JAX's batching trace, and swaps those two for their twins as they pass.
+Nothing is staged that `jax.vmap` would not stage, so concrete values stay concrete, and custom
+derivative rules keep their closures.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core, linear_util
+from jax.interpreters import batching
+
+from branchax._lanes.vmap.cond_rule import batch_cond
+from branchax._lanes.vmap.intercept import Options, Site, swap_in_twins, twin_p
+from branchax._lanes.vmap.while_rule import batch_while
+
+
+def compacting_vmap(
+    fun: Callable[..., Any], options: Options, *axes: Any, **named_axes: Any
+) -> Callable[..., Any]:
+    """Returns `jax.vmap(fun, *axes, **named_axes)`, whose branches and loops are compacted."""
+
+    @functools.wraps(fun, updated=())
+    def with_twins(*args: Any, **kwargs: Any) -> Any:
+        return _intercepted(fun, options, *args, **kwargs)
+
+    return jax.vmap(with_twins, *axes, **named_axes)
+
+
+def _intercepted(fun: Callable[..., Any], options: Options, /, *args: Any, **kwargs: Any) -> Any:
+    with core.take_current_trace() as batch_trace:
+        trace = _SwappingTrace(batch_trace, options)
+    with core.set_current_trace(trace):
+        return fun(*args, **kwargs)
+
+
+_intercepted_subfun = linear_util.transformation2(_intercepted)
+
+
+class _SwappingTrace(jax.core.Trace):
+    """Has no tracers of its own, and hands everything on to the batching trace below it."""
+
+    def __init__(self, parent_trace: Any, options: Options) -> None:
+        super().__init__()
+        self.parent_trace, self._options = parent_trace, options
+        self.requires_low = parent_trace.requires_low
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        primitive, params = swap_in_twins(primitive, params, self._options)
+        return self.parent_trace.process_primitive(primitive, args, params)
+
+    def process_custom_jvp_call(self, primitive: Any, fun: Any, *rest: Any, **params: Any) -> Any:
+        fun = _intercepted_subfun(fun, self._options)
+        return self.parent_trace.process_custom_jvp_call(primitive, fun, *rest, **params)
+
+    def process_custom_vjp_call(self, primitive: Any, fun: Any, *rest: Any, **params: Any) -> Any:
+        fun = _intercepted_subfun(fun, self._options)
+        return self.parent_trace.process_custom_vjp_call(primitive, fun, *rest, **params)
+
+    def process_call(self, *args: Any) -> Any:
+        return self.parent_trace.process_call(*args)
+
+    def stage_value(self, value: Any) -> Any:
+        return self.parent_trace.stage_value(value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.parent_trace, name)
+
+
+def _batch_twin(
+    axis_data: Any, args: Any, dims: Any, *, stock: core.Primitive, options: Options, **params: Any
+) -> Any:
+    rule = batch_cond if stock is jax.lax.cond_p else batch_while
+    return rule(Site(stock, axis_data, list(args), list(dims), params, options))
+
+
+batching.fancy_primitive_batchers[twin_p] = _batch_twin
