@@ -1,5 +1,7 @@
+import atexit
 import gc
 import os
+import tempfile
 
 import jax
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,10 @@ if USES_OLDER_GENERATOR:
     os.environ["XLA_FLAGS"] = " ".join(flags).strip()
 gc.set_threshold(100_000)  # Tracing makes many objects, and JAX's caches keep most of them.
 os.environ.setdefault("COLUMNS", "100")
+# Kernels are built afresh in each run, and stay out of the user's cache.
+_kernel_cache = tempfile.TemporaryDirectory(prefix="branchax-tests-")
+atexit.register(_kernel_cache.cleanup)
+os.environ["BRANCHAX_CACHE_DIR"] = _kernel_cache.name
 
 settings.register_profile(
     "seeded",

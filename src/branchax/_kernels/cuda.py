@@ -58,8 +58,8 @@ def launch(
     args: Sequence[Array],
     types: Sequence[jax.ShapeDtypeStruct],
 ) -> Sequence[Array]:
-    num_lanes, team = math.prod(grid), kernel.dialect.team
-    threads = team if team > 1 else _THREADS_A_BLOCK
+    num_lanes = math.prod(grid)
+    blocks, threads = blocks_and_threads(kernel, num_lanes)
     workspaces = jax.ShapeDtypeStruct((num_lanes, max(kernel.workspace_bytes, 1)), np.uint8)
     first_result = 1 + len(args)
     text = "".join(
@@ -69,7 +69,7 @@ def launch(
         "name": '"lanes"',
         "kernel_type": '"ptx"',
         "kernel_data": f'"{text}"',
-        **{"grid_x": -(-num_lanes * team // threads), "grid_y": 1, "grid_z": 1},
+        **{"grid_x": blocks, "grid_y": 1, "grid_z": 1},
         **{"block_x": threads, "block_y": 1, "block_z": 1},
         "shared_mem_bytes": 0,
         "output_indices": list(range(first_result, first_result + len(types) + 1)),
@@ -82,6 +82,13 @@ def launch(
         legacy_backend_config=f"{{{', '.join(f'{key} = {x}' for key, x in settings.items())}}}",
     )
     return call(np.array([*grid, 0], np.int32), *args)[:-1]
+
+
+def blocks_and_threads(kernel: Kernel, num_lanes: int) -> tuple[int, int]:
+    """Returns the number of blocks in a launch, and of threads in each."""
+    team = kernel.dialect.team
+    threads = team if team > 1 else _THREADS_A_BLOCK
+    return -(-num_lanes * team // threads), threads
 
 
 @functools.cache
