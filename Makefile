@@ -5,8 +5,13 @@ JAX ?= jax
 # With LOWEST=1, each dependency gets the lowest version that pyproject.toml allows.
 CONSTRAINTS = $(if $(LOWEST),$(VENV)/lowest.txt)
 INSTALL = $(VENV)/bin/pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS)) "$(JAX)"
+# A GPU's compilers, which need no card. JAX is held at the newest version that has a CUDA plugin.
+CUDA_VENV ?= .venv-cuda
+CUDA_JAX ?= 0.12.1
+CUDA_PACKAGES = $(addsuffix ==$(CUDA_JAX),jax jax-cuda13-pjrt jax-cuda13-plugin) "cuda-bindings==13.*" \
+	cuda-pathfinder $(patsubst %,"nvidia-%==13.*",cuda-nvcc cuda-nvrtc cuda-runtime nvvm)
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-cuda lint docs
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/has-library
@@ -14,6 +19,10 @@ demo: $(VENV)/has-library
 
 test: $(VENV)/has-test
 	$(VENV)/bin/python -m pytest -q -n 2
+
+test-cuda:
+	$(MAKE) --no-print-directory VENV=$(CUDA_VENV) LOWEST= $(CUDA_VENV)/has-cuda-compilers
+	$(CUDA_VENV)/bin/python -m pytest -q tests/cuda
 
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
@@ -25,6 +34,10 @@ docs: $(VENV)/has-docs
 
 $(VENV)/has-library: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
 	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/has-cuda-compilers: pyproject.toml Makefile | $(VENV)/bin/pip
+	$(INSTALL) -e . hypothesis pytest $(CUDA_PACKAGES)
 	touch $@
 
 $(VENV)/has-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
