@@ -65,7 +65,7 @@ def compile_for_h100(fun, *args):
 @functools.cache
 def _on_the_card():
     topology = topologies.get_topology_desc(platform="cuda", target_config=_H100, topology="1x1x1")
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+    return jax.sharding.make_single_device_sharding(topology.devices[0])
 
 
 class LoopBody(NamedTuple):
