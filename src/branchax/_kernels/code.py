@@ -37,7 +37,7 @@ class Code:
         self._stack_bytes = self._shared_bytes = self._constant_elements = 0
 
     def name(self, prefix: str) -> str:
-        return f"{prefix}{next(self._numbers)}"
+        return f"{prefix}_{next(self._numbers)}"  # A counter named `i32` would hide the type.
 
     def line(self, statement: str) -> None:
         self.statements.append("  " * self._depth + statement)
