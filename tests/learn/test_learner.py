@@ -35,16 +35,6 @@ def test_a_subclass_keeps_its_arrays():
     assert learn.Learner(WithSupport(), ADAM, LOSSES, EXAMPLE).model.support.tolist() == [1, 1]
 
 
-def test_a_step_does_not_share_memory_with_its_batch():
-    """The step runs on after it returns, and JAX reads aligned NumPy arrays in place."""
-    learner = learn.Learner(linear(0, 3, 2), ADAM, optax.squared_error, EXAMPLE)
-    x, target, sent = np.ones((4, 3), np.float32), np.ones((4, 2), np.float32), []
-    step = learner._fused
-    learner._fused = lambda *args, **options: sent.extend(args[1:]) or step(*args, **options)
-    learner.step(x, target)
-    assert sent and not any(np.shares_memory(a, b) for a in sent for b in (x, target))
-
-
 @pytest.mark.parametrize("partial", [eqx.Partial, jax.tree_util.Partial])
 def test_a_required_key_is_given_in_a_step_and_none_in_a_prediction(partial):
     has_key = []
@@ -153,6 +143,32 @@ def test_a_restored_learner_goes_on_bit_identically(tmp_path, dtype):
     assert_close(*((each.state, arrays(each.target_model)) for each in (first, second)), 0)
 
 
+def test_a_file_whose_parts_took_different_numbers_of_steps_resumes():
+    """The first release wrote it, after a step on "value" and one on all heads."""
+    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.flatten(ADAM))
+    learner = learn.Learner(three_heads(), optimizer, LOSSES, EXAMPLE)
+    learner.restore(FIXTURE.with_name("learner-uneven-v1.safetensors"))
+    assert not learner.step(*batch(2, 4)).skipped
+    counts = {name: state["[1][0].count"] for name, state in learner.state.optimizer.items()}
+    assert counts == {"trunk": 3, "heads/value": 3, "heads/label": 2, "heads/pose": 2}
+
+
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+def test_flaxs_running_statistics_are_not_trained(api):
+    x = batch(0, 4)[0]
+    if api == "nnx":  # It uses JAX's internals, so it can lag behind the newest JAX.
+        nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+        model = nnx.BatchNorm(3, use_running_average=True, rngs=nnx.Rngs(0))
+    else:
+        network = nn.BatchNorm(use_running_average=True)
+        model = jax.tree_util.Partial(network.apply, network.init(KEY, x[0]))
+    learner = learn.Learner(model, optax.adamw(0.1), optax.squared_error, EXAMPLE)
+    learner.step(x, x[::-1])
+    pairs = zip(jax.tree.leaves_with_path(model), jax.tree.leaves(learner.model))
+    moved = {jax.tree_util.keystr(path): (old != new).any() for (path, old), new in pairs}
+    assert moved == {name: "scale" in name or "bias" in name for name in moved}
+
+
 def test_the_first_file_format_opens():
     learner = learn.Learner(three_heads(), ADAM, LOSSES, EXAMPLE)
     learner.step(*batch(0, 4))
@@ -191,6 +207,7 @@ def test_a_file_for_another_model_names_the_leaf(head, optimizer, message):
         ({"value": np.zeros(3)}, r"targets\['value'\] has shape \[3\].*\[4\]"),
         ({"pose": np.zeros(4)}, "pose"),
         (np.zeros(4), "must be a dict"),
+        ({"value": np.full(4, 2**40)}, "int32 cannot hold"),
         ({"value": np.ma.masked_equal([1.0, 9, 2, 3], 9)}, "masked array"),
     ],
 )

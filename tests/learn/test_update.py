@@ -203,10 +203,26 @@ def test_a_step_that_is_not_finite_is_skipped(fault):
     assert_close(learner.state[:2], before[:2], 0)
 
 
+@pytest.mark.parametrize("way", ["learner", "jit"])
+def test_a_step_that_makes_any_weight_infinite_is_skipped_as_a_whole(way):
+    infinite_at_first = {"pose": optax.sgd(lambda step: 0.1 / jnp.sqrt(step))}
+    learner = learn.Learner(
+        three_heads(), ADAMW, LOSSES, EXAMPLE, head_optimizers=infinite_at_first
+    )
+    before = learner.state
+    if way == "jit":
+        state, report = jax.jit(learner.update)(before, *batch(0, 4))
+    else:
+        report, state = learner.step(*batch(0, 4)), learner.state
+    assert report.skipped and state.num_skipped == 1
+    assert_close(state[:2], before[:2], 0)
+
+
 def test_compilations_do_not_grow_with_the_sets_of_heads():
     names = "abcde"
     model = learn.MultiHead(linear(0, 3, 2), {name: linear(1, 2, 2) for name in names})
-    learner = learn.Learner(model, ADAMW, dict.fromkeys(names, optax.squared_error), EXAMPLE)
+    clipped = optax.chain(optax.clip_by_global_norm(1), ADAMW)
+    learner = learn.Learner(model, clipped, dict.fromkeys(names, optax.squared_error), EXAMPLE)
     x, targets = batch(0, 4)
     for chosen in "abc", "cde":
         learner.step(x, dict.fromkeys(chosen, targets["pose"]))

@@ -3,6 +3,7 @@
 from branchax.learn._learner import Learner
 from branchax.learn._multi_head import MultiHead
 from branchax.learn._predictor import Predictor
-from branchax.learn._update import Report, State, Update
+from branchax.learn._records import Report, State
+from branchax.learn._update import Update
 
 __all__ = ["Learner", "MultiHead", "Predictor", "Report", "State", "Update"]

@@ -69,9 +69,25 @@ def as_array(name: str, value: Any) -> Any:
         return jnp.asarray(value)
     except ValueError:
         raise ValueError(f"{name} must be an array, but its rows differ in length.") from None
-    if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.number):
+    if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.number):
         raise TypeError(f"{name} must hold numbers, got {type(value).__name__} of {array.dtype}.")
     return array
+
+
+def name_of_targets(path: str) -> str:
+    return f"targets[{path!r}]" if path else "targets"
+
+
+def as_targets(name: str, values: Any) -> Any:
+    """As `as_array`, for a head's targets. It refuses integers that JAX would wrap around."""
+    values = as_array(name, values)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+        narrow = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+        if (wrong := values[narrow != values]).size:
+            raise ValueError(
+                f"{name} has {wrong[0]}, which {narrow.dtype} cannot hold. Use floats."
+            )
+    return values
 
 
 def _example_leaf(name: str, leaf: Any) -> Any:
@@ -126,16 +142,13 @@ def as_rows(array: Any, batch_shape: Shape) -> Any:
     return on_host(lambda x: x.reshape(count, *x.shape[len(batch_shape) :]), array)
 
 
-def padded(rows: Any, size: int, start: int = 0, *, copy: bool = False) -> Any:
-    """Takes `size` rows. Those lacking are copies of a real one, which any model can digest.
-
-    If none is lacking, the result is a view, unless `copy` is set.
-    """
+def padded(rows: Any, size: int, start: int = 0) -> Any:
+    """Takes `size` rows. Those lacking are copies of a real one, which any model can digest."""
 
     def take(x: np.ndarray) -> np.ndarray:
         x = x[start : start + size]
         if len(x) == size:
-            return x.copy() if copy else x
+            return x
         return np.concatenate([x, x[:1].repeat(size - len(x), axis=0)])
 
     return on_host(take, rows)
@@ -166,6 +179,6 @@ def pieces(count: int, most: int) -> Iterator[tuple[int, int]]:
 
 
 def step_size(count: int) -> int:
-    """A step cannot be cut into pieces, so from 64 rows on, it has two sizes for each doubling."""
+    """A step cannot be cut into pieces, so above 32 rows, it has two sizes for each doubling."""
     size = power_of_two(count)
     return 3 * size // 4 if size >= 64 and 4 * count <= 3 * size else size

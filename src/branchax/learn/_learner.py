@@ -14,12 +14,14 @@ import optax
 from jax import Array
 
 from branchax._base import checks, store
-from branchax.learn import _batches, _multi_head, _stages
+from branchax.learn import _batches, _multi_head, _targets
 from branchax.learn._batches import Example, Shape
 from branchax.learn._multi_head import Heads
 from branchax.learn._parts import Arrays, Loss
 from branchax.learn._predictor import Predictor
-from branchax.learn._update import Report, State, Update
+from branchax.learn._records import Report, State
+from branchax.learn._targets import Target
+from branchax.learn._update import Update
 
 
 class _Version(NamedTuple):
@@ -54,7 +56,9 @@ class Learner:
         self.update = Update(
             model, optimizer, losses, head_optimizers=head_optimizers, loss_weights=loss_weights
         )
-        self._example, self._fused = Example(example), jax.jit(self.update)
+        self._example = Example(example)
+        self._steps = self.update._steps
+        self._fused = jax.jit(self._steps.propose)
         self._predictors: dict[Any, Predictor] = {}
         self._writing = threading.Lock()
         state = self.update.init(key)
@@ -90,37 +94,33 @@ class Learner:
         self._predictor(heads).warm_up(self.state.weights, max_batch_size)
 
     def step(self, x: Any, targets: Any, *, row_weights: Any = None) -> Report:
-        """As `Update`, for one example or a batch of any shape."""
+        """Takes a step as `Update` does, on one example or a batch of any shape."""
         shape, leaves = self._example.read(x)
-        named = self.update.by_head("targets", targets)
-        given = {
-            p: _rows(f"targets[{p!r}]" if p else "targets", t, shape) for p, t in named.items()
-        }
-        weights, size = _row_weights(row_weights, shape), _batches.step_size(math.prod(shape))
-        # JAX may read NumPy's memory after we return, when the caller is refilling it.
-        pad = functools.partial(_batches.padded, size=size, copy=True)
-        present = {path: pad(t) for path, t in given.items() if _has_any(t, weights)}
-        rows = list(map(pad, self._example.rows(leaves, shape)))
-        weights = np.concatenate([weights, np.zeros(size - len(weights))])
-        report = self._step(self._example.structure.unflatten(rows), present, weights)
-        zeros: Any = dict.fromkeys(given, np.float32(0)), dict.fromkeys(given, np.int32(0))
-        return report._replace(losses=zeros[0] | report.losses, counts=zeros[1] | report.counts)
+        size = _batches.step_size(math.prod(shape))
+        weights = _row_weights(row_weights, shape, size)
+        given = {}
+        for path, values in self.update.by_head("targets", targets).items():
+            name = _batches.name_of_targets(path)
+            given[path] = _rows(name, _batches.as_targets(name, values), shape, size)
+        rows = [_batches.padded(leaf, size) for leaf in self._example.rows(leaves, shape)]
+        x = self._example.structure.unflatten(rows)
+        prepared, counts = _targets.prepare(given, weights, self._steps.with_classes(x, given))
+        present = {path: target for path, target in prepared.items() if counts[path]}
+        report = self._step(_targets.with_finite_idle_rows(x, present.values()), present)
+        losses: Any = dict.fromkeys(counts, np.float32(0))
+        return report._replace(losses=losses | report.losses, counts=counts)
 
-    def _step(self, x: Any, targets: dict[str, Any], row_weights: np.ndarray) -> Report:
+    def _step(self, x: Any, targets: dict[str, Target]) -> Report:
         # One program is fastest, but one for every set of heads would never stop compiling.
-        is_fused = len(targets) in (0, 1, len(self.update.heads))
-        run, names = self._fused if is_fused else self.update, self.update.parts_for(targets)
+        is_fused = len(targets) in (0, 1, len(self.update.heads)) or self._steps.searches_lines
         with self._writing:
-            state = self.state
-            # `jit` would copy the idle parts, so they stay outside.
-            weights, optimizer = ({name: tree[name] for name in names} for tree in state[:2])
-            busy = state._replace(weights=weights, optimizer=optimizer)
-            given = targets.get("", targets)  # With one loss for the model, a bare array.
-            new, report = run(busy, x, given, row_weights=row_weights)
+            state, target = self._version
+            new, report = (self._fused if is_fused else self._steps.propose)(state, x, targets)
+            # This waits for the step, so JAX is also done with the caller's arrays.
+            if report.skipped:
+                new = new._replace(weights={}, optimizer={})
             weights, optimizer = state.weights | new.weights, state.optimizer | new.optimizer
-            self._version = _Version(
-                new._replace(weights=weights, optimizer=optimizer), self._version.target
-            )
+            self._version = _Version(new._replace(weights=weights, optimizer=optimizer), target)
         return report
 
     def sync_target(self, rate: float = 1.0) -> None:
@@ -164,9 +164,9 @@ def _blended(target: Any, weights: Any, rate: float) -> Any:
     return jax.tree.map(blend, target, weights)
 
 
-def _rows(name: str, values: Any, batch_shape: Shape) -> np.ndarray:
-    values = _batches.as_array(name, values)
-    if not checks.is_concrete(values):
+def _rows(name: str, values: Any, batch_shape: Shape, size: int) -> np.ndarray:
+    """Flattens the batch axes of an array, and pads it with zeros to `size` rows."""
+    if not isinstance(values, np.ndarray) and not checks.is_concrete(values):
         raise TypeError(
             "Learner.step changes the learner, so it cannot be traced. Use its `update`."
         )
@@ -175,18 +175,21 @@ def _rows(name: str, values: Any, batch_shape: Shape) -> np.ndarray:
             f"{name} has shape {list(values.shape)}, but must begin with the batch shape of x, "
             f"{list(batch_shape)}."
         )
-    return _batches.as_rows(values, batch_shape)
+    count, row_shape = math.prod(batch_shape), values.shape[len(batch_shape) :]
+    rows = np.zeros((size, *row_shape), values.dtype)
+    rows[:count] = np.asarray(values).reshape(count, *row_shape)
+    return rows
 
 
-def _has_any(targets: np.ndarray, row_weights: np.ndarray) -> bool:
-    return bool(_stages.is_given(targets)[row_weights > 0].any())
-
-
-def _row_weights(row_weights: Any, batch_shape: Shape) -> np.ndarray:
-    if row_weights is None:
-        return np.ones(math.prod(batch_shape))
-    weights = _rows("row_weights", row_weights, batch_shape).astype(float)
-    checks.check_shape("row_weights", np.asarray(row_weights), batch_shape)
+def _row_weights(row_weights: Any, batch_shape: Shape, size: int) -> np.ndarray:
+    """Returns `size` weights, of which those of the padding are 0."""
+    given = (
+        np.ones(batch_shape)
+        if row_weights is None
+        else _batches.as_array("row_weights", row_weights)
+    )
+    weights = _rows("row_weights", given, batch_shape, size).astype(float)
+    checks.check_shape("row_weights", given, batch_shape)
     if not (is_valid := np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError(f"row_weights must be finite and at least 0, got {weights[~is_valid][0]}.")
     return weights

@@ -1,20 +1,20 @@
 """Cuts a model into the parts that learn apart: each head, and each trunk."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from branchax._base import checks
-from branchax._base.weights import without_infinities
 from branchax.learn import _multi_head
 
 Arrays = dict[str, Array]
+ByPart = dict[str, Arrays]
 Loss = Callable[[Any, Array], Array]
 
 
@@ -48,8 +48,7 @@ class Part:
 
     path: str  # Such as "outer/inner", or "" for the model's own trunk.
     skeleton: Skeleton
-    optimizer: optax.GradientTransformation
-    optimizer_skeleton: Skeleton
+    statistics: frozenset[str]  # The names of the float arrays that are not weights.
     loss: Loss | None
     heads: dict[str, "Part"]
     shell: Any  # What `heads` and the trunk were split from, without their arrays.
@@ -69,35 +68,28 @@ class Part:
         heads = {name: head.module(weights) for name, head in self.heads.items()}
         return _multi_head.join(self.shell, own, heads) if heads else own
 
-    def start_optimizer(self, weights: Arrays) -> Arrays:
-        state = self.optimizer.init(without_infinities(self.skeleton.learnable(weights)))
-        return self.optimizer_skeleton.arrays(state)
+    def moved(self, weights: Arrays, tree: Any) -> Arrays:
+        """Returns `weights` with all that learns taken from a tree like `skeleton.learnable`'s."""
+        new = floats(self.skeleton.arrays(tree))
+        return weights | {name: x for name, x in new.items() if name not in self.statistics}
 
 
-def cut(
-    model: Any, optimizer: Any, losses: dict[str, Loss], optimizers: dict[str, Any]
-) -> tuple[Part, dict[str, Arrays]]:
-    """Returns the root part, and each part's weights. A head inherits its trunk's optimiser."""
+def cut(model: Any, losses: dict[str, Loss], optimizers: dict[str, Any]) -> tuple[Part, ByPart]:
+    """Returns the root part, and each part's weights. Both dicts must name only parts."""
     weights = {}
 
-    def part_for(path: str, module: Any, optimizer: Any) -> Part:
-        optimizer = optimizers.get(path, optimizer)
+    def part_for(path: str, module: Any) -> Part:
         own, heads = (module, {}) if path in losses else _multi_head.split(module)
-        parts = {n: part_for(f"{path}/{n}".lstrip("/"), h, optimizer) for n, h in heads.items()}
-        skeleton = Skeleton(own)
-        arrays = {name: _strongly_typed(x) for name, x in skeleton.arrays(own).items()}
-        state = eqx.filter_eval_shape(optimizer.init, skeleton.learnable(arrays))
+        parts = {n: part_for(f"{path}/{n}".lstrip("/"), head) for n, head in heads.items()}
         if any(each.loss is not None for head in parts.values() for each in head.walk()):
             _multi_head.check_split(module)
         hollow = eqx.filter((own, heads), eqx.is_array, inverse=True)
         shell = _multi_head.join(module, *hollow) if heads else None
-        part = Part(
-            path, skeleton, optimizer, _array_skeleton(state), losses.get(path), parts, shell
-        )
-        weights[part.name] = arrays
+        part = Part(path, Skeleton(own), _statistics(own), losses.get(path), parts, shell)
+        weights[part.name] = {n: _strongly_typed(x) for n, x in part.skeleton.arrays(own).items()}
         return part
 
-    root = part_for("", model, optimizer)
+    root = part_for("", model)
     for argument, names in [("losses", losses), ("head_optimizers", optimizers)]:
         if hidden := set(names) - {part.path for part in root.walk()}:
             raise ValueError(
@@ -107,12 +99,19 @@ def cut(
     return root, weights
 
 
-def _array_skeleton(shapes: Any) -> Skeleton:
-    """The skeleton of a tree that has shapes in place of its arrays."""
-    stand_in = jnp.zeros(())
-    return Skeleton(
-        jax.tree.map(lambda x: stand_in if isinstance(x, jax.ShapeDtypeStruct) else x, shapes)
-    )
+def _statistics(module: Any) -> frozenset[str]:
+    """Returns the names of the arrays in which Flax keeps running statistics."""
+    nnx = sys.modules.get("flax.nnx")  # A model can hold its classes only if it is imported.
+
+    def is_statistic(node: Any) -> bool:
+        return nnx is not None and isinstance(node, nnx.BatchStat)
+
+    def mark(path: Any, node: Any) -> Any:
+        is_marked = is_statistic(node) or jax.tree_util.DictKey("batch_stats") in path
+        return jax.tree.map(lambda _: is_marked, node)
+
+    marks = checks.named_leaves("", jax.tree.map_with_path(mark, module, is_leaf=is_statistic))
+    return frozenset(name.removeprefix(".") for name, is_marked in marks if is_marked)
 
 
 def _strongly_typed(array: Any) -> Array:

@@ -3,60 +3,31 @@
 Inside a caller's `jit`, they are inlined and fused like any other code.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 from jax.interpreters import ad
-from jaxtyping import Float
 
 from branchax._base import checks
-from branchax._base.weights import without_infinities
 from branchax._lanes.vmap.api import vmap
 from branchax._tracing.sharding import vary, varying_axes
 from branchax.learn._batches import placed_like
 from branchax.learn._multi_head import call
 from branchax.learn._parts import Arrays, Part, floats
-
-Axes = tuple[Any, ...]  # The named axes over which the batch is split.
+from branchax.learn._targets import Axes, Target
 
 _stage = functools.partial(jax.jit, static_argnames=("part", "axes"))
-
-
-class Target(NamedTuple):
-    values: Array  # With none missing.
-    shares: Float[Array, "B ..."]  # Each element's share of the mean: 0 where it was missing.
-    num_present: Array
-
-
-def is_given(values: Any) -> Any:
-    """Takes NumPy's arrays as well as JAX's."""
-    return values == values if jnp.issubdtype(values.dtype, jnp.inexact) else values >= 0
-
-
-@functools.partial(jax.jit, static_argnames="axes")
-def prepare(values: Array, row_weights: Array, axes: Axes) -> Target:
-    row_weights = jnp.where(row_weights < 0, jnp.nan, row_weights)  # So the step is skipped.
-    row_weights = jnp.expand_dims(row_weights, range(1, values.ndim))
-    is_present = is_given(values) & (row_weights != 0)
-    shares = jnp.where(is_present, row_weights, 0)
-    count, total = lax.psum((is_present.sum(dtype=jnp.int32), shares.sum()), axes)
-    # A real target stands in for the missing ones. Zero may lie outside the loss's domain.
-    real = jnp.where(is_present, lax.stop_gradient(values.real), -jnp.inf)
-    stand_in = jnp.where(count > 0, lax.pmax(real.max(initial=-jnp.inf), axes), 0)
-    values = jnp.where(is_present, values, stand_in.astype(values.dtype))
-    return Target(values, shares / jnp.where(count > 0, total, 1), count)
 
 
 class Gradient(NamedTuple):
     weights: Arrays
     inputs: Any  # None for the data.
-    is_finite: Array
 
 
 @_stage
@@ -73,10 +44,7 @@ def forward(part: Part, weights: Arrays, inputs: Any, key: Array, axes: Axes) ->
 @functools.partial(jax.jit, static_argnames="axes")
 def backward(pullback: Any, cotangent: Any, axes: Axes) -> Gradient:
     weights, inputs = pullback(cotangent)
-    weights = lax.psum(weights, axes)
-    # By the sum of squares, which also catches a gradient that would overflow Adam's moments.
-    wide = (jnp.abs(x).astype(jnp.promote_types(x.real.dtype, "float32")) for x in weights.values())
-    return Gradient(weights, inputs, jnp.isfinite(sum((x * x).sum() for x in wide)))
+    return Gradient(lax.psum(weights, axes), inputs)
 
 
 @_stage
@@ -84,30 +52,43 @@ def learn_head(
     part: Part, weights: Arrays, inputs: Any, key: Array, target: Target, scale: Any, axes: Axes
 ) -> tuple[Array, Gradient]:
     """Returns a head's mean loss, and the gradient of `scale` times that."""
+    values, shares = target.filled(axes)
 
     def mean_loss(outputs: Any) -> tuple[Array, Array]:
-        losses = vmap(functools.partial(_loss, part))(outputs, target.values)
-        mean = (jnp.where(target.shares != 0, losses, 0) * target.shares).sum()
+        losses = vmap(functools.partial(_loss, part))(outputs, values)
+        mean = (jnp.where(shares != 0, losses, 0) * shares).sum()
         return scale * mean, mean
 
     scaled, pullback, mean = _vjp(part, weights, inputs, key, axes, mean_loss)
     return lax.psum(mean, axes), backward(pullback, jnp.ones_like(scaled), axes)
 
 
-def _loss(part: Part, output: Any, target: Array) -> Array:
-    assert part.loss is not None
-    name = f"The loss of {part.path!r}" if part.path else "The loss"
+@contextlib.contextmanager
+def explaining(part: Part, output: Any, target: Any) -> Iterator[None]:
+    """Adds to any error what a head's loss was given."""
     try:
-        loss = jnp.asarray(part.loss(output, target))
+        yield
     except Exception as error:
         shapes = jax.tree.map(checks.describe, (output, target))
-        error.add_note("{} was given one output, {}, and one target, {}.".format(name, *shapes))
+        error.add_note(
+            "{} was given one output, {}, and one target, {}.".format(_name(part), *shapes)
+        )
         raise
+
+
+def _name(part: Part) -> str:
+    return f"The loss of {part.path!r}" if part.path else "The loss"
+
+
+def _loss(part: Part, output: Any, target: Array) -> Array:
+    assert part.loss is not None
+    with explaining(part, output, target):
+        loss = jnp.asarray(part.loss(output, target))
     if loss.shape != target.shape:
         raise ValueError(
-            f"{name} must have the shape of one target, {list(target.shape)}, so that missing "
-            f"elements can be masked; got {list(loss.shape)}. Leave out its sum or mean, as in "
-            f"`-target * jax.nn.log_softmax(output)` for a cross-entropy."
+            f"{_name(part)} must have the shape of one target, {list(target.shape)}, so that "
+            f"missing elements can be masked; got {list(loss.shape)}. Leave out its sum or "
+            f"mean, as in `-target * jax.nn.log_softmax(output)` for a cross-entropy."
         )
     return loss
 
@@ -121,6 +102,7 @@ def _vjp(
     rows = first_row + placed_like(jnp.arange(num_rows), inputs)
 
     def run(learned: Arrays, learned_inputs: Any) -> Any:
+        learned = {name: x for name, x in learned.items() if name not in part.statistics}
         module = part.skeleton.filled(weights | learned)
 
         def on_row(x: Any, row: Array) -> Any:  # Its key depends on neither padding nor sharding.
@@ -133,17 +115,6 @@ def _vjp(
     own = jax.tree.map(lambda x: vary(x, shards), floats(weights))
     features = eqx.filter(inputs, eqx.is_inexact_array if part.path else False)
     return jax.vjp(run, own, jax.tree.map(lambda x: vary(x, shards), features), has_aux=True)
-
-
-@functools.partial(jax.jit, static_argnames="part")
-def descend(part: Part, weights: Arrays, state: Arrays, gradient: Arrays) -> tuple[Arrays, Arrays]:
-    learnable = part.skeleton.learnable(weights)
-    gradient = jax.tree.map(jnp.conj, part.skeleton.learnable(gradient))
-    old = part.optimizer_skeleton.filled(state)
-    updates, new = part.optimizer.update(gradient, old, without_infinities(learnable))
-    moved = part.skeleton.arrays(optax.apply_updates(learnable, updates))
-    new = part.optimizer_skeleton.arrays(new)
-    return weights | floats(moved), {name: x.astype(state[name].dtype) for name, x in new.items()}
 
 
 def when(is_wanted: Any, compute: Callable[[], Any], otherwise: Any = None) -> Any:

@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Literal
 
-from branchax._tracing.compat import INLINE, AnyJaxpr
-from branchax._tracing.jaxprs import map_eqns, without_dead_code
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.inline import inline_jits
+from branchax._tracing.jaxprs import without_dead_code
 
 # These cost nothing where they are used, and a pass over memory if they are stored.
 _FREE = {"broadcast_in_dim", "iota"}
@@ -23,7 +24,8 @@ def split_invariants(
     fun: Callable[..., Arrays], fixed: Sequence[Any], *args: Any
 ) -> tuple[Callable[..., Arrays], Callable[..., Arrays]]:
     """Returns `before` and `rest`, where `rest(before(*fixed), *args) == fun(fixed, *args)`."""
-    jaxpr, consts = without_dead_code(_inlined(jax.make_jaxpr(fun)(fixed, *args)))
+    # Much of `jax.numpy` mixes fixed and moving work inside one `jit`.
+    jaxpr, consts = without_dead_code(inline_jits(jax.make_jaxpr(fun)(fixed, *args)))
     num_fixed = len(consts) + len(fixed)
     moving = jaxpr.invars[num_fixed:]
     early, late = _split(jaxpr.eqns, moving)
@@ -49,19 +51,6 @@ def _split(eqns: list[JaxprEqn], moving: Sequence[Any]) -> tuple[list[JaxprEqn],
         if is_moving or eqn.primitive.name in _FREE:
             late.append(eqn)
     return early, late
-
-
-def _inlined(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """Opens every `jit`, since much of `jax.numpy` mixes fixed and moving work inside one."""
-
-    def opened(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive.name != "jit":
-            return eqn
-        inner = _inlined(eqn.params["jaxpr"])
-        return eqn.replace(params={**eqn.params, "jaxpr": inner, "inline": INLINE})
-
-    marked = map_eqns(opened, jaxpr)
-    return jaxpr if marked is jaxpr else jax.make_jaxpr(jaxpr_as_fun(marked))(*jaxpr.in_avals)
 
 
 def _part(jaxpr: AnyJaxpr, invars: list[Any], eqns: list[JaxprEqn], outvars: list[Any]) -> AnyJaxpr:

@@ -1,0 +1,26 @@
+"""What a step takes and returns."""
+
+from typing import NamedTuple
+
+from jax import Array
+
+from branchax.learn._parts import Arrays
+
+
+class State(NamedTuple):
+    """All that changes in learning. It holds nothing but arrays."""
+
+    weights: dict[str, Arrays]  #: By part, "trunk" or "heads/name", and then by leaf.
+    optimizer: dict[str, Arrays]  #: Likewise. Each part has its own moments and counts.
+    key: Array
+    num_steps: Array
+    num_skipped: Array
+
+
+class Report(NamedTuple):
+    """How a step went. The dicts have the heads that it was given."""
+
+    loss: Array  #: The weighted sum of `losses`.
+    losses: dict[str, Array]  #: The mean over a head's targets before the step; 0 if it had none.
+    counts: dict[str, Array]  #: How many targets it had.
+    skipped: Array  #: Whether a loss, gradient or new weight was not finite, so none was kept.
