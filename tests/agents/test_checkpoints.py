@@ -67,7 +67,8 @@ def test_version_1_resumes_with_its_metrics_and_is_kept(tmp_path, name, rounds):
     folder = shutil.copytree(FIXTURES / f"{name}-v1", tmp_path / "run")
     (path,) = checkpoints.in_folder(folder)
     old, before = header(path)["details"]["details"], contents(folder)
-    agent = agents.AGENTS[name](agents.PIG, **old["settings"])
+    wider = {"max_value": 200} if name == "muzero" else {}  # A change that a resumed run allows.
+    agent = agents.AGENTS[name](agents.PIG, **old["settings"] | wider)
     agents.train(agent, folder, rounds=rounds + 1, seed=old["seed"], resume=True)
     *earlier, last = logged(folder)
     assert earlier == old["metrics"] and last["round"] == rounds + 1

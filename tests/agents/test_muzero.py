@@ -18,8 +18,10 @@ def test_it_learns_a_model_of_chance(settings):
     agent = agents.MuZero(Doors(), **SMALL_MUZERO | settings, exploration=0.4)
     state = agent.placed(jax.jit(agent.init)(KEY))
     for _ in range(50):  # About twice what PUCT needs to start going on.
-        state, metrics = agent.round(state)
+        # XLA's CPU collectives can deadlock when more than 32 calls are queued.
+        state, metrics = jax.block_until_ready(agent.round(state))
     assert metrics["episodes"] < 0.7 * agent.moves_per_round, "it mostly goes on"
+    assert (metrics["lowest_return"], metrics["highest_return"]) == pytest.approx((0, 1), abs=0.2)
 
     @jax.jit
     def imagine(weights):
@@ -35,6 +37,13 @@ def test_it_learns_a_model_of_chance(settings):
     chances, rewards = jax.device_get(imagine(state.learner.weights))
     np.testing.assert_allclose(chances, 0.5, atol=0.2)
     assert sorted(rewards.argmax(axis=1)) == [0, 1] and (rewards.max(axis=1) > 0.85).all()
+
+
+def test_only_a_range_that_was_chosen_may_clip_returns():
+    agent = agents.MuZero(Doors(), **SMALL_MUZERO | {"min_value": -1000})
+    agent.check_round({"lowest_return": -1000, "highest_return": 5000})
+    with pytest.raises(ValueError, match="-5000 is beyond min_value, which is -1000 by default"):
+        agent.check_round({"lowest_return": -5000, "highest_return": 0})
 
 
 def test_bins_are_even_after_the_transform_and_keep_the_mean():

@@ -65,8 +65,15 @@ class Agent(abc.ABC):
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def round(self, state: Any) -> tuple[Any, Metrics]:
-        """Uses up the state that it is given."""
+        """Runs one round of self-play and training. Returns `(state, metrics)`.
+
+        The input state is donated, and must not be used again.
+        """
         return sharded(self.round_of_a_shard, self.mesh, (self.specs,), (self.specs, SHARED))(state)
+
+    def check_round(self, metrics: dict[str, float]) -> None:
+        """Raises a ValueError if a round's metrics show that the agent learns the wrong thing."""
+        return
 
     @abc.abstractmethod
     def player(self, state: Any, num_simulations: int) -> Player:

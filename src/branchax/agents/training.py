@@ -1,6 +1,7 @@
 """The training loop: rounds, checkpoints, and stopping."""
 
 import contextlib
+import dataclasses
 import math
 import signal
 import time
@@ -37,8 +38,8 @@ def train(
         minutes: Stops after this long in all, across resumes. If neither this nor `rounds` is
             given, the run's own limits hold, or else two minutes.
         rounds: Stops after this many in all.
-        resume: Goes on from the latest checkpoint. The game, the agent and the seed must be the
-            same.
+        resume: Goes on from the latest checkpoint. The game, the agent, its settings and the seed
+            must be the same, apart from MuZero's `min_value` and `max_value`.
         changed_game: Resumes although the game has another name or other rules.
         save_every: Seconds between checkpoints.
         on_round: Is called at the start, and after each round.
@@ -106,7 +107,7 @@ def _resume(agent: Agent, folder: Path, run: Run, changed_game: bool) -> Any:
     saved = checkpoints.read_run(folder)
     if not changed_game:
         checkpoints.check_name(folder, saved, agent.env)
-    _take_up(run, saved, folder)
+    _take_up(agent, run, saved, folder)
     if not changed_game:
         checkpoints.check_rules(folder, saved, agent.env)
         run.fingerprint = saved.fingerprint
@@ -120,10 +121,11 @@ def _resume(agent: Agent, folder: Path, run: Run, changed_game: bool) -> Any:
     return state
 
 
-def _take_up(run: Run, saved: Run, folder: Path) -> None:
+def _take_up(agent: Agent, run: Run, saved: Run, folder: Path) -> None:
     ours, theirs = ({"agent": r.agent, "seed": r.seed, **r.settings} for r in (run, saved))
+    free = [each.name for each in dataclasses.fields(agent.settings) if each.metadata["may_change"]]
     for name, value in theirs.items():
-        if ours.get(name) != value:
+        if ours.get(name) != value and name not in free:
             raise ValueError(f"The run in {folder} has {name} {value!r}, not {ours.get(name)!r}.")
     run.num_rounds = saved.num_rounds
     run.seconds = saved.seconds
@@ -148,6 +150,7 @@ def _record(folder: Path, run: Run, agent: Agent, metrics: Metrics, seconds: flo
                 f"finite and any patterns below num_patterns, or start again with a lower learning "
                 f"rate. The earlier checkpoints are kept."
             )
+    agent.check_round(numbers)
     total, episodes = numbers.pop("total_score"), numbers.pop("episodes")
     line: dict[str, Any] = {
         "round": count,

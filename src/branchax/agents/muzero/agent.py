@@ -135,7 +135,24 @@ class MuZero(Agent):
         batches = replay.draw(draw_key, ring, num_moves, settings.unroll, settings.priority, shape)
         learner, reports = lax.scan(step, state.learner, batches)
         losses = {f"{head}_loss": loss.mean() for head, loss in reports.losses.items()}
-        return State(learner, key, num_rounds, episodes, ring), lax.psum(ended, AXIS) | losses
+        seen = jnp.stack([moves.returns, moves.rewards])
+        extremes = {
+            "lowest_return": lax.pmin(seen.min(), AXIS),
+            "highest_return": lax.pmax(seen.max(), AXIS),
+        }
+        metrics = lax.psum(ended, AXIS) | losses | extremes
+        return State(learner, key, num_rounds, episodes, ring), metrics
+
+    def check_round(self, metrics: dict[str, float]) -> None:
+        """Returns are clipped only to a bound that someone has chosen."""
+        for name, metric in ("min_value", "lowest_return"), ("max_value", "highest_return"):
+            bound = getattr(self.settings, name)
+            if bound == getattr(MuZeroSettings, name) and metrics[metric] / bound > 1:
+                raise ValueError(
+                    f"A return of {metrics[metric]:g} is beyond {name}, which is {bound:g} by "
+                    f"default. Resume, or start again, with min_value and max_value set to the "
+                    f"range of the game's returns."
+                )
 
     def _new_update(self, key: Array) -> learn.Update:
         def learning_rate(step: Array) -> Array:
