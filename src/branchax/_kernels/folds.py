@@ -1,12 +1,13 @@
 """The loops of a reduction, in the order that suits the target.
 
 Reductions, products, windows and convolutions all compute, for each index of a result, the
-combination of some terms. XLA promises no order, so a vector or a warp shares out the terms.
+combination of some terms. Where their order does not matter, a vector or a warp shares them out.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from branchax._kernels.arrays import Array, Index, Int, Shape, last_long_axis
 from branchax._kernels.dtypes import DType
@@ -16,6 +17,9 @@ from branchax._kernels.program import Unsupported, Value
 # XLA adds in a tree. A running total of more floats than this would be visibly less accurate.
 MAX_FLOAT_TERMS = 2**14
 _REGISTERS = 8  # Of running totals, on a CPU.
+
+# Which order terms must be combined in. `argmax` gives the first NaN if each pair is "by index".
+Order = Literal["any", "by index", "fixed"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Fold:
     combine: Callable[..., Sequence[str]]  # Of the totals, then the terms.
     identities: Sequence[str]
     dtypes: Sequence[DType]  # Of the totals.
+    order: Order = "any"
 
     def into(self, values: Sequence[Value], *, along_rows: bool) -> list[Array]:
         """Computes the results. If `along_rows`, one result's terms lie next to each other."""
@@ -36,7 +41,8 @@ class Fold:
         code.widest_loop = max(code.widest_loop, math.prod(self.term_shape))
         results = [self.emitter.allocate(shape, value.dtype) for value in values]
         is_private = all(result.is_private for result in results)
-        if code.team > 1 and is_private and math.prod(self.term_shape) > code.dialect.private_size:
+        is_shared = self.order != "fixed" and math.prod(self.term_shape) > code.dialect.private_size
+        if code.team > 1 and is_private and is_shared:
             with code.serial(shape) as index:
                 self._store(results, index, self._by_warp(index))
         elif code.dialect.vector == 1:
@@ -62,6 +68,16 @@ class Fold:
         for total, new in zip(totals, self.combine(*first, *second)):
             self.emitter.code.line(f"{total} = {new};")
 
+    def _merge(self, totals: Sequence[str], first: Sequence[str], second: Sequence[str]) -> None:
+        """Combines two partial totals, whose terms were interleaved."""
+        if self.order == "by index":
+            let, swap = self.emitter.code.let, f"{second[1]} < {first[1]}"
+            first, second = (
+                [let(dtype, f"select({swap}, {y}, {x})") for dtype, x, y in zip(self.dtypes, *pair)]
+                for pair in ((first, second), (second, first))
+            )
+        self._add(totals, first, second)
+
     def _in_turn(self, index: Index) -> list[str]:
         totals = self._start()
         with self.emitter.code.serial(self.term_shape) as term:
@@ -82,7 +98,7 @@ class Fold:
                 ]
                 for member in (f"member & ~{distance}", f"member | {distance}")
             )
-            self._add(totals, first, second)
+            self._merge(totals, first, second)
         return totals
 
     def _partial_totals(self, count: int) -> list[Array]:
@@ -98,7 +114,7 @@ class Fold:
         """Keeps a vector of partial totals along the last axis, and then halves it."""
         code, width = self.emitter.code, self.emitter.code.dialect.vector
         axis = last_long_axis(self.term_shape)
-        if axis is None or self.term_shape[axis] < 2 * width:
+        if axis is None or self.term_shape[axis] < 2 * width or self.order == "fixed":
             return self._in_turn(index)
         partials, padding = self._partial_totals(width), [0] * (len(self.term_shape) - axis - 1)
         with code.serial(self.term_shape[:axis]) as outer:
@@ -108,7 +124,8 @@ class Fold:
                     self._add_at(partials, slot, self.terms(index, term))
         while width := width // 2:
             with code.parallel((width,)) as slot:
-                self._add_at(partials, slot, [x.element([slot[0] + width]) for x in partials])
+                halves = ([x.element([slot[0] + k]) for x in partials] for k in (0, width))
+                self._merge([x.place(slot) for x in partials], *halves)
         return [partial.first() for partial in partials]
 
     def _by_columns(self, results: Sequence[Array]) -> None:

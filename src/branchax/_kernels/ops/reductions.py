@@ -4,9 +4,13 @@ import functools
 from collections.abc import Callable
 
 from branchax._kernels.arrays import Array, Index, Shape, assemble, last_long_axis, other_axes
+from branchax._kernels.dtypes import F32, DType
 from branchax._kernels.emitter import Emitter, Rule
-from branchax._kernels.folds import Fold
-from branchax._kernels.program import Operation
+from branchax._kernels.folds import Fold, Order
+from branchax._kernels.program import Block, Operation
+
+_COMMUTATIVE = {"add", "and", "maximum", "minimum", "multiply", "or", "xor"}
+_ARGMAX = ["and", *["compare"] * 4, "or", "or", "select", "select"]  # Or `argmin`.
 
 
 def _reduce(emitter: Emitter, op: Operation) -> list[Array]:
@@ -18,15 +22,27 @@ def _reduce(emitter: Emitter, op: Operation) -> list[Array]:
         source = assemble(len(shape), (kept, index), (axes, term))
         return [array.element(source) for array in arrays[:count]]
 
-    fold = Fold(
-        emitter,
-        term_shape=tuple(shape[axis] for axis in axes),
-        terms=terms,
-        combine=functools.partial(emitter.apply, op.regions[0]),
-        identities=[array.first() for array in arrays[count:]],
-        dtypes=[value.dtype for value in op.results],
-    )
+    combine, dtypes, order = combiner(emitter, op.regions[0])
+    identities = [array.first() for array in arrays[count:]]
+    term_shape = tuple(shape[axis] for axis in axes)
+    fold = Fold(emitter, term_shape, terms, combine, identities, dtypes, order)
     return fold.into(op.results, along_rows=last_long_axis(shape) in axes)
+
+
+def combiner(
+    emitter: Emitter, region: Block
+) -> tuple[Callable[..., list[str]], list[DType], Order]:
+    """Returns what writes one step of a reduction, the types of its totals, and their order."""
+    apply, dtypes = functools.partial(emitter.apply, region), [x.dtype for x in region.results]
+    names = [op.name for op in region.operations]
+    if sorted(names) == _ARGMAX and len(dtypes) == 2 and not dtypes[1].is_float:
+        return apply, dtypes, "by index"
+    if len(names) != 1 or set(region.operations[0].operands) != set(region.arguments):
+        return apply, dtypes, "fixed"
+    if names == ["add"] and dtypes[0].is_half:
+        # XLA adds in a tree. A running total of ones in bfloat16 would stop at 256.
+        return lambda total, term: [f"f32({total}) + f32({term})"], [F32], "any"
+    return apply, dtypes, "any" if names[0] in _COMMUTATIVE else "fixed"
 
 
 def sum_of_products(

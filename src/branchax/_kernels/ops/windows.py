@@ -1,6 +1,5 @@
 """Operations on sliding windows: pooling, its derivative, cumulative sums and convolutions."""
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +17,8 @@ from branchax._kernels.arrays import (
 from branchax._kernels.dtypes import BOOL
 from branchax._kernels.emitter import Emitter, Rule, scalar
 from branchax._kernels.folds import Fold, check_accuracy
-from branchax._kernels.ops.reductions import sum_of_products
-from branchax._kernels.program import Operation
+from branchax._kernels.ops.reductions import combiner, sum_of_products
+from branchax._kernels.program import MAX_ELEMENTS, Operation, Unsupported
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,13 @@ class _Windows:
     def of(cls, op: Operation, shape: Shape, base_key: str, window_key: str) -> "_Windows":
         ones, get = (1,) * len(shape), op.attributes.get
         padding = get("padding", np.zeros((len(shape), 2), int)).tolist()
-        return cls(
-            shape, get("window_strides", ones), padding, get(base_key, ones), get(window_key, ones)
+        dilations = get(base_key, ones)
+        extents = (
+            n * k + abs(low) + abs(high) for n, k, (low, high) in zip(shape, dilations, padding)
         )
+        if max(extents, default=0) > MAX_ELEMENTS:
+            raise Unsupported(f"it pads or dilates an axis to more than {MAX_ELEMENTS:,} elements")
+        return cls(shape, get("window_strides", ones), padding, dilations, get(window_key, ones))
 
     def locate(self, window: Index, offset: Index) -> tuple[list[Int], str]:
         """Returns the index at an offset of a window, and C++ for whether it is not padding."""
@@ -80,8 +83,8 @@ def _reduce_window(emitter: Emitter, op: Operation) -> list[Array]:
             _read_or(emitter, x, index, test, identity) for x, identity in zip(arrays, identities)
         ]
 
-    combine = functools.partial(emitter.apply, op.regions[0])
-    fold = Fold(emitter, window_shape, terms, combine, identities, [x.dtype for x in arrays])
+    combine, dtypes, order = combiner(emitter, op.regions[0])
+    fold = Fold(emitter, window_shape, terms, combine, identities, dtypes, order)
     return fold.into(op.results, along_rows=False)
 
 
@@ -100,14 +103,15 @@ def _cumulative_axis(windows: _Windows, window_shape: Shape) -> int | None:
 def _accumulate(emitter: Emitter, op: Operation, axis: int, identity: str, reverse: bool) -> Array:
     code, array = emitter.code, emitter[op.operands[0]]
     length, result = array.shape[axis], emitter.allocate(array.shape, array.dtype)
-    check_accuracy(length, [array.dtype])
+    combine, (dtype,), _ = combiner(emitter, op.regions[0])
+    check_accuracy(length, [dtype])
     rows = *array.shape[:axis], 1, *array.shape[axis + 1 :]
     with code.parallel(rows, private=result.is_private) as row:
-        total = code.let(array.dtype, identity)
+        total = code.let(dtype, identity)
         with code.serial((length,)) as (step,):
             index = [*row[:axis], length - 1 - step if reverse else step, *row[axis + 1 :]]
-            (new,) = emitter.apply(op.regions[0], total, array.element(index))
-            code.line(f"{result.place(index)} = {total} = {new};")
+            (new,) = combine(total, array.element(index))
+            code.line(f"{result.place(index)} = {array.dtype}({total} = {new});")
     return result
 
 
