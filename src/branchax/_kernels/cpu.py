@@ -55,7 +55,10 @@ def launch(
 def _command() -> tuple[str, ...]:
     if os.name != "posix":
         raise Unsupported("kernels are built only on Linux and macOS")
-    return *shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS
+    try:
+        return *shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS
+    except ValueError as error:
+        raise Unsupported(f"the variable CXX is not a command ({error})") from None
 
 
 def _run(command: Sequence[str], source: str) -> str:

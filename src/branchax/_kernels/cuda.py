@@ -8,6 +8,7 @@ only function that knows the launcher.
 import ctypes
 import functools
 import math
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -110,8 +111,13 @@ def _nvrtc() -> Any:
 
 @functools.cache
 def _ptx(source: str) -> str:
-    key = cache.content_hash(source, *_OPTIONS, str(_nvrtc().nvrtcVersion()[1:]))
-    return cache.cached(key, functools.partial(_compile, source)).decode()
+    _, major, minor = _nvrtc().nvrtcVersion()
+    key = cache.content_hash(source, *_OPTIONS, f"{major}.{minor}")
+    ptx = cache.cached(key, functools.partial(_compile, source)).decode()
+    # A driver refuses PTX that is labelled as newer than itself, and pip's NVRTC is often newer.
+    # Apart from one hint, kernels need only what CUDA 12.0 or 13.0 has: PTX 8.0 or 9.0.
+    ptx = re.sub(r'\.pragma "used_bytes_mask \w+";', "", ptx)
+    return re.sub(r"(?m)^\.version .*", f".version {major - 4}.0", ptx)
 
 
 def _compile(source: str) -> bytes:
