@@ -21,6 +21,7 @@ from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.jacobians import sparse_jvp
 from branchax._tracing.jaxprs import (
     COLLECTIVES,
+    CUSTOM_RULES,
     find_eqn,
     map_eqns,
     map_jaxprs,
@@ -45,7 +46,7 @@ def lane_map(
     if request.mode == "never":
         return plain(*args)
     leaves, structure = jax.tree.flatten(args)
-    num_lanes = len(leaves[0])
+    num_lanes = leaves[0].shape[0]
     one_lane = [mapped_aval(num_lanes, 0, jax.typeof(x)) for x in leaves]
     batched, shapes = jax.make_jaxpr(lambda *xs: plain(*xs), return_shape=True)(*args)
     with kernels("never"):
@@ -56,8 +57,10 @@ def lane_map(
     shared = {id(x): x for x in (*own, *others)}
     single, batched = _taking(shared, single, own), _taking(shared, batched, others)
     in_axes = (None,) * len(shared) + (0,) * len(leaves)
+    mesh_axis = next(filter(None, (jax.typeof(x).sharding.spec[0] for x in leaves)), None)
+    lanes = num_lanes, in_axes, mesh_axis
     program = LaneFunction(single, request, batched)
-    outputs = call_per_lane(program, *shared.values(), *leaves, lanes=(num_lanes, in_axes))
+    outputs = call_per_lane(program, *shared.values(), *leaves, lanes=lanes)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
@@ -108,12 +111,24 @@ class LaneFunction:
         return call_in_shard(self.jaxpr, args, frozenset())
 
     def jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
-        moved = call_as_one_lane(lambda: self._tangents(primals, tangents), self.request)
-        return call_per_lane(self, *primals), moved
+        moved = call_as_one_lane(lambda: self._jvp(primals, tangents)[1], self.request)
+        if not find_eqn(self.jaxpr, CUSTOM_RULES):
+            return call_per_lane(self, *primals), moved
+        # As in JAX, a custom rule gives the outputs too, and later derivatives go through its code.
+        return call_as_one_lane(
+            lambda: self._outputs_by_rule(primals, tangents), self.request
+        ), moved
 
-    def _tangents(self, primals: list[Array], tangents: list[Any]) -> list[Any]:
-        primals, tangents = jax.tree.map(_unvarying, (primals, tangents))
-        return sparse_jvp(self.run, primals, tangents)[1]
+    def _jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
+        return sparse_jvp(self.run, *jax.tree.map(_unvarying, (primals, tangents)))
+
+    def _outputs_by_rule(self, primals: list[Array], tangents: list[Any]) -> list[Array]:
+        def outputs(*xs: Array) -> list[Array]:
+            return self._jvp(list(xs), [t if t is None else x for x, t in zip(xs, tangents)])[0]
+
+        jaxpr, consts = split_consts(jax.make_jaxpr(outputs)(*primals))
+        jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+        return jax.core.eval_jaxpr(jaxpr, [], *consts, *primals)
 
     def transpose(self, cotangents: list[Any], args: list[Any]) -> list[Any]:
         is_linear, is_seeded = [x is None for x in args], [y is not None for y in cotangents]

@@ -90,11 +90,11 @@ def standard_promotion() -> Iterator[None]:
 
 
 def call_per_lane(
-    program: Program, *args: Any, lanes: tuple[int, tuple[int | None, ...]] | None = None
+    program: Program, *args: Any, lanes: tuple[int, tuple[int | None, ...], Any] | None = None
 ) -> list[Array]:
-    """Applies a program to one lane, or to `lanes`: their number, and the arguments' axes."""
+    """Applies a program to one lane, or to `lanes`: their number, in_axes and mesh axis."""
     # Marking shared values as varying here leaves JAX to sum their cotangents over shards, outside.
-    axes, levels = varying_axes(args), () if lanes is None else (_Level(*lanes, None),)
+    axes, levels = varying_axes(args), () if lanes is None else (_Level(*lanes),)
     return lane_map_p.bind(*(vary(x, axes) for x in args), batch=_Batch(program, levels))
 
 
