@@ -148,6 +148,11 @@ def _summable(x):
 # Elementwise steps.
 
 
+def _divide(x, y):
+    """Never 0 / 0, which XLA makes 1 where it sees that both are one array, and otherwise -1."""
+    return lax.div(x | x.dtype.type(1), y)
+
+
 def binary(s):
     x = s.pick()
     y = s.like(x) if s.chance(0.7) else lax.broadcast(s.array((), x.dtype), x.shape)
@@ -158,13 +163,12 @@ def binary(s):
         x, y, choices = _exact(x), _exact(y), [lax.add, lax.sub, lax.mul, lax.rem]
         if x.dtype in INTEGERS:
             choices += [
-                lax.div,
+                _divide,
                 lax.shift_left,
                 lax.shift_right_arithmetic,
                 lax.shift_right_logical,
             ]
-    # XLA would simplify 0 / 0 to 1 if it saw that both are the same.
-    return s.choice(choices)(x, lax.optimization_barrier(y))
+    return s.choice(choices)(x, y)
 
 
 def unary(s):

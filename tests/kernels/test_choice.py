@@ -135,6 +135,13 @@ def far_apart(x):
     return lax.reduce_window(x, 0.0, lax.add, (1,), (2**30,), "VALID", base_dilation=(2**30,))
 
 
+def slices_of_slices(x):
+    start, x = x[0].astype(int), jnp.tile(x, 200)
+    while len(x) > 1:
+        x = lax.dynamic_slice(x, [start], [len(x) - 1], allow_negative_indices=False)
+    return x
+
+
 def with_callback(x):
     return jax.pure_callback(np.sin, x, x, vmap_method="sequential")
 
@@ -165,8 +172,9 @@ def test_an_unsupported_program_takes_the_plain_path(fun, reason):
             "constants",
         ),
         (far_apart, "pads or dilates an axis"),
+        (slices_of_slices, "nested too deeply"),
     ],
-    ids=["operation", "array", "workspace", "constants", "dilation"],
+    ids=["operation", "array", "workspace", "constants", "dilation", "depth"],
 )
 def test_other_reasons_are_explained(fun, reason):
     assert reason in bx.explain(mapped(fun, "auto"), X)[0].reason

@@ -11,7 +11,7 @@ from branchax._kernels.dialects import Dialect
 from branchax._kernels.dtypes import BOOL, U8
 from branchax._kernels.emitter import Emitter
 from branchax._kernels.ops import RULES
-from branchax._kernels.program import Block, Value
+from branchax._kernels.program import Block, Unsupported, Value
 
 # The lanes form a grid, with an axis for each `vmap`. This says, for one argument, which of those
 # axes it has. It is shared along the others.
@@ -45,8 +45,11 @@ def translate(block: Block, mapped: Sequence[Mapped], rank: int, dialect: Dialec
         for number, value in enumerate(block.arguments)
     }
     emitter = Emitter(code, RULES, block, arguments, [targets[k] for k in aliases.values()])
-    with emitter.run() as results:
-        emitter.assign(targets, results)
+    try:
+        with emitter.run() as results:
+            emitter.assign(targets, results)
+    except RecursionError:
+        raise Unsupported("its slices or loops are nested too deeply") from None
 
     buffers = [f"buffer{number}" for number in range(first_result + len(block.results))]
     lines = [
