@@ -97,18 +97,22 @@ class Learner:
         """Takes a step as `Update` does, on one example or a batch of any shape."""
         shape, leaves = self._example.read(x)
         size = _batches.step_size(math.prod(shape))
-        weights = _row_weights(row_weights, shape, size)
+        weights = _with_zeros(_row_weights(row_weights, shape), size)
+        named = self.update.by_head("targets", targets)
         given = {}
-        for path, values in self.update.by_head("targets", targets).items():
+        for path, values in named.items():
             name = _batches.name_of_targets(path)
-            given[path] = _rows(name, _batches.as_targets(name, values), shape, size)
+            values = _rows(name, _batches.as_targets(name, values), shape)
+            if (values == values).any():  # Spares most idle heads the work below.
+                given[path] = _with_zeros(values, size)
         rows = [_batches.padded(leaf, size) for leaf in self._example.rows(leaves, shape)]
         x = self._example.structure.unflatten(rows)
         prepared, counts = _targets.prepare(given, weights, self._steps.with_classes(x, given))
         present = {path: target for path, target in prepared.items() if counts[path]}
         report = self._step(_targets.with_finite_idle_rows(x, present.values()), present)
-        losses: Any = dict.fromkeys(counts, np.float32(0))
-        return report._replace(losses=losses | report.losses, counts=counts)
+        no_losses: Any = dict.fromkeys(named, np.float32(0))
+        no_counts = dict.fromkeys(named, np.int32(0))
+        return report._replace(losses=no_losses | report.losses, counts=no_counts | counts)
 
     def _step(self, x: Any, targets: dict[str, Target]) -> Report:
         # One program is fastest, but one for every set of heads would never stop compiling.
@@ -164,8 +168,8 @@ def _blended(target: Any, weights: Any, rate: float) -> Any:
     return jax.tree.map(blend, target, weights)
 
 
-def _rows(name: str, values: Any, batch_shape: Shape, size: int) -> np.ndarray:
-    """Flattens the batch axes of an array, and pads it with zeros to `size` rows."""
+def _rows(name: str, values: Any, batch_shape: Shape) -> np.ndarray:
+    """Returns an array on the host, with its batch axes flattened."""
     if not isinstance(values, np.ndarray) and not checks.is_concrete(values):
         raise TypeError(
             "Learner.step changes the learner, so it cannot be traced. Use its `update`."
@@ -175,20 +179,21 @@ def _rows(name: str, values: Any, batch_shape: Shape, size: int) -> np.ndarray:
             f"{name} has shape {list(values.shape)}, but must begin with the batch shape of x, "
             f"{list(batch_shape)}."
         )
-    count, row_shape = math.prod(batch_shape), values.shape[len(batch_shape) :]
-    rows = np.zeros((size, *row_shape), values.dtype)
-    rows[:count] = np.asarray(values).reshape(count, *row_shape)
-    return rows
+    return np.asarray(values).reshape(math.prod(batch_shape), *values.shape[len(batch_shape) :])
 
 
-def _row_weights(row_weights: Any, batch_shape: Shape, size: int) -> np.ndarray:
-    """Returns `size` weights, of which those of the padding are 0."""
-    given = (
-        np.ones(batch_shape)
-        if row_weights is None
-        else _batches.as_array("row_weights", row_weights)
-    )
-    weights = _rows("row_weights", given, batch_shape, size).astype(float)
+def _with_zeros(rows: np.ndarray, size: int) -> np.ndarray:
+    """Pads with zeros to `size` rows."""
+    if len(rows) == size:
+        return rows
+    return np.concatenate([rows, np.zeros((size - len(rows), *rows.shape[1:]), rows.dtype)])
+
+
+def _row_weights(row_weights: Any, batch_shape: Shape) -> np.ndarray:
+    if row_weights is None:
+        return np.ones(math.prod(batch_shape))
+    given = _batches.as_array("row_weights", row_weights)
+    weights = _rows("row_weights", given, batch_shape).astype(float)
     checks.check_shape("row_weights", given, batch_shape)
     if not (is_valid := np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError(f"row_weights must be finite and at least 0, got {weights[~is_valid][0]}.")
