@@ -89,9 +89,10 @@ runpy.run_module("branchax", run_name="__main__")
 @pytest.mark.parametrize(
     "allocate", [np.ones, jax.jit(jnp.ones, static_argnums=0)], ids=["host", "XLA"]
 )
-def test_running_out_of_memory_gets_one_line(capsys, monkeypatch, allocate):
+@pytest.mark.parametrize("side", [2**23, 2**28])  # Both are more than a process can address.
+def test_running_out_of_memory_gets_one_line(capsys, monkeypatch, allocate, side):
     def games(*args):
-        yield np.asarray(allocate((2**28, 2**28)))  # More than a processor can address.
+        yield np.asarray(allocate((side, side)))
 
     monkeypatch.setattr("branchax.agents.play_2048", games)
     with pytest.raises(SystemExit, match="2"):

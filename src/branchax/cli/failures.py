@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import jax
 
+_XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|elements in shape .* too large")
+
 
 @contextlib.contextmanager
 def in_one_line(parser: ArgumentParser, args: Namespace) -> Iterator[None]:
@@ -26,7 +28,7 @@ def in_one_line(parser: ArgumentParser, args: Namespace) -> Iterator[None]:
 def _is_out_of_memory(error: Exception) -> bool:
     # XLA has no class for it: only its message tells, and that comes under several statuses.
     if isinstance(error, jax.errors.JaxRuntimeError | ValueError):
-        return re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)) is not None
+        return _XLA_OUT_OF_MEMORY.search(str(error)) is not None
     return isinstance(error, MemoryError)
 
 

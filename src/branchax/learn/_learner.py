@@ -111,7 +111,7 @@ class Learner:
         present = {path: target for path, target in prepared.items() if counts[path]}
         report = self._step(_targets.with_finite_idle_rows(x, present.values()), present)
         no_losses: Any = dict.fromkeys(named, np.float32(0))
-        no_counts = dict.fromkeys(named, np.int32(0))
+        no_counts: Any = dict.fromkeys(named, np.int32(0))
         return report._replace(losses=no_losses | report.losses, counts=no_counts | counts)
 
     def _step(self, x: Any, targets: dict[str, Target]) -> Report:
