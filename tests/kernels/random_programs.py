@@ -396,8 +396,9 @@ def convolution(s):
     inputs, outputs = s.between(1, 3), s.choice([1, 2, 5]) * features * batches
     layouts = [s.shuffled(range(rank + 2)) for _ in range(3)]
     shapes = [s.between(1, 2) * batches, inputs * features, *sizes], [outputs, inputs, *taps]
+    # Integers are small too: where they overflow, XLA's folding of constants differs from its code.
     image, kernel = (
-        _exact(s.array(tuple(shape[layout.index(a)] for a in range(rank + 2)), dtype))
+        _exact(s.array(tuple(shape[layout.index(a)] for a in range(rank + 2)), F32)).astype(dtype)
         for shape, layout in zip(shapes, layouts)
     )
     strides, *dilations = ([s.choice([1, 1, 2, 3]) for _ in sizes] for _ in range(3))
