@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from branchax import mcts
-from tests.mcts.toys import POLICIES, Toy, assert_same_output
+from tests.mcts.toys import POLICIES, Toy, assert_same_output, on_path
 from tests.support import assert_close, integers
 
 each_policy = pytest.mark.parametrize("policy", POLICIES)
@@ -55,9 +55,11 @@ def test_defaults(policy):
     policy=st.sampled_from(POLICIES),
     num_simulations=st.integers(1, 30),
     max_depth=st.none() | st.integers(1, 5),
+    path=st.sampled_from(["whole", "steps", "plain"]),
 )
-def test_any_size(toy, policy, num_simulations, max_depth):
-    toy.check(policy, num_simulations=num_simulations, max_depth=max_depth)
+def test_any_size(toy, policy, num_simulations, max_depth, path):
+    with on_path(path):
+        toy.check(policy, num_simulations=num_simulations, max_depth=max_depth)
 
 
 @pytest.mark.parametrize(("policy", "dtype"), list(zip(POLICIES, [float, int, bool])))
@@ -70,7 +72,8 @@ def test_masks_and_a_depth_limit(policy, dtype):
 @each_policy
 def test_the_plan_for_accelerators(policy, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    Toy(actions=18, sharpness=8.0).check(policy, num_simulations=40)
+    with on_path("plain"):
+        Toy(actions=18, sharpness=8.0).check(policy, num_simulations=40)
 
 
 def test_gumbel_with_an_infinite_reward():
@@ -148,8 +151,8 @@ def test_a_qtransform_that_reads_the_whole_tree(policy):
     Toy().check(policy, qtransform=qtransform, max_depth=4)
 
 
-@pytest.mark.parametrize("own_root", [True, False])
-def test_selection_functions_get_the_same_keys_and_depths(own_root):
+@pytest.mark.parametrize(("own_root", "path"), [(True, "plain"), (False, "steps")])
+def test_selection_functions_get_the_same_keys_and_depths(own_root, path):
     toy = Toy()
 
     def interior(key, tree, node, depth):
@@ -170,7 +173,8 @@ def test_selection_functions_get_the_same_keys_and_depths(own_root):
             extra_data={"bias": root.prior_logits},
         )
 
-    actual, expected = (jax.jit(search, static_argnums=0)(library) for library in (mcts, mctx))
+    with on_path(path):
+        actual, expected = (jax.jit(search, static_argnums=0)(lib) for lib in (mcts, mctx))
     assert_close(actual, expected, 1e-4)
     assert_close(actual.summary(), expected.summary(), 1e-4)
     assert_close(actual.qvalues(jnp.arange(6)), expected.qvalues(jnp.arange(6)), 1e-4)

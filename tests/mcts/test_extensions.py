@@ -11,7 +11,7 @@ import pytest
 from branchax import mcts
 from tests.mcts import plain
 from tests.mcts.plain import Game
-from tests.mcts.toys import Toy, loop_bodies, on_host
+from tests.mcts.toys import Toy, loop_bodies, on_host, on_path
 from tests.support import as_for_users, assert_close
 
 KEY, LANES = np.zeros(2, np.uint32), 4  # A host may not start JAX on import.
@@ -106,6 +106,7 @@ def test_the_next_search_starts_as_the_subtree_of_the_child_played():
             )
 
 
+@on_path("plain")
 def test_a_scan_carries_the_subtree_and_no_simulation_copies_a_table():
     search = functools.partial(Game(outcomes=2).search, "puct", KEY, np.arange(7), max_nodes=101)
 
@@ -117,7 +118,7 @@ def test_a_scan_carries_the_subtree_and_no_simulation_copies_a_table():
     assert actions.shape == (3, 7)
     one_move = jax.jit(move).lower(jax.eval_shape(lambda: search(0).subtree), None)
     text = loop_bodies(as_for_users(one_move))
-    table = r"\[707(?:,[23])?\]"  # [707, 1] is an index, with which the subtree is gathered once.
+    table = r"\[707(?:,[23])?\]"
     assert re.search(table, text) and not re.findall(table + r"\S* copy\(", text)
 
 

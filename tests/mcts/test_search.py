@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 from branchax import mcts
-from tests.mcts.toys import POLICIES, Toy, assert_same_output, loop_bodies, on_host
+from tests.mcts.toys import POLICIES, Toy, assert_same_output, loop_bodies, on_host, on_path
 from tests.support import as_for_users, assert_close
 
 each_policy = pytest.mark.parametrize("policy", POLICIES)
@@ -59,23 +59,35 @@ class Passthrough(Toy):
 
 
 @each_policy
-@pytest.mark.parametrize("toy", [Toy(lanes=7), Passthrough(lanes=7, actions=20)], ids=["", "wide"])
-def test_no_simulation_copies_a_table(policy, toy):
+@pytest.mark.parametrize(
+    ("toy", "path"),
+    [
+        (Toy(lanes=7), "plain"),
+        (Passthrough(lanes=7, actions=20), "plain"),
+        (Passthrough(lanes=7), "steps"),
+    ],
+    ids=["plain", "wide", "steps"],
+)
+def test_no_simulation_copies_a_table(policy, toy, path):
     search = jax.jit(lambda *args: toy.call(mcts, policy, *args, 100).action_weights)
-    text = loop_bodies(as_for_users(search.lower(*toy.inputs())))
-    assert re.search(r"\[707[],]", text), "the tables have another shape"
-    assert not re.findall(r"\w+\[707[],]\S* copy\(", text)
+    with on_path(path):
+        text = loop_bodies(as_for_users(search.lower(*toy.inputs())))
+    table = r"\[(?:707|7,101)[],]"
+    assert re.search(table, text), "the tables have another shape"
+    assert not re.findall(table + r"\S* copy\(", text)
 
 
-def test_unread_fields_cost_nothing():
+@pytest.mark.parametrize("path", ["plain", "whole"])
+def test_unread_fields_cost_nothing(path):
     toy = Toy(lanes=7)
 
-    def compiled(read):
+    def tables(read):
         search = jax.jit(lambda *args: read(toy.call(mcts, "muzero", *args, 100)))
-        return as_for_users(search.lower(*toy.inputs())).as_text()
+        with on_path(path):
+            text = as_for_users(search.lower(*toy.inputs())).as_text().partition("\nENTRY ")[2]
+        return len(re.findall(r"= f32\[7,101,[35]\]", text))
 
-    assert "[7,101,3]" in compiled(lambda output: output.search_tree.children_values)
-    assert "[7,101" not in compiled(lambda output: output.action)
+    assert tables(lambda output: output.search_tree) >= tables(lambda output: output.action) + 3
 
 
 @each_policy

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from branchax import mcts
-from tests.mcts.toys import WIDTH, Toy, assert_same_output
+from tests.mcts.toys import WIDTH, Toy, assert_same_output, on_path
 from tests.support import Spy, normal
 
 
@@ -44,11 +44,12 @@ def test_one_network_a_lane():
     assert len(spies["action"].rows) + len(spies["outcome"].rows) < 1.1 * 256 * 20
 
 
+@on_path("plain")
 def test_states_and_afterstates_share_storage():
     toy = Toy()
     jaxpr = jax.make_jaxpr(lambda *args: toy.call(mcts, "stochastic", *args))(*toy.inputs())
     loop = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan"][-1]
-    assert [var.aval.shape for var in loop.outvars].count((13 * toy.lanes, WIDTH)) == 1
+    assert [var.aval.shape for var in loop.outvars].count((toy.lanes, 13, WIDTH)) == 1
 
 
 def costly(disturb):
@@ -61,6 +62,7 @@ def costly(disturb):
     return Costly(lanes=40)
 
 
+@on_path("steps")
 def test_a_costly_independent_model_is_compacted_without_a_warning():
     toy = costly(jnp.sin)
     assert "batched_switch" in str(

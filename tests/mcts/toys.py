@@ -1,17 +1,34 @@
 """Small random models, and one call that runs them through either library."""
 
+import contextlib
 from dataclasses import dataclass
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import mctx
 import numpy as np
 
+import branchax as bx
 from branchax import mcts
+from branchax.mcts._engine import small_model
+from tests.kernels.emulator import emulated
 from tests.support import assert_close, normal
 
 POLICIES = ["muzero", "gumbel", "stochastic"]
 WIDTH = 5
+
+
+@contextlib.contextmanager
+def on_path(path):
+    """Makes a search one kernel ("whole"), a kernel a simulation ("steps"), or "plain" JAX.
+
+    Either kind of kernel can be followed by "warp", for a GPU's source on the emulator.
+    """
+    kind, _, dialect = path.partition(" ")
+    mode = emulated(dialect) if dialect else bx.kernels("never" if kind == "plain" else "always")
+    with mode, mock.patch.object(small_model, "MAX_LANE_COST", np.inf if kind == "whole" else -1):
+        yield
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,11 @@ def other_axes(rank: int, axes: Sequence[int]) -> list[int]:
     return [axis for axis in range(rank) if axis not in axes]
 
 
+def with_last(rank: int, axis: int | None) -> list[int]:
+    """Returns all the axes in order, except that `axis`, if there is one, comes last."""
+    return sorted(range(rank), key=lambda other: other == axis)
+
+
 def last_long_axis(shape: Shape) -> int | None:
     """Returns the last axis whose length is not 1."""
     return max((axis for axis, length in enumerate(shape) if length != 1), default=None)
@@ -96,15 +101,22 @@ class Array:
     element: Callable[[Index], str]
     reads: frozenset[Storage] = frozenset()
     cost: int = 0  # Operations for each element. With none, reading it again is free.
-    storage: Storage | None = None  # If the array is the whole of one, in row-major order.
+    storage: Storage | None = None  # If the array is the whole of one.
+    minor_axis: int | None = None  # If that is not in row-major order: the axis that it has last.
 
     @classmethod
-    def stored_in(cls, storage: Storage, shape: Shape, dtype: DType) -> "Array":
+    def stored_in(
+        cls, storage: Storage, shape: Shape, dtype: DType, minor_axis: int | None = None
+    ) -> "Array":
         def element(index: Index) -> str:
-            place = f"{storage.name}[{ravel(index, shape)}]"
-            return f"({place} != 0)" if dtype == BOOL else place
+            return f"({array.place(index)} != 0)" if dtype == BOOL else array.place(index)
 
-        return cls(shape, dtype, element, frozenset({storage}), storage=storage)
+        array = cls(shape, dtype, element, frozenset({storage}), 0, storage, minor_axis)
+        return array
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.storage is not None and self.minor_axis is None
 
     @property
     def size(self) -> int:
@@ -120,7 +132,9 @@ class Array:
     def place(self, index: Index) -> str:
         """Returns the C++ that an element of a stored array is assigned to."""
         assert self.storage is not None
-        return f"{self.storage.name}[{ravel(index, self.shape)}]"
+        axes = with_last(len(self.shape), self.minor_axis)
+        offset = ravel([index[axis] for axis in axes], tuple(self.shape[axis] for axis in axes))
+        return f"{self.storage.name}[{offset}]"
 
     def view(self, shape: Shape, source: Callable[[Index], Index]) -> "Array":
         """Returns the array whose element `i` is this one's element `source(i)`."""

@@ -11,7 +11,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from branchax._kernels.arrays import Index, Int, Shape, Storage, Symbol, last_long_axis, unravel
+from branchax._kernels.arrays import (
+    Index,
+    Int,
+    Shape,
+    Storage,
+    Symbol,
+    assemble,
+    last_long_axis,
+    unravel,
+    with_last,
+)
 from branchax._kernels.dialects import Dialect
 from branchax._kernels.dtypes import BOOL, I32, U8, DType
 from branchax._kernels.program import Unsupported
@@ -81,9 +91,17 @@ class Code:
                 yield unravel(Symbol(offset), shape) if size else [0] * len(shape)
             self.line("barrier();")
             return
-        last = last_long_axis(shape)
+        last = self.vector_axis(shape)
         with self.divergent(), contextlib.ExitStack() as stack:
-            yield [stack.enter_context(self._loop(n, axis == last)) for axis, n in enumerate(shape)]
+            axes = with_last(len(shape), last)
+            index = [stack.enter_context(self._loop(shape[axis], axis == last)) for axis in axes]
+            yield assemble(len(shape), (axes, index))
+
+    def vector_axis(self, shape: Shape) -> int | None:
+        """Returns the axis to vectorise along: in a small array, the last that fills a register."""
+        width = self.dialect.vector
+        full = [axis for axis, length in enumerate(shape) if length >= width]
+        return full[-1] if full and 1 < math.prod(shape) <= width**2 else last_long_axis(shape)
 
     @contextlib.contextmanager
     def divergent(self) -> Iterator[None]:

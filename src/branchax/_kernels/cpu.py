@@ -20,7 +20,7 @@ from branchax._kernels.translate import Kernel, Mapped, translate
 
 MAX_WORKSPACE_BYTES = 1 << 30
 _FLAGS = (
-    *("-x", "c++", "-std=c++17", "-O2", "-march=native", "-fopenmp-simd", "-w"),
+    *("-x", "c++", "-std=c++17", "-O2", "-fpeel-loops", "-march=native", "-fopenmp-simd", "-w"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fPIC"),
 )
 

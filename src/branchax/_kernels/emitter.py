@@ -5,10 +5,11 @@ it is read twice. Memory is overwritten in place only through `claim`, which nee
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from branchax._kernels import analysis
-from branchax._kernels.arrays import Array, Index, Shape, Storage
+from branchax._kernels.arrays import Array, Index, Shape, Storage, last_long_axis
 from branchax._kernels.code import Code
 from branchax._kernels.dtypes import DType
 from branchax._kernels.program import Block, Operation, Unsupported, Value
@@ -70,12 +71,16 @@ class Emitter:
         with self.enter(region, arguments).run() as results:
             return [self.code.let(result.dtype, result.first()) for result in results]
 
-    def allocate(self, shape: Shape, dtype: DType, *, private: bool = False) -> Array:
-        storage = self.code.allocate(Value(shape, dtype).size, dtype, private=private)
+    def allocate(
+        self, shape: Shape, dtype: DType, *, private: bool = False, row_major: bool = False
+    ) -> Array:
+        storage = self.code.allocate(math.prod(shape), dtype, private=private)
         self._writable.add(storage)
         if not storage.is_private:
             self._allocated.append(storage)
-        return Array.stored_in(storage, shape, dtype)
+        axis = self.code.vector_axis(shape)
+        is_usual = row_major or axis == last_long_axis(shape)
+        return Array.stored_in(storage, shape, dtype, None if is_usual else axis)
 
     def write(
         self, target: Array, source: Array, place: Callable[[Index], Index] = lambda i: i
@@ -85,13 +90,10 @@ class Emitter:
             with self.code.parallel(source.shape, private=target.is_private) as index:
                 self.code.line(f"{target.place(place(index))} = {source.element(index)};")
 
-    def copy(self, array: Array) -> Array:
-        target = self.allocate(array.shape, array.dtype)
+    def copy(self, array: Array, *, row_major: bool = False) -> Array:
+        target = self.allocate(array.shape, array.dtype, row_major=row_major)
         self.write(target, array)
         return target
-
-    def stored(self, array: Array) -> Array:
-        return array if array.storage else self.copy(array)
 
     def rereadable(self, array: Array) -> Array:
         """Returns the array in a form whose elements cost nothing to read again."""
@@ -106,13 +108,13 @@ class Emitter:
         array, op = self[value], self._block.operations[self._position]
         others = {key: other for key, other in self._arrays.items() if key is not value}
         if (
-            array.storage is None
+            not array.is_row_major
             or array.storage not in self._writable
             or self._liveness.last_use[value] > self._position
             or op.inputs.count(value) > 1
             or any(other.storage is array.storage for other in others.values())
         ):
-            return self.copy(array)
+            return self.copy(array, row_major=True)
         for key, other in others.items():
             if array.storage in other.reads:
                 self._arrays[key] = self.copy(other)

@@ -37,5 +37,13 @@ def in_plain_primitives(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return partial_eval.lower_jaxpr2(jaxpr) if _ONE_JAXPR_CLASS and jaxpr.is_high else jaxpr
 
 
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """Returns how many of a `scan`'s operands are constants, and how many are carries."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carries, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
 # The `inline` parameter of a `jit` equation that is dissolved when traced: a flag, then an enum.
 INLINE = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True

@@ -1,8 +1,9 @@
 """Batched Monte Carlo tree search with mctx's interface: `from branchax import mcts as mctx`."""
 
-from branchax.mcts._engine.loop import search
 from branchax.mcts._models.sampled import SampledActions
 from branchax.mcts._models.stochastic import LaneDependenceWarning
+from branchax.mcts._planners import SlowSelectionWarning
+from branchax.mcts._rules.node import Node, NodeQTransform, NodeRule
 from branchax.mcts._rules.qtransforms import (
     qtransform_by_min_max,
     qtransform_by_parent_and_siblings,
@@ -17,6 +18,7 @@ from branchax.mcts.display import principal_variation, to_dot
 from branchax.mcts.policies import (
     gumbel_muzero_policy,
     muzero_policy,
+    search,
     stochastic_gumbel_muzero_policy,
     stochastic_muzero_policy,
 )
@@ -40,6 +42,9 @@ __all__ = [
     "InteriorActionSelectionFn",
     "LaneDependenceWarning",
     "LoopFn",
+    "Node",
+    "NodeQTransform",
+    "NodeRule",
     "PolicyOutput",
     "RecurrentFn",
     "RecurrentFnOutput",
@@ -47,6 +52,7 @@ __all__ = [
     "RootActionSelectionFn",
     "RootFnOutput",
     "SampledActions",
+    "SlowSelectionWarning",
     "Subtree",
     "Tree",
     "gumbel_muzero_interior_action_selection",

@@ -1,4 +1,4 @@
-"""The four policies: PUCT or Gumbel, on a deterministic model or a stochastic one."""
+"""The four policies: PUCT or Gumbel, on a deterministic model or a stochastic one. And `search`."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from branchax.mcts._engine.request import Request
-from branchax.mcts._models.deterministic import DeterministicModel
+from branchax.mcts._models.deterministic import DeterministicModel, checked_root
 from branchax.mcts._models.sampled import by_slot
 from branchax.mcts._models.stochastic import StochasticModel
-from branchax.mcts._planners import by_gumbel, by_puct
+from branchax.mcts._planners import by_gumbel, by_puct, by_selection_fns
 from branchax.mcts._rules.qtransforms import (
     qtransform_by_parent_and_siblings,
     qtransform_completed_by_mix_value,
@@ -24,7 +24,13 @@ from branchax.mcts.records import (
     RootFnOutput,
 )
 from branchax.mcts.subtree import Subtree
-from branchax.mcts.tree import PolicyOutput, QTransform
+from branchax.mcts.tree import (
+    InteriorActionSelectionFn,
+    PolicyOutput,
+    QTransform,
+    RootActionSelectionFn,
+    Tree,
+)
 
 
 def muzero_policy(
@@ -70,8 +76,10 @@ def muzero_policy(
             `max_nodes - num_simulations` most visited nodes.
     """
     root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
-    model = DeterministicModel(params, root, step)
-    request = Request(model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree)
+    model = DeterministicModel.of(params, root, step)
+    request = Request.checked(
+        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree
+    )
     return by_puct(
         request,
         rng_key,
@@ -126,10 +134,10 @@ def stochastic_muzero_policy(
     networks = decision_recurrent_fn, chance_recurrent_fn
     root, invalid, subtree, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
     model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
-    request = Request(
-        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, chance_edges
+    request = Request.checked(
+        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree
     )
-    output = by_puct(
+    return by_puct(
         request,
         rng_key,
         qtransform,
@@ -138,9 +146,8 @@ def stochastic_muzero_policy(
         pb_c_init,
         pb_c_base,
         temperature,
+        chance_edges,
     )
-    model.warn_if_wasteful()
-    return output
 
 
 def gumbel_muzero_policy(
@@ -168,8 +175,10 @@ def gumbel_muzero_policy(
     The other arguments are as in `muzero_policy`.
     """
     root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
-    model = DeterministicModel(params, root, step)
-    request = Request(model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree)
+    model = DeterministicModel.of(params, root, step)
+    request = Request.checked(
+        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree
+    )
     return by_gumbel(request, rng_key, qtransform, max_num_considered_actions, gumbel_scale)
 
 
@@ -200,9 +209,42 @@ def stochastic_gumbel_muzero_policy(
     networks = decision_recurrent_fn, chance_recurrent_fn
     root, invalid, subtree, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
     model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
-    request = Request(
-        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, chance_edges
+    request = Request.checked(
+        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree
     )
-    output = by_gumbel(request, rng_key, qtransform, max_num_considered_actions, gumbel_scale)
-    model.warn_if_wasteful()
-    return output
+    return by_gumbel(
+        request, rng_key, qtransform, max_num_considered_actions, gumbel_scale, chance_edges
+    )
+
+
+def search(
+    params: Any,
+    rng_key: Array,
+    *,
+    root: RootFnOutput,
+    recurrent_fn: RecurrentFn,
+    root_action_selection_fn: RootActionSelectionFn,
+    interior_action_selection_fn: InteriorActionSelectionFn,
+    num_simulations: int,
+    max_depth: int | None = None,
+    invalid_actions: Array | None = None,
+    extra_data: Any = None,
+    loop_fn: LoopFn = jax.lax.fori_loop,
+) -> Tree:
+    """Searches with the given selection functions, and returns the trees.
+
+    A `NodeRule` takes the fast path. So do the built-in selection functions and qtransforms, mctx's
+    own too, and keyword partials of them. Any other callable runs at every level of every
+    simulation.
+
+    Args:
+        root_action_selection_fn: `(key, tree, node) -> action`, on one lane's tree.
+        interior_action_selection_fn: `(key, tree, node, depth) -> action`, likewise.
+        extra_data: A pytree of `[B, ...]` that those functions find in `tree.extra_data`.
+
+    The other arguments are as in `muzero_policy`.
+    """
+    model = DeterministicModel.of(params, checked_root(root, invalid_actions), recurrent_fn)
+    request = Request.checked(model, invalid_actions, num_simulations, max_depth, loop_fn)
+    rules = root_action_selection_fn, interior_action_selection_fn
+    return by_selection_fns(request, rng_key, *rules, extra_data)

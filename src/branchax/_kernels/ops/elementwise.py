@@ -82,7 +82,7 @@ def _bitcast_convert(emitter: Emitter, op: Operation) -> Array:
         raise Unsupported("it casts the bits of booleans")
     if operand.shape == result.shape:
         return _map(emitter, op, lambda x: f"bit_cast<{result.dtype}>({x})")
-    source = emitter.copy(emitter[operand])
+    source = emitter.copy(emitter[operand], row_major=True)
 
     def element(index: Index) -> str:
         start = f"&{source.place([0] * len(source.shape))}"

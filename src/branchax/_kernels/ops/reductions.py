@@ -26,7 +26,7 @@ def _reduce(emitter: Emitter, op: Operation) -> list[Array]:
     identities = [array.first() for array in arrays[count:]]
     term_shape = tuple(shape[axis] for axis in axes)
     fold = Fold(emitter, term_shape, terms, combine, identities, dtypes, order)
-    return fold.into(op.results, along_rows=last_long_axis(shape) in axes)
+    return fold.into(op.results, along_rows=emitter.code.vector_axis(shape) in axes)
 
 
 def combiner(

@@ -32,11 +32,11 @@ def _broadcast_in_dim(emitter: Emitter, op: Operation) -> Array:
 def _reshape(emitter: Emitter, op: Operation) -> Array:
     operand, shape = emitter[op.operands[0]], op.result.shape
     old, new = ([axis for axis, n in enumerate(s) if n != 1] for s in (operand.shape, shape))
-    if not operand.storage and [operand.shape[a] for a in old] == [shape[a] for a in new]:
+    if not operand.is_row_major and [operand.shape[a] for a in old] == [shape[a] for a in new]:
         rank = len(operand.shape)
         return operand.view(shape, lambda i: assemble(rank, (old, [i[axis] for axis in new])))
     # Anything else would take a division for each element, so it goes through memory.
-    storage = emitter.stored(operand).storage
+    storage = (operand if operand.is_row_major else emitter.copy(operand, row_major=True)).storage
     assert storage is not None
     return Array.stored_in(storage, shape, operand.dtype)
 

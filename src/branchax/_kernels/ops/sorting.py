@@ -21,7 +21,7 @@ def _sorted_rows(
     """Returns the first elements of each row in a stable order, as many as `values` hold."""
     code, shape = emitter.code, arrays[0].shape
     results = [emitter.allocate(value.shape, value.dtype) for value in values]
-    orders = emitter.allocate((2, shape[axis]), I32)
+    orders = emitter.allocate((2, shape[axis]), I32, row_major=True)
     team = "0, 1" if orders.is_private or code.team == 1 else f"member, {code.team}"
     with code.serial((*shape[:axis], 1, *shape[axis + 1 :])) as row:
 

@@ -1,177 +1,192 @@
-"""How all the lanes' trees are stored during a search.
+"""How trees are stored during a search: as tables with a row for each node.
 
-Node `i` of lane `b` is row `i * B + b` of flat tables, so a simulation's new nodes are one
-contiguous block. An edge's statistics are those of the node that it leads to, and are stored
-there only. `layout.as_tree` rebuilds mctx's layout.
+A `Forest` comes in three shapes. Between simulations its tables are `[B, N, ...]`. The code for one
+lane, which is most of the engine, sees `[N, ...]`. The plain path flattens them to `[B * N, ...]`,
+to work on any nodes of any lanes side by side. The methods here take the last two.
+
+An edge's statistics are those of the node that it leads to, and are stored there only.
+`layout.as_tree` rebuilds mctx's layout.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from branchax._lanes.rows import put_rows, take_rows
 from branchax._tracing.sharding import vary, varying_axes
 from branchax.mcts._rules.node import Node
-from branchax.mcts.records import Record, RootFnOutput
+from branchax.mcts.records import RootFnOutput
 from branchax.mcts.tree import Tree
 
 
-class Fan(NamedTuple):
-    """The edges out of one kind of node. Kinds take turns by depth: actions, then outcomes."""
+class Children(NamedTuple):
+    """The edges out of one kind of node. Kinds alternate by depth: actions, then outcomes."""
 
-    children: Int[Array, "rows width"]  # Node numbers within the lane.
-    logits: Float[Array, "rows width"]
-    priors: Float[Array, "rows width"]
+    nodes: Int[Array, "N width"]
+    logits: Float[Array, "N width"]
+    priors: Float[Array, "N width"]
 
 
 class Edges(NamedTuple):
     """Statistics by parent and action."""
 
-    visits: Int[Array, "rows A"]
-    values: Float[Array, "rows A"]
-    rewards: Float[Array, "rows A"]
-    discounts: Float[Array, "rows A"]
+    visits: Int[Array, "N A"]
+    values: Float[Array, "N A"]
+    rewards: Float[Array, "N A"]
+    discounts: Float[Array, "N A"]
+
+
+class Lane(NamedTuple):
+    """What a lane has besides its tables."""
+
+    number: Int[Array, ""]
+    invalid_actions: Shaped[Array, "A"]  # The root's, as they were given.
+    extra_data: Any
 
 
 class Leaf(NamedTuple):
-    """Where a walk ended: the edge to evaluate, and the depth of the node that it leads to."""
+    """Where a walk ended: the edge to evaluate next."""
 
-    parent: Int[Array, "B"]
-    action: Int[Array, "B"]  # Counted within the parent's own fan.
-    depth: Int[Array, "B"]
+    parent: Int[Array, ""]
+    action: Int[Array, ""]  # Counted among the parent's own kind of edges.
+    depth: Int[Array, ""]  # Of the node that the edge leads to.
 
 
 class Expansion(NamedTuple):
-    """What the model says about each lane's leaf."""
+    """What the model says about a leaf."""
 
-    reward: Float[Array, "B"]
-    discount: Float[Array, "B"]
-    value: Float[Array, "B"]
-    logits: tuple[Array, ...]  # [B, width] for each fan.
+    reward: Float[Array, ""]
+    discount: Float[Array, ""]
+    value: Float[Array, ""]
+    logits: tuple[Float[Array, "width"], ...]  # For each kind of edge.
     embedding: Any
-    invalid: Bool[Array, "B A"] | None = None
-    is_end: Bool[Array, "B"] | None = None
-    shortlist: Int[Array, "B few"] | None = None
+    invalid: Bool[Array, "A"] | None = None
+    is_end: Bool[Array, ""] | None = None
 
 
-class Forest(Record):
-    visits: Int[Array, "rows"]
-    value: Float[Array, "rows"]
-    raw_value: Float[Array, "rows"]
+class Forest(NamedTuple):
+    lane: Lane
+    visits: Int[Array, "N"]
+    value: Float[Array, "N"]
+    raw_value: Float[Array, "N"]
     # The edge into each node. A root is its own parent, by an edge that changes no return.
-    parent: Int[Array, "rows"]
-    action: Int[Array, "rows"]
-    reward: Float[Array, "rows"]
-    discount: Float[Array, "rows"]
-    # The next simulation's choice, and the row that it leads to: the node's own if unexpanded.
-    choice: Int[Array, "rows"]
-    successor: Int[Array, "rows"]
-    fans: tuple[Fan, ...]
+    parent: Int[Array, "N"]
+    action: Int[Array, "N"]  # As in mctx, outcomes are numbered after the actions.
+    reward: Float[Array, "N"]
+    discount: Float[Array, "N"]
+    # The next simulation's choice, and the node that it leads to: the same one if unexpanded.
+    choice: Int[Array, "N"]
+    successor: Int[Array, "N"]
+    queue: Int[Array, "N"]  # Room for the rows whose choices are to be renewed.
+    children: tuple[Children, ...]
     embedding: Any
     # None for a model that gives no masks, or no ends. No walk goes past an end.
-    invalid: Bool[Array, "rows A"] | None
-    is_end: Bool[Array, "rows"] | None
-    invalid_actions: Array  # The roots', as they were given.
-    extra_data: Any
-    # Kept current only for a user's rule, which may read any of them at every level.
-    edges: Edges | None
+    invalid: Bool[Array, "N A"] | None
+    is_end: Bool[Array, "N"] | None
+    # Kept only for a selection function that may read any of them at every level.
+    edges: Edges | None = None
     # The likeliest few actions of each node, where a rule can make do with them.
-    shortlist: Int[Array, "rows few"] | None
+    shortlist: Int[Array, "N few"] | None = None
 
     @classmethod
-    def plant(
-        cls,
-        root: RootFnOutput,
-        num_nodes: int,
-        widths: tuple[int, ...],
-        invalid_actions: Array,
-        extra_data: Any,
+    def of_root(
+        cls, lane: Lane, root: RootFnOutput, num_nodes: int, widths: tuple[int, ...]
     ) -> "Forest":
-        num_lanes = len(root.value)
-        num_rows = num_lanes * num_nodes
+        """Returns one lane's tree before any simulation."""
 
-        def table(roots: Array) -> Array:
-            empty = jnp.zeros((num_rows, *roots.shape[1:]), roots.dtype)
-            return lax.dynamic_update_slice_in_dim(empty, roots, 0, axis=0)
+        def table(first_row: Array) -> Array:
+            empty = jnp.zeros((num_nodes, *first_row.shape), first_row.dtype)
+            return lax.dynamic_update_index_in_dim(empty, first_row, 0, axis=0)
 
-        def fan(width: int, logits: Array | None = None) -> Fan:
-            children = jnp.full((num_rows, width), Tree.UNVISITED, jnp.int32)
+        def children(width: int, logits: Array | None = None) -> Children:
+            index = jnp.full((num_nodes, width), Tree.UNVISITED, jnp.int32)
             if logits is None:
-                return Fan(children, *[jnp.zeros(children.shape, root.prior_logits.dtype)] * 2)
-            return Fan(children, table(logits), table(jax.nn.softmax(logits)))
+                return Children(index, *[jnp.zeros(index.shape, root.prior_logits.dtype)] * 2)
+            return Children(index, table(logits), table(jax.nn.softmax(logits)))
 
-        rows = jnp.arange(num_rows, dtype=jnp.int32)
+        nodes = jnp.arange(num_nodes, dtype=jnp.int32)
         return cls(
-            visits=table(jnp.ones(num_lanes, jnp.int32)),
+            lane=lane,
+            visits=table(jnp.int32(1)),
             value=table(root.value),
             raw_value=table(root.value),
-            parent=rows,
-            action=jnp.full_like(rows, Tree.NO_PARENT),
-            reward=jnp.zeros(num_rows, root.value.dtype),
+            parent=nodes,
+            action=jnp.full_like(nodes, Tree.NO_PARENT),
+            reward=jnp.zeros(num_nodes, root.value.dtype),
             discount=table(jnp.ones_like(root.value)),
-            choice=jnp.zeros_like(rows),
-            successor=rows,
-            fans=(fan(widths[0], root.prior_logits), *map(fan, widths[1:])),
+            choice=jnp.zeros_like(nodes),
+            successor=nodes,
+            queue=jnp.zeros_like(nodes),
+            children=(children(widths[0], root.prior_logits), *map(children, widths[1:])),
             embedding=jax.tree.map(table, root.embedding),
-            invalid=table(jnp.asarray(invalid_actions) != 0),
-            is_end=jnp.zeros(num_rows, bool),
-            invalid_actions=invalid_actions,
-            extra_data=extra_data,
-            edges=None,
-            shortlist=None,
+            invalid=table(lane.invalid_actions != 0),
+            is_end=jnp.zeros(num_nodes, bool),
         )
 
+    def without(self, names: Iterable[str]) -> "Forest":
+        """Sets some of the optional tables to None."""
+        changes: dict[str, Any] = dict.fromkeys(names)
+        return self._replace(**changes)
+
+    def map_tables(self, fun: Any) -> "Forest":
+        return jax.tree.map(fun, self._replace(lane=None))._replace(lane=self.lane)  # type: ignore[arg-type]
+
     @property
-    def num_lanes(self) -> int:
-        return len(self.invalid_actions)
+    def num_kinds(self) -> int:
+        return len(self.children)
 
     @property
     def num_nodes(self) -> int:
-        return len(self.visits) // self.num_lanes
+        return self.visits.size // self.lane.number.size
+
+    @property
+    def num_actions(self) -> int:
+        return self.children[0].nodes.shape[-1]
 
     @property
     def is_afterstate(self) -> Array:
-        is_after_action = (self.action >= 0) & (self.action < self.invalid_actions.shape[1])
-        return is_after_action & (len(self.fans) > 1)
+        return (self.action >= 0) & (self.action < self.num_actions) & (self.num_kinds > 1)
 
     @property
-    def roots(self) -> Array:
-        return jnp.arange(self.num_lanes, dtype=jnp.int32)
+    def root_rows(self) -> Array:
+        lanes = jnp.arange(self.lane.number.size, dtype=jnp.int32).reshape(self.lane.number.shape)
+        return lanes * self.num_nodes
 
-    def row(self, nodes: Array, lanes: Array) -> Array:
-        """Returns the rows of nodes. A missing node maps to the root, so that it can be read."""
-        return jnp.maximum(nodes, 0) * self.num_lanes + lanes
-
-    def lane(self, rows: Array) -> Array:
-        return lax.rem(rows, jnp.int32(self.num_lanes))
+    def root_row(self, rows: Array) -> Array:
+        """Returns the first row of the lane that each row is in. Tables hold offsets from that."""
+        if not self.lane.number.ndim:
+            return jnp.zeros_like(rows)
+        return rows - lax.rem(rows, jnp.int32(self.num_nodes))
 
     def child(self, kind: int, rows: Array, actions: Array) -> Array:
-        return _take_cells(self.fans[kind].children, rows, actions)
+        return _take_cells(self.children[kind].nodes, rows, actions)
 
-    def child_along(self, edge: Leaf) -> Array:
-        """Like `child`, for parents whose kind follows from their depth."""
-        children = [self.child(kind, edge.parent, edge.action) for kind in range(len(self.fans))]
-        return lax.select_n((edge.depth - 1) % len(self.fans), *children)
+    def child_along(self, rows: Array, actions: Array, depth: Array) -> Array:
+        """Like `child`, for parents whose kind follows from their children's depth."""
+        nodes = [self.child(kind, rows, actions) for kind in range(self.num_kinds)]
+        return lax.select_n((depth - 1) & (self.num_kinds - 1), *nodes)
 
-    def unless_end(self, nodes: Array, lanes: Array) -> Array:
+    def unless_end(self, nodes: Array, root_rows: Array | int = 0) -> Array:
         """Hides the nodes that a walk must stop before, so that it evaluates their edge again."""
         if self.is_end is None:
             return nodes
-        return jnp.where(take_rows(self.is_end, self.row(nodes, lanes)), Tree.UNVISITED, nodes)
+        is_end = take_rows(self.is_end, root_rows + jnp.maximum(nodes, 0))
+        return jnp.where(is_end, Tree.UNVISITED, nodes)
 
     def nodes(self, kind: int, rows: Array, actions: Array | None = None) -> Node:
-        """Reads a batch of nodes: all of their edges, or for each node some `actions`."""
+        """Reads one node or several: all of their edges, or for each node some `actions`."""
 
         def read(table: Array) -> Array:
             if actions is None:
                 return take_rows(table, rows)
-            return _take_cells(table, rows[:, None], actions)
+            return _take_cells(table, rows[..., None], actions)
 
-        children, logits, priors = map(read, self.fans[kind])
-        edges = self._edges_to(children, self.lane(rows)[:, None])
+        index, logits, priors = map(read, self.children[kind])
+        edges = self.edges_to(index, self.root_row(rows)[..., None])
         return Node(
             visits=take_rows(self.visits, rows),
             value=take_rows(self.value, rows),
@@ -183,68 +198,27 @@ class Forest(Record):
             invalid=None if kind else jax.tree.map(read, self.invalid),
         )
 
-    def _edges_to(self, children: Array, lanes: Array) -> Edges:
-        rows = self.row(children, lanes)
+    def edges_to(self, nodes: Array, root_rows: Array | int = 0) -> Edges:
+        """Returns the statistics of the edges into some nodes. A missing node's are 0."""
+        rows = root_rows + jnp.maximum(nodes, 0)
         tables = self.visits, self.value, self.reward, self.discount
-        return Edges(*(jnp.where(children < 0, 0, take_rows(table, rows)) for table in tables))
+        return Edges(*(jnp.where(nodes < 0, 0, take_rows(table, rows)) for table in tables))
 
-    def edges_below(self, num_rows: int, kind: int = 0) -> Edges:
-        """Returns the statistics of the edges out of the first rows."""
-        if self.edges is not None and kind == 0:
-            return Edges(*(table[:num_rows] for table in self.edges))
-        lanes = self.lane(jnp.arange(num_rows, dtype=jnp.int32))
-        return self._edges_to(self.fans[kind].children[:num_rows], lanes[:, None])
-
-    def embedding_at(self, rows: Array) -> Any:
-        return jax.tree.map(lambda table: take_rows(table, rows), self.embedding)
-
-    def expanded(
-        self, leaf: Leaf, expansion: Expansion, node: Array, existing: Array | None
-    ) -> tuple["Forest", Array]:
-        """Stores each lane's leaf as `node`, and returns its row. The backup then counts it.
-
-        A leaf that is an `existing` node, at an end or the depth limit, is overwritten where it is.
-        """
-        nodes = jnp.full(self.num_lanes, node, jnp.int32)
-        if existing is not None:
-            nodes = jnp.where(existing < 0, nodes, existing)
-        rows = self.row(nodes, self.roots)
-
-        def write(table: Array, values: Array) -> Array:
-            values = values.astype(table.dtype)
-            if existing is not None:
-                return put_rows(table, rows, values)
-            return lax.dynamic_update_slice_in_dim(
-                table, values, node * self.num_lanes, 0, allow_negative_indices=False
-            )
-
-        parent_kind = (leaf.depth - 1) % len(self.fans)
-
-        def grown(kind: int, fan: Fan, logits: Array) -> Fan:
-            parent = jnp.where(parent_kind == kind, leaf.parent, len(self.visits))
-            link = fan.children.at[parent, leaf.action]
-            logits = logits.astype(fan.logits.dtype)
-            return Fan(
-                link.set(nodes, mode="drop", wrap_negative_indices=False),
-                write(fan.logits, logits),
-                write(fan.priors, jax.nn.softmax(logits)),
-            )
-
-        # As in mctx, outcomes are numbered after the actions.
-        action = leaf.action + parent_kind * self.fans[0].children.shape[1]
-        forest = self.replace(
-            raw_value=write(self.raw_value, expansion.value),
-            parent=write(self.parent, leaf.parent),
-            action=write(self.action, action),
-            reward=write(self.reward, expansion.reward),
-            discount=write(self.discount, expansion.discount),
-            fans=tuple(map(grown, range(len(self.fans)), self.fans, expansion.logits)),
-            embedding=jax.tree.map(write, self.embedding, expansion.embedding),
-            invalid=jax.tree.map(write, self.invalid, expansion.invalid),
-            is_end=jax.tree.map(write, self.is_end, expansion.is_end),
-            shortlist=jax.tree.map(write, self.shortlist, expansion.shortlist),
+    def with_visits(self, rows: Array, visits: Array, value: Array) -> "Forest":
+        """Sets the statistics of one node or several."""
+        forest = self._replace(
+            visits=put_rows(self.visits, rows, visits), value=put_rows(self.value, rows, value)
         )
-        return forest, rows
+        if self.edges is None:
+            return forest
+        # An action of -1, into a root, or past the last, into an outcome, is dropped.
+        edge = self.root_row(rows) + take_rows(self.parent, rows), take_rows(self.action, rows)
+        stats = visits, value, take_rows(self.reward, rows), take_rows(self.discount, rows)
+        edges = (
+            table.at[edge].set(stat, mode="drop", wrap_negative_indices=False)
+            for table, stat in zip(self.edges, stats)
+        )
+        return forest._replace(edges=Edges(*edges))
 
 
 def varying_like(carry: Any, source: Any) -> Any:
@@ -254,4 +228,4 @@ def varying_like(carry: Any, source: Any) -> Any:
 
 
 def _take_cells(table: Array, rows: Array, columns: Array) -> Array:
-    return table.at[rows, columns].get(mode="clip", wrap_negative_indices=False)
+    return table.at[rows, columns].get(mode="promise_in_bounds", wrap_negative_indices=False)

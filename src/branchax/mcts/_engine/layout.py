@@ -1,4 +1,4 @@
-"""Rebuilds mctx's layout from a forest, at no cost under `jit` for the fields that nobody reads."""
+"""Rebuilds mctx's layout for one lane, at no cost under `jit` for the fields that nobody reads."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,50 +11,41 @@ from branchax.mcts._engine.forest import Forest
 from branchax.mcts.tree import ChanceEdges, Tree
 
 
-def by_lane(forest: Forest, tables: Any, num_nodes: int) -> Any:
-    """Turns each table's first nodes into `[B, num_nodes, ...]`."""
-
-    def turned(table: Array) -> Array:
-        rows = table[: num_nodes * forest.num_lanes]
-        return rows.reshape(num_nodes, forest.num_lanes, *table.shape[1:]).swapaxes(0, 1)
-
-    return jax.tree.map(turned, tables)
-
-
 def as_tree(
-    forest: Forest,
+    tree: Forest,
     show_embedding: Callable[[Any], Any],
-    roots_only: bool = False,
+    root_only: bool = False,
     chance_edges: bool = False,
 ) -> Tree:
-    num_nodes = 1 if roots_only else forest.num_nodes
-    num_rows = num_nodes * forest.num_lanes
-    tables = {
-        "node_visits": forest.visits,
-        "raw_values": forest.raw_value,
-        "node_values": forest.value,
-        "parents": jnp.where(forest.action < 0, -1, forest.parent // forest.num_lanes),
-        "action_from_parent": forest.action,
-        **_edge_tables(forest, 0, num_rows),
-        "embeddings": show_embedding(forest.embedding),
-        "children_invalid": forest.invalid,
-        "is_end": forest.is_end,
-        "chance_edges": ChanceEdges(**_edge_tables(forest, 1, num_rows)) if chance_edges else None,
-    }
+    shown = tree.map_tables(lambda table: table[:1]) if root_only else tree
     return Tree(
-        **by_lane(forest, tables, num_nodes),
-        root_invalid_actions=forest.invalid_actions,
-        extra_data=forest.extra_data,
+        node_visits=shown.visits,
+        raw_values=shown.raw_value,
+        node_values=shown.value,
+        parents=jnp.where(shown.action < 0, Tree.NO_PARENT, shown.parent),
+        action_from_parent=shown.action,
+        **_edge_tables(tree, shown, 0),
+        embeddings=show_embedding(shown),
+        root_invalid_actions=tree.lane.invalid_actions,
+        extra_data=tree.lane.extra_data,
+        children_invalid=shown.invalid,
+        is_end=shown.is_end,
+        chance_edges=ChanceEdges(**_edge_tables(tree, shown, 1)) if chance_edges else None,
     )
 
 
-def _edge_tables(forest: Forest, kind: int, num_rows: int) -> dict[str, Array]:
-    edges, logits = forest.edges_below(num_rows, kind), forest.fans[kind].logits
-    if len(forest.fans) > 1:
+def as_trees(forest: Forest, show_embedding: Callable[[Any], Any], **options: bool) -> Tree:
+    return jax.vmap(lambda tree: as_tree(tree, show_embedding, **options))(forest)
+
+
+def _edge_tables(tree: Forest, shown: Forest, kind: int) -> dict[str, Array]:
+    nodes, logits, _ = shown.children[kind]
+    edges = tree.edges_to(nodes) if kind or shown.edges is None else shown.edges
+    if tree.num_kinds > 1:
         # A node has no edges of the other kind. Stored like this, its priors would be NaN.
-        logits = jnp.where((forest.is_afterstate != kind)[:, None], -jnp.inf, logits)
+        logits = jnp.where((shown.is_afterstate != kind)[:, None], -jnp.inf, logits)
     return {
-        "children_index": forest.fans[kind].children,
+        "children_index": nodes,
         "children_prior_logits": logits,
         "children_visits": edges.visits,
         "children_rewards": edges.rewards,

@@ -1,8 +1,13 @@
-"""The search loop: walk down, evaluate the leaf, back its value up."""
+"""The search loop: walk down, evaluate the leaf, back its value up.
+
+It runs in the first of three ways that it can. With a small model, each lane's whole search is one
+kernel. Otherwise XLA runs the model on the batch, and one kernel does all that lies between two of
+its calls. Where no kernel can be built, that part is plain JAX too. All three give the same tree.
+"""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -10,82 +15,45 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from branchax._base import checks
+from branchax._lanes.kernel_choice import KernelRequest, current_mode
+from branchax._lanes.lane_function import lane_map
 from branchax._lanes.notes import Step, note
-from branchax._lanes.rows import group_lanes
-from branchax.mcts._engine.backup import back_up, empty_queue
-from branchax.mcts._engine.choices import (
-    SHORTLIST,
-    choose_at_roots,
-    follow_choices,
-    likeliest_actions,
-    renew_choices,
-    shortlist_kept,
-)
-from branchax.mcts._engine.forest import Forest, Leaf, varying_like
-from branchax.mcts._engine.layout import as_tree
+from branchax._lanes.rows import take_rows
+from branchax.mcts._engine import batched, lane, reuse
+from branchax.mcts._engine.choices import Rules, queue_kept_nodes, with_shortlists
+from branchax.mcts._engine.forest import Expansion, Forest, Lane, Leaf, varying_like
+from branchax.mcts._engine.layout import as_tree, as_trees
 from branchax.mcts._engine.request import Request
+from branchax.mcts._engine.small_model import LaneModel, as_lane_model
 from branchax.mcts._engine.walk import ask_at_every_level
-from branchax.mcts._models.deterministic import DeterministicModel, checked_root
-from branchax.mcts._rules.selection import CHANCE_RULE, node_rule
-from branchax.mcts.records import LoopFn, RecurrentFn, RootFnOutput
-from branchax.mcts.tree import InteriorActionSelectionFn, RootActionSelectionFn, Tree
+from branchax.mcts._rules.selection import SelectionFn
+from branchax.mcts.records import RootFnOutput
+from branchax.mcts.subtree import Subtree
 
-_MARKS = "invalid", "is_end"
+_MARKS = "invalid", "is_end"  # The tables that are None unless the model fills them.
 _SELECTION_NOTES = {
-    True: ("each node keeps its choice", "the rules are built in"),
-    False: ("runs at every level", "a selection function or qtransform is not one of branchax's"),
+    True: ("each node keeps its choice", "the rules read one node only"),
+    False: ("runs at every level", "a selection function or qtransform may read the whole tree"),
 }
 
 
-def search(
-    params: Any,
-    rng_key: Array,
-    *,
-    root: RootFnOutput,
-    recurrent_fn: RecurrentFn,
-    root_action_selection_fn: RootActionSelectionFn,
-    interior_action_selection_fn: InteriorActionSelectionFn,
-    num_simulations: int,
-    max_depth: int | None = None,
-    invalid_actions: Array | None = None,
-    extra_data: Any = None,
-    loop_fn: LoopFn = jax.lax.fori_loop,
-) -> Tree:
-    """Searches with the given selection functions, and returns the trees.
+class _Start(NamedTuple):
+    """What each lane's tree is made from."""
 
-    Built-in selection functions and qtransforms, and keyword partials of them, take
-    the fast path. Any other callable runs at every level of every simulation.
-
-    Args:
-        root_action_selection_fn: `(key, tree, node) -> action`, on one lane's tree.
-        interior_action_selection_fn: `(key, tree, node, depth) -> action`, likewise.
-        extra_data: A pytree of `[B, ...]` that those functions find in `tree.extra_data`.
-
-    The other arguments are as in `muzero_policy`.
-    """
-    checks.check_key("rng_key", rng_key)
-    model = DeterministicModel(params, checked_root(root, invalid_actions), recurrent_fn)
-    request = Request(model, invalid_actions, num_simulations, max_depth, loop_fn)
-    rules = root_action_selection_fn, interior_action_selection_fn
-    return run_search(request, request.plant(extra_data), rng_key, rules).tree
+    lane: Lane
+    root: RootFnOutput
+    subtree: Subtree | None
 
 
-class Pending(NamedTuple):
-    """The next simulation's leaf, with all that evaluating it has to read from the forest.
+class _Pending(NamedTuple):
+    """The next simulation's leaf, with its parent's embedding.
 
-    It is read at the end of a turn of the loop. Reading a table and then writing to it in one
-    turn would leave the two unordered for some models, and XLA would copy the whole table.
+    That is read at the end of a simulation. Reading a table and then writing to it in one iteration
+    would leave the two unordered for some models, and XLA would copy the whole table.
     """
 
     leaf: Leaf
-    existing: Array  # The node that the edge already leads to, at an end or the depth limit.
-    # The parent's embedding, and a spare row. That makes refilling it an update in place, which
-    # XLA runs on one thread. A plain gather from a large table wakes a second, at 10x the cost.
-    staged: Any
-
-    @property
-    def embedding(self) -> Any:
-        return jax.tree.map(lambda buffer: buffer[:-1], self.staged)
+    embedding: Any
 
 
 @jax.tree_util.register_dataclass
@@ -94,109 +62,179 @@ class SearchState:
     """What `loop_fn` carries beside the key. It reads as a `Tree`, for a loop that stops early."""
 
     forest: Forest
-    queue: Array
-    pending: Pending
+    pending: _Pending
     show_embedding: Callable[[Any], Any] = field(metadata={"static": True})
-
-    @property
-    def tree(self) -> Tree:
-        return as_tree(self.forest, self.show_embedding)
-
-    @property
-    def tree_for_root_queries(self) -> Tree:
-        """Only the roots, unless a user's function is to be called on it."""
-        return as_tree(self.forest, self.show_embedding, roots_only=self.forest.edges is None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.tree, name)
+        return getattr(as_trees(self.forest, self.show_embedding), name)
 
 
-def run_search(request: Request, forest: Forest, key: Array, selection_fns: Any) -> SearchState:
-    """Grows a planted forest, given the root's selection function and the interior's."""
-    engine = _Engine(request, key, selection_fns)
-    state = engine.start(key, forest)
-    if request.num_simulations:  # Else the tables have no room for one, so it cannot be traced.
-        _, state = request.loop_fn(0, request.num_simulations, engine.simulate, (key, state))
-    return replace(state, forest=engine.in_use(state.forest))
+def run_search(
+    request: Request,
+    key: Array,
+    root_logits: Array,
+    selection_fns: tuple[SelectionFn, SelectionFn],
+    extra_data: Any = None,
+) -> Forest:
+    """Returns the lanes' trees, given the root's selection function and the interior's."""
+    checks.check_lanes("extra_data", extra_data, request.num_lanes)
+    # Drawn once, so that a model which ignores its key leaves the chain of keys as dead code.
+    seed = jax.random.bits(jax.random.fold_in(key, 3), dtype=jnp.uint32)
+    rules = Rules(*selection_fns, request.max_depth, seed)
+    is_fast = rules.are_node_level
+    note(Step("search's selection", request.num_lanes, is_fast, *_SELECTION_NOTES[is_fast]))
+
+    invalid = request.invalid_actions
+    lanes = Lane(
+        number=jnp.arange(request.num_lanes, dtype=jnp.int32),
+        invalid_actions=jnp.zeros_like(root_logits) if invalid is None else jnp.asarray(invalid),
+        extra_data=extra_data,
+    )
+    subtree = request.subtree and request.subtree.replace(sampled_actions=None)
+    start = _Start(lanes, request.model.root.replace(prior_logits=root_logits), subtree)
+    start = varying_like(start, (start, key, request.max_depth))
+    if subtree is not None:
+        blank = lambda start: reuse.as_subtree(_first_tree(request, rules, start))  # noqa: E731
+        reuse.check_fits(subtree, jax.eval_shape(jax.vmap(blank), start._replace(subtree=None)))
+
+    request, lane_model = as_lane_model(request, rules, key)
+    step_by_step = functools.partial(_search_step_by_step, request, rules, key)
+    if lane_model is None:
+        return step_by_step(start)
+    whole = functools.partial(_search_one_lane, request, rules, key, lane_model)
+    # If this kernel cannot be built, the smaller one may be, so it is never insisted on.
+    return lane_map(whole, start, plain=step_by_step, request=KernelRequest("whole search", "auto"))
 
 
-class _Engine:
-    """What stays the same throughout a search."""
+def _first_tree(request: Request, rules: Rules, start: _Start) -> Forest:
+    """Returns one lane's tree before the first simulation, without any choices."""
+    tree = Forest.of_root(start.lane, start.root, request.num_nodes, request.model.widths)
+    if start.subtree is not None:
+        tree = reuse.with_subtree(tree, start.subtree, request.num_kept, rules.max_depth)
+    if request.max_nodes and (gumbel := tree.lane.extra_data):
+        kept_visits = tree.edges_to(tree.children[0].nodes[0]).visits
+        tree = tree._replace(
+            lane=tree.lane._replace(extra_data=gumbel.replace(kept_visits=kept_visits))
+        )
+    if not rules.are_node_level:
+        tree = tree._replace(edges=tree.edges_to(tree.children[0].nodes))
+    if rules.wants_shortlist(tree.num_actions):
+        tree = with_shortlists(tree, 1 if start.subtree is None else request.num_kept, rules.seed)
+    return varying_like(tree, start)
 
-    def __init__(self, request: Request, key: Array, selection_fns: tuple[Any, Any]) -> None:
-        self._model, self._selection_fns = request.model, selection_fns
-        self._limit, self._num_kept = request.depth_limit, request.num_kept
-        self._is_reused = request.subtree is not None
-        root_rule = node_rule(selection_fns[0], at_root=True)
-        interior_rule = node_rule(selection_fns[1], at_root=False)
-        self._root_rule = root_rule if interior_rule else None
-        self._interior_rule = interior_rule if root_rule else None
-        # Drawn once, so that a model which ignores its key leaves the chain of keys as dead code.
-        self._seed = jax.random.bits(jax.random.fold_in(key, 3), dtype=jnp.uint32)
-        # Only a trace of the model shows which marks it gives, and a second trace would upset a
-        # model with state. So the loop carries them all, and XLA drops those that go untouched.
-        self._idle_marks = [] if self._is_reused else list(_MARKS)
 
-    def in_use(self, forest: Forest) -> Forest:
-        return forest.replace(**dict.fromkeys(self._idle_marks))
+def _search_one_lane(
+    request: Request, rules: Rules, key: Array, model: LaneModel, start: _Start
+) -> Forest:
+    tree = _first_tree(request, rules, start).without(model.unmarked)
+    if start.subtree is not None:
+        tree, bounds = queue_kept_nodes(tree)
+        tree = lane.renew(tree, rules, bounds)
 
-    def start(self, key: Array, forest: Forest) -> SearchState:
-        is_kept = self._interior_rule is not None
-        note(Step("search's selection", forest.num_lanes, is_kept, *_SELECTION_NOTES[is_kept]))
-        if self._interior_rule is None:
-            forest = forest.replace(edges=forest.edges_below(len(forest.visits)))
-        elif self._interior_rule.follows_prior and self._model.widths[0] > 4 * SHORTLIST:
-            lists = shortlist_kept(forest, self._num_kept * self._is_reused, self._seed)
-            forest = forest.replace(shortlist=lists)
-        forest = varying_like(forest, (forest, key, self._limit))
-        if self._is_reused:
-            kinds = jnp.stack([~forest.is_afterstate, forest.is_afterstate][: len(forest.fans)])
-            forest = self._renew(forest, *group_lanes(kinds & (forest.action >= 0)[None]))
-        pending = varying_like(self._find_leaf(key, self.in_use(forest), None), forest)
-        return SearchState(forest, empty_queue(forest), pending, self._model.show)
+    def simulation(node: Array, carry: tuple[Array, Forest]) -> tuple[Array, Forest]:
+        key, tree = carry
+        key, _, model_key = jax.random.split(key, 3)
+        leaf, embedding = _pending(tree, lane.simulate(tree, rules))
+        expansion = model.expand(model_key, tree.lane.number, leaf, embedding)
+        return key, _update(tree, rules, leaf, expansion, node)
 
-    def simulate(self, index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
+    nodes = jnp.int32(request.num_kept), jnp.int32(request.num_nodes)
+    return lax.fori_loop(*nodes, simulation, (key, tree))[1]
+
+
+def _update(tree: Forest, rules: Rules, leaf: Leaf, expansion: Expansion, node: Array) -> Forest:
+    tree, node = lane.expand(tree, rules, leaf, expansion, node)
+    tree, bounds = lane.backward(tree, node, expansion.value, leaf.depth)
+    return lane.renew(tree, rules, bounds)
+
+
+def _pending(tree: Forest, leaf: Leaf) -> _Pending:
+    return _Pending(leaf, jax.tree.map(lambda table: take_rows(table, leaf.parent), tree.embedding))
+
+
+def _search_step_by_step(request: Request, rules: Rules, key: Array, start: _Start) -> Forest:
+    steps = _Steps(rules, request.model.show)
+    # Only a trace of the model shows which marks it gives, and a model with state must be traced
+    # once, inside `loop_fn`. So the loop carries them all, and those that go unused pass it by.
+    unmarked = list(_MARKS) if start.subtree is None else []
+
+    def simulation(index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
+        nonlocal unmarked
         key, state = carry
         key, _, model_key = jax.random.split(key, 3)
-        (leaf, existing, _), node = state.pending, jnp.asarray(index + self._num_kept, jnp.int32)
-        expansion = self._model.expand(model_key, leaf, state.pending.embedding)
-        self._idle_marks = [name for name in _MARKS if getattr(expansion, name) is None]
-        forest = self.in_use(state.forest)
-        if forest.shortlist is not None:
-            priors = jax.nn.softmax(expansion.logits[0])
-            shortlist = likeliest_actions(priors, expansion.invalid, self._seed, node)
-            expansion = expansion._replace(shortlist=shortlist)
+        expansion = request.model.expand(model_key, *state.pending)
+        unmarked = [name for name in _MARKS if getattr(expansion, name) is None]
+        forest = state.forest.without(unmarked)
+        node = jnp.asarray(index + request.num_kept, jnp.int32)
+        forest, pending = steps.advance(forest, state.pending.leaf, expansion, node, key)
+        forest = forest._replace(**{name: getattr(state.forest, name) for name in unmarked})
+        return key, SearchState(forest, pending, state.show_embedding)
 
-        is_always_new = self._limit is None and forest.is_end is None
-        forest, rows = forest.expanded(leaf, expansion, node, None if is_always_new else existing)
-        forest, queue, bounds = back_up(forest, state.queue, rows, expansion.value, leaf.depth)
-        # No walk follows the last simulation, so it leaves no choice to renew.
-        forest = self._renew(forest, queue, jnp.where(node + 1 < forest.num_nodes, bounds, 0))
-        pending = self._find_leaf(key, forest, state.pending)
-        forest = forest.replace(**{name: state.forest[name] for name in self._idle_marks})
-        return key, SearchState(forest, queue, pending, state.show_embedding)
+    forest = jax.vmap(functools.partial(_first_tree, request, rules))(start)
+    if request.num_simulations:  # Else the tables have no room for one, so it cannot be traced.
+        forest, pending = steps.begin(forest, unmarked, key, is_reused=start.subtree is not None)
+        state = SearchState(forest, varying_like(pending, forest), request.model.show)
+        forest = request.loop_fn(0, request.num_simulations, simulation, (key, state))[1].forest
+    return forest.without(unmarked)
 
-    def _renew(self, forest: Forest, queue: Array, bounds: Array) -> Forest:
-        for kind, rule in enumerate((self._interior_rule, CHANCE_RULE)[: len(forest.fans)]):
-            if rule is not None:
-                span = bounds[kind : kind + 2]
-                forest = renew_choices(forest, rule, kind, queue, span, self._seed)
-        return forest
 
-    def _find_leaf(self, key: Array, forest: Forest, previous: Pending | None) -> Pending:
-        if self._root_rule is None:
-            trees = as_tree(forest, self._model.show)
-            walk_key = jax.random.split(key, 3)[1]
-            leaf = ask_at_every_level(forest, trees, walk_key, *self._selection_fns, self._limit)
+class _Steps(NamedTuple):
+    """What happens to all the lanes' trees between two calls of the model."""
+
+    rules: Rules
+    show_embedding: Callable[[Any], Any]
+
+    def begin(
+        self, forest: Forest, unmarked: list[str], key: Array, is_reused: bool
+    ) -> tuple[Forest, _Pending]:
+        flat = batched.flattened(forest)
+        if is_reused:
+            flat, bounds = queue_kept_nodes(flat)
+            flat = batched.renew(flat, self.rules, bounds)
+        in_use = flat.without(unmarked)
+        return batched.unflattened(flat), self._find_leaves(
+            in_use, _walk_keys(key, forest), is_reused
+        )
+
+    def advance(
+        self, forest: Forest, leaf: Leaf, expansion: Expansion, node: Array, key: Array
+    ) -> tuple[Forest, _Pending]:
+        """Stores the leaves as `node`, backs their values up, and finds the next ones."""
+        rules, mode = self.rules, current_mode()
+
+        def one_lane(tree: Forest, leaf: Leaf, expansion: Expansion, key: Array) -> Any:
+            tree = _update(tree, rules, leaf, expansion, node)
+            leaf = lane.simulate(tree, rules) if rules.are_node_level else self._ask(tree, key)
+            return tree, _pending(tree, leaf)
+
+        def all_lanes(forest: Forest, leaf: Leaf, expansion: Expansion, keys: Array) -> Any:
+            flat, rows = lane.expand(batched.flattened(forest), rules, leaf, expansion, node)
+            flat, bounds = batched.backward(flat, rows, expansion.value, leaf.depth)
+            # No walk follows the last simulation, so it leaves no choice to renew.
+            flat = batched.renew(flat, rules, jnp.where(node + 1 < flat.num_nodes, bounds, 0))
+            return batched.unflattened(flat), self._find_leaves(flat, keys)
+
+        # What a function of the whole tree costs in a kernel is not known.
+        wish = KernelRequest(
+            "search's tree", mode if rules.are_node_level or mode == "always" else "never"
+        )
+        args = forest, leaf, expansion, _walk_keys(key, forest)
+        return lane_map(one_lane, *varying_like(args, args), plain=all_lanes, request=wish)
+
+    def _ask(self, tree: Forest, key: Array) -> Leaf:
+        return ask_at_every_level(tree, self.rules, as_tree(tree, self.show_embedding), key)
+
+    def _find_leaves(self, flat: Forest, keys: Array, has_children: bool = True) -> _Pending:
+        if not self.rules.are_node_level:
+            leaf = jax.vmap(self._ask)(batched.unflattened(flat), keys)
         else:
-            leaf = choose_at_roots(forest, self._root_rule, self._seed)
-            if previous is not None or self._is_reused:
-                leaf = follow_choices(forest, leaf, self._limit)
-        existing = forest.child_along(leaf)
-        if previous is None:
-            return Pending(leaf, existing, forest.embedding_at(jnp.pad(leaf.parent, (0, 1))))
-        refill = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
-        staged = jax.tree.map(refill, previous.staged, forest.embedding_at(leaf.parent))
-        return Pending(leaf, existing, staged)
+            leaf = (batched.simulate if has_children else batched.root_edges)(flat, self.rules)
+        rows = flat.root_rows + leaf.parent
+        return _Pending(leaf, jax.tree.map(lambda table: take_rows(table, rows), flat.embedding))
+
+
+def _walk_keys(key: Array, forest: Forest) -> Array:
+    """Returns the keys that mctx would give to each lane's next walk."""
+    return jax.random.split(jax.random.split(key, 3)[1], len(forest.lane.number))

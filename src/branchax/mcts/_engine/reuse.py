@@ -1,4 +1,4 @@
-"""Carries nodes from one search's forest into the next one's.
+"""Carries nodes from one lane's tree into its next one.
 
 The kept nodes go first and the new ones after them, so every lane still writes a simulation's node
 to the same slot, and a search never runs out of room.
@@ -13,7 +13,7 @@ from jax import Array, lax
 from branchax._base import checks
 from branchax._lanes.loops import largest
 from branchax._lanes.rows import put_rows, take_rows, where_rows
-from branchax.mcts._engine.forest import Fan, Forest
+from branchax.mcts._engine.forest import Children, Forest
 from branchax.mcts.subtree import Subtree
 
 _STATISTICS = "visits", "value", "raw_value"
@@ -21,81 +21,79 @@ _STATISTICS = "visits", "value", "raw_value"
 _BELOW_ROOTS = "reward", "discount", "invalid", "is_end", "embedding"
 
 
-def as_subtree(forest: Forest) -> Subtree:
-    tables = {name: forest[name] for name in (*_STATISTICS, *_BELOW_ROOTS, "action")}
-    tables["parent"] = forest.parent // forest.num_lanes
-    tables["logits"] = tuple(fan.logits for fan in forest.fans)
-    for name, like in ("invalid", forest.fans[0].children), ("is_end", forest.visits):
+def as_subtree(tree: Forest) -> Subtree:
+    tables = {
+        name: getattr(tree, name) for name in (*_STATISTICS, *_BELOW_ROOTS, "parent", "action")
+    }
+    for name, like in ("invalid", tree.children[0].nodes), ("is_end", tree.visits):
         if tables[name] is None:
             tables[name] = jnp.zeros_like(like, bool)
     # A root that was never searched may be a placeholder, whose value and samples must not last.
-    root = -(forest.visits[: forest.num_lanes] <= 1).astype(jnp.int32)
-    # XLA gathers rows in one pass, where it would transpose them in two.
-    rows = jnp.arange(len(forest.visits), dtype=jnp.int32).reshape(-1, forest.num_lanes).T
-    return Subtree(root=root, **jax.tree.map(lambda table: take_rows(table, rows), tables))
+    root = -(tree.visits[0] <= 1).astype(jnp.int32)
+    return Subtree(root=root, logits=tuple(table.logits for table in tree.children), **tables)
 
 
-def grafted(forest: Forest, subtree: Subtree, count: int, max_depth: Any) -> Forest:
-    """Copies each lane's `count` most visited nodes into a forest that has only roots."""
-    _check_fits(subtree, jax.eval_shape(as_subtree, forest))
-    lanes, size = subtree.visits.shape
-    subtree = _pruned(subtree, forest.invalid_actions != 0, max_depth)
+def with_subtree(tree: Forest, subtree: Subtree, count: int, max_depth: Any) -> Forest:
+    """Copies a subtree's `count` most visited nodes into a tree that has only its root."""
+    subtree = _pruned(subtree, tree.lane.invalid_actions != 0, max_depth)
     # A node is younger than its parent and has fewer visits: so roots come first, and no orphans.
     is_chosen = _most_visited(subtree.visits, count)
     slots = jnp.where(is_chosen, _running_count(is_chosen) - 1, count)
-    new_rows = (slots * lanes + forest.roots[:, None]).ravel()
-    rows = jnp.arange(count * lanes, dtype=jnp.int32)
-    sources = put_rows(jnp.full_like(rows, -1), new_rows, jnp.arange(lanes * size, dtype=jnp.int32))
+    nodes = jnp.arange(count, dtype=jnp.int32)
+    sources = put_rows(jnp.full_like(nodes, -1), slots, jnp.arange(len(slots), dtype=jnp.int32))
     is_kept, sources = sources >= 0, jnp.maximum(sources, 0)
 
-    def read(table: Array, part: slice = slice(lanes, None)) -> Array:
-        return take_rows(lax.collapse(table, 0, 2), sources[part])
+    def read(table: Array) -> Array:
+        return take_rows(table, sources[1:])
 
     def write(table: Array, values: Array, blank: Any = None) -> Array:
         blank = jnp.zeros((), values.dtype) if blank is None else blank  # A plain 0 is no PRNG key.
-        values = where_rows(is_kept[lanes:], values, blank).astype(table.dtype)
-        return lax.dynamic_update_slice_in_dim(table, values, lanes, axis=0)
+        values = where_rows(is_kept[1:], values, blank).astype(table.dtype)
+        return lax.dynamic_update_slice_in_dim(table, values, 1, axis=0)
 
     tables = {
-        name: jax.tree.map(lambda table, old: write(table, read(old)), forest[name], subtree[name])
+        name: jax.tree.map(
+            lambda new, old: write(new, read(old)), getattr(tree, name), subtree[name]
+        )
         for name in _STATISTICS + _BELOW_ROOTS
     }
     for name in _STATISTICS:
-        roots = jnp.where(is_kept[:lanes], read(subtree[name], slice(lanes)), forest[name][:lanes])
-        tables[name] = tables[name].at[:lanes].set(roots)
+        root = jnp.where(is_kept[0], take_rows(subtree[name], sources[0]), getattr(tree, name)[0])
+        tables[name] = lax.dynamic_update_index_in_dim(tables[name], root, 0, axis=0)
 
-    parent = take_rows(new_rows, read(subtree.parent + size * forest.roots[:, None]))
-    action = jnp.where(is_kept[lanes:], read(subtree.action), -1)
+    parent = take_rows(slots, read(subtree.parent))
+    action = jnp.where(is_kept[1:], read(subtree.action), -1)
 
-    def fan(old: Fan, logits: Array, first_action: int) -> Fan:
-        link = old.children.at[parent, action - first_action]  # The other kind's are out of range.
-        children = link.set(rows[lanes:] // lanes, mode="drop", wrap_negative_indices=False)
-        return Fan(children, write(old.logits, logits), write(old.priors, jax.nn.softmax(logits)))
+    def linked(old: Children, logits: Array, first_action: int) -> Children:
+        link = old.nodes.at[parent, action - first_action]  # The other kind's are out of range.
+        index = link.set(nodes[1:], mode="drop", wrap_negative_indices=False)
+        return Children(index, write(old.logits, logits), write(old.priors, jax.nn.softmax(logits)))
 
-    fans = map(fan, forest.fans, map(read, subtree.logits), (0, subtree.invalid.shape[2]))
-    return forest.replace(
+    return tree._replace(
         **tables,
-        parent=write(forest.parent, parent, rows[lanes:]),
-        action=write(forest.action, action, -1),
-        fans=tuple(fans),
+        parent=write(tree.parent, parent, nodes[1:]),
+        action=write(tree.action, action, -1),
+        children=tuple(
+            map(linked, tree.children, map(read, subtree.logits), (0, tree.num_actions))
+        ),
     )
 
 
 def _most_visited(visits: Array, count: int) -> Array:
-    """Marks up to `count` visited nodes a lane, the older among equals, faster than a sort."""
+    """Marks up to `count` visited nodes, the older among equals, faster than a sort."""
 
     def raise_bar(step: Array, bar: Array) -> Array:
         higher = bar | (1 << (bits - 1 - step))
-        return jnp.where((visits >= higher).sum(axis=1, keepdims=True) >= count, higher, bar)
+        return jnp.where((visits >= higher).sum() >= count, higher, bar)
 
     bits = 32 - lax.clz(largest(visits))
-    bar = lax.fori_loop(0, bits, raise_bar, jnp.zeros_like(visits[:, :1]))
-    room = count - (visits > bar).sum(axis=1, keepdims=True)
+    bar = lax.fori_loop(0, bits, raise_bar, jnp.zeros_like(visits[0]))
+    room = count - (visits > bar).sum()
     return (visits > bar) | ((visits == bar) & (bar > 0) & (_running_count(visits == bar) <= room))
 
 
 def _running_count(marks: Array) -> Array:
-    return jnp.cumsum(marks, axis=1, dtype=jnp.int32)
+    return jnp.cumsum(marks, dtype=jnp.int32)
 
 
 def _pruned(subtree: Subtree, invalid_actions: Array, max_depth: Any) -> Subtree:
@@ -104,9 +102,9 @@ def _pruned(subtree: Subtree, invalid_actions: Array, max_depth: Any) -> Subtree
     A learned model knows no rules, so a kept root may have children that are illegal. And a node
     at the depth limit is evaluated again, so any children would outlive its mask and its samples.
     """
-    nodes, root = jnp.arange(subtree.visits.shape[1], dtype=jnp.int32)[None], subtree.root[:, None]
+    nodes, root = jnp.arange(len(subtree.visits), dtype=jnp.int32), subtree.root
     is_root, is_child = nodes == root, (subtree.parent == root) & (subtree.action >= 0)
-    is_cut = is_child & jnp.take_along_axis(invalid_actions, subtree.action, axis=1, mode="clip")
+    is_cut = is_child & invalid_actions.at[subtree.action].get(mode="clip")
     top, depth = _tops(jnp.where(is_root | is_cut, nodes, subtree.parent))
     is_in_reach = max_depth is None or depth <= jnp.maximum(max_depth, 1)
     visits = jnp.where((top == root) & is_in_reach, subtree.visits, 0)
@@ -114,9 +112,9 @@ def _pruned(subtree: Subtree, invalid_actions: Array, max_depth: Any) -> Subtree
     # A root that has lost a child forgets the returns that came through it.
     counts = jnp.where(is_child, visits, 0)
     returns = jnp.where(counts > 0, counts * (subtree.reward + subtree.discount * subtree.value), 0)
-    total = 1 + counts.sum(axis=1, keepdims=True, dtype=visits.dtype)
-    mean = (subtree.raw_value + returns.sum(axis=1, keepdims=True)) / total
-    has_lost = is_root & (is_cut & (subtree.visits > 0)).any(axis=1, keepdims=True)
+    total = 1 + counts.sum(dtype=visits.dtype)
+    mean = (subtree.raw_value + returns.sum()) / total
+    has_lost = is_root & (is_cut & (subtree.visits > 0)).any()
     return subtree.replace(
         visits=jnp.where(has_lost, total, visits), value=jnp.where(has_lost, mean, subtree.value)
     )
@@ -124,17 +122,18 @@ def _pruned(subtree: Subtree, invalid_actions: Array, max_depth: Any) -> Subtree
 
 def _tops(parents: Array) -> tuple[Array, Array]:
     """Returns each node's ancestor that is its own parent, and how far up that is, by doubling."""
-    take, size = jax.vmap(take_rows), parents.shape[1]
 
     def jump(_: int, climb: tuple[Array, Array]) -> tuple[Array, Array]:
         above, steps = climb
-        return take(above, above), steps + take(steps, above)
+        return take_rows(above, above), steps + take_rows(steps, above)
 
-    steps = (parents != jnp.arange(size)[None]).astype(jnp.int32)
-    return lax.fori_loop(0, size.bit_length(), jump, (parents, steps))
+    steps = (parents != jnp.arange(len(parents))).astype(jnp.int32)
+    return lax.fori_loop(0, len(parents).bit_length(), jump, (parents, steps))
 
 
-def _check_fits(subtree: Subtree, wanted: Subtree) -> None:
+def check_fits(subtree: Subtree, wanted: Subtree) -> None:
+    """Checks that all the lanes of a subtree have the types that this search would give."""
+
     def one_node(tree: Subtree) -> Any:
         shapes = lambda x: jax.ShapeDtypeStruct(x.shape[:1] + x.shape[2:], x.dtype)  # noqa: E731
         return jax.tree.map(shapes, tree.replace(sampled_actions=None))

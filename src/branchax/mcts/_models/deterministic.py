@@ -1,45 +1,62 @@
-"""What the search needs from a model, and the deterministic one."""
+"""The deterministic model, and the checks of what any model returns."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from branchax._base import checks
+from branchax._lanes.one_lane import TracedBatch
 from branchax._lanes.rows import where_rows
-from branchax.mcts._engine.forest import Expansion, Leaf
+from branchax.mcts._engine.forest import Expansion, Forest, Leaf, varying_like
 from branchax.mcts.records import Record, RecurrentFn, RootFnOutput
 
 
-class Model(Protocol):
-    root: RootFnOutput  # With its embedding in the form that is stored.
-    widths: tuple[int, ...]  # The number of edges out of each kind of node.
-
-    def expand(self, key: Array, leaf: Leaf, embedding: Any) -> Expansion:
-        """Evaluates each lane's leaf, given its parent's stored embedding."""
-
-    def show(self, stored: Any) -> Any:
-        """Returns stored embeddings in the form that `Tree.embeddings` has."""
-
-
+@dataclass(frozen=True)
 class DeterministicModel:
-    def __init__(self, params: Any, root: RootFnOutput, recurrent_fn: RecurrentFn) -> None:
-        self.root, self.widths = root, root.prior_logits.shape[1:]
-        self._params, self._recurrent_fn = params, recurrent_fn
+    root: RootFnOutput
+    step: Callable[[Array, Array, Any], Expansion]  # Of a key, the actions and the embeddings.
+
+    @classmethod
+    def of(cls, params: Any, root: RootFnOutput, recurrent_fn: RecurrentFn) -> Self:
+        checks.check_function("recurrent_fn", recurrent_fn)
+        widths = root.prior_logits.shape[1:]
+        shapes = {"reward": [], "discount": [], "value": [], "prior_logits": widths}
+        extras = {"invalid_actions": widths, "terminal": []}
+
+        def step(key: Array, action: Array, embedding: Any) -> Expansion:
+            result, lanes = recurrent_fn(params, key, action, embedding), len(action)
+            output, new = checked_step("recurrent_fn", result, lanes, shapes, extras, embedding)
+            numbers = output["reward"], output["discount"], output["value"]
+            logits = jnp.asarray(output["prior_logits"], root.prior_logits.dtype)
+            return jax.tree.map(jnp.asarray, marked(Expansion(*numbers, (logits,), new), output))
+
+        return cls(root, step)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.root.prior_logits.shape[1:]
 
     def expand(self, key: Array, leaf: Leaf, embedding: Any) -> Expansion:
-        result = self._recurrent_fn(self._params, key, leaf.action, embedding)
-        lanes = len(leaf.action)
-        shapes = {"reward": [], "discount": [], "value": [], "prior_logits": self.widths}
-        extras = {"invalid_actions": self.widths, "terminal": []}
-        output, embedding = checked_step("recurrent_fn", result, lanes, shapes, extras, embedding)
-        numbers = output["reward"], output["discount"], output["value"]
-        logits = jnp.asarray(output["prior_logits"], self.root.prior_logits.dtype)
-        return marked(Expansion(*numbers, (logits,), embedding), output)
+        return self.step(key, leaf.action, embedding)
 
-    def show(self, stored: Any) -> Any:
-        return stored
+    def traced(self, key: Array) -> tuple[Self, list[TracedBatch]]:
+        """The trace stands in for the user's function, which mctx would call only once."""
+        step = TracedBatch(self.step, key, *example_operands(key, self.root))
+        return replace(self, step=step), [step]
+
+    @staticmethod
+    def show(tree: Forest) -> Any:
+        return tree.embedding
+
+
+def example_operands(key: Array, root: RootFnOutput) -> tuple[Array, Any]:
+    """Returns actions and embeddings of the types that the search gives a model."""
+    embedding = jax.tree.map(lambda x: x.astype(x.dtype), root.embedding)  # No longer weak.
+    return varying_like((jnp.zeros(len(root.value), jnp.int32), embedding), (key, root))
 
 
 def marked(expansion: Expansion, output: dict[str, Array]) -> Expansion:

@@ -2,22 +2,24 @@
 
 import functools
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from branchax._base import checks
+from branchax._kernels.program import Unsupported
 from branchax._lanes.batch_function import BatchFunction
 from branchax._lanes.independence import find_dependence
 from branchax._lanes.notes import Step, note
+from branchax._lanes.one_lane import TracedBatch
 from branchax._lanes.plan import STRATEGIES, machine_for
 from branchax._lanes.rows import where_rows
 from branchax._lanes.switch.api import bind_switch
 from branchax._tracing.platform import expected_platform
-from branchax.mcts._engine.forest import Expansion, Leaf
-from branchax.mcts._models.deterministic import checked_step, marked
+from branchax.mcts._engine.forest import Expansion, Forest, Leaf
+from branchax.mcts._models.deterministic import checked_step, example_operands, marked
 from branchax.mcts._models.embeddings import SharedStorage
 from branchax.mcts.records import (
     ChanceRecurrentFn,
@@ -48,11 +50,11 @@ class StochasticModel:
         strategy: str,
     ) -> None:
         checks.check_choice("strategy", strategy, STRATEGIES)
+        checks.check_key("rng_key", key)
         self._params, self._decision_fn, self._chance_fn = params, decision_fn, chance_fn
-        self._independent_lanes, self._strategy = independent_lanes, strategy
-        self._dependence, self._state = "", root.embedding
+        self._strategy, self._state = strategy, root.embedding
 
-        actions = jnp.zeros(len(root.value), jnp.int32)
+        actions, _ = example_operands(key, root)
         output, afterstate = jax.eval_shape(self._call_decision_fn, key, actions, root.embedding)
         self._storage = SharedStorage(root.embedding, afterstate)
         self.widths = root.prior_logits.shape[1], output["chance_logits"].shape[1]
@@ -60,38 +62,60 @@ class StochasticModel:
         drawn, _ = jax.eval_shape(self._call_chance_fn, key, actions, afterstate)
         # Both networks must mark their nodes alike, so that each lane can take either's result.
         self._marks = {"terminal", "invalid_actions"} & {*output, *drawn}
-        stored = (
-            jnp.ones(len(root.value), bool),
-            self._storage.from_state(root.embedding, len(root.value)),
-        )
-        self.root = root.replace(embedding=stored)
+        self.root = root.replace(embedding=self._storage.from_state(root.embedding, len(actions)))
 
-    def show(self, stored: Any) -> StochasticRecurrentState:
-        is_state, slots = stored
-        return StochasticRecurrentState(
-            state_embedding=self._storage.state(slots),
-            afterstate_embedding=self._storage.afterstate(slots),
-            is_decision_node=is_state,
-        )
-
-    def expand(self, key: Array, leaf: Leaf, embedding: Any) -> Expansion:
-        _, slots = embedding
-        drawing = leaf.depth % 2 == 0
-        operands = leaf.action, slots
-        networks = [
-            BatchFunction(name, functools.partial(step, key), operands, len(drawing))
-            for name, step in (
-                ("decision_recurrent_fn", self._decide),
-                ("chance_recurrent_fn", self._draw),
+        # Under `jit`, a network is traced once for each size, however often it is asked for.
+        self._steps = [jax.jit(step, inline=True) for step in (self._decide, self._draw)]
+        networks = self._networks(key, example_operands(key, self.root))
+        machine = machine_for(expected_platform())
+        self._chunk_sizes = [network.chunk_sizes(2, strategy, machine) for network in networks]
+        self._dependence = "" if independent_lanes else _dependence(networks, self._chunk_sizes)
+        if self._dependence:
+            warnings.warn(
+                f"Both networks run on every lane, at twice the cost, because {self._dependence}. "
+                f"If a lane's result depends on neither its position nor the other lanes, pass "
+                f"independent_lanes=True. That is an unchecked promise, and it is false for "
+                f"per-lane randomness and batch statistics. To keep the full batch without this "
+                f"warning, pass strategy='select'.",
+                LaneDependenceWarning,
+                stacklevel=3,
             )
+
+    def show(self, tree: Forest) -> StochasticRecurrentState:
+        return StochasticRecurrentState(
+            state_embedding=self._storage.state(tree.embedding),
+            afterstate_embedding=self._storage.afterstate(tree.embedding),
+            is_decision_node=(tree.visits > 0) & ~tree.is_afterstate,
+        )
+
+    def traced(self, key: Array) -> tuple[Self, list[TracedBatch]]:
+        if self._strategy != "auto" or self._dependence:
+            raise Unsupported(self._dependence or f"strategy={self._strategy!r}")
+        operands = example_operands(key, self.root)
+        return self, [TracedBatch(step, key, *operands) for step in self._steps]
+
+    def expand(self, key: Array, leaf: Leaf, embedding: list[Array]) -> Expansion:
+        drawing, operands = leaf.depth % 2 == 0, (leaf.action, embedding)
+        networks = self._networks(key, operands)
+        if self._dependence or not any(self._chunk_sizes):
+            is_chosen = self._strategy == "select"
+            reason = "strategy='select'" if is_chosen else "they cost less than grouping the lanes"
+            note(
+                Step(
+                    _NETWORKS, len(drawing), False, "both on all lanes", self._dependence or reason
+                )
+            )
+            return self._on_all_lanes(networks, drawing, *operands)
+        for network, sizes in zip(networks, self._chunk_sizes):
+            for size in sizes:
+                network.trace_at(size)
+        return bind_switch(_NETWORKS, drawing.astype(jnp.int32), networks, operands, self._strategy)
+
+    def _networks(self, key: Array, operands: tuple[Array, Any]) -> list[BatchFunction]:
+        return [
+            BatchFunction(name, functools.partial(step, key), operands, len(operands[0]))
+            for name, step in zip(("decision_recurrent_fn", "chance_recurrent_fn"), self._steps)
         ]
-        if reason := self._prepare_compaction(networks):
-            note(Step(_NETWORKS, len(drawing), False, "both on all lanes", reason))
-            expansion = self._on_all_lanes(networks, drawing, *operands)
-        else:
-            index = drawing.astype(jnp.int32)
-            expansion = bind_switch(_NETWORKS, index, networks, operands, self._strategy)
-        return expansion._replace(embedding=(drawing, expansion.embedding))
 
     def _on_all_lanes(
         self, networks: list[BatchFunction], drawing: Array, ids: Array, slots: list[Array]
@@ -103,7 +127,7 @@ class StochasticModel:
         """
         decide, draw = networks
         decided = decide(
-            *_where_lanes(drawing, (jnp.zeros_like(ids), self.root.embedding[1]), (ids, slots))
+            *_where_lanes(drawing, (jnp.zeros_like(ids), self.root.embedding), (ids, slots))
         )
         drawn = draw(*_where_lanes(drawing, (ids, slots), (jnp.zeros_like(ids), decided.embedding)))
         return _where_lanes(drawing, drawn, decided)
@@ -147,35 +171,14 @@ class StochasticModel:
         unmarked = {name: jnp.zeros(shapes[name], bool) for name in self._marks}
         return marked(Expansion(reward, discount, value, logits, stored), unmarked | output)
 
-    def _prepare_compaction(self, networks: list[BatchFunction]) -> str | None:
-        """Traces the networks at their chunk sizes, or returns why they are not to be compacted."""
-        if self._strategy == "select":
-            return "strategy='select'"
-        machine = machine_for(expected_platform())
-        plans = [network.chunk_sizes(2, self._strategy, machine) for network in networks]
-        if not any(plans):
-            return "they cost less than grouping the lanes"
-        for network, sizes in zip(networks, plans):
-            if self._independent_lanes:
-                for size in sizes:
-                    network.trace_at(size)
-            elif reason := find_dependence(network, sizes):
-                self._dependence = f"in {network.name}, {reason}"
-                return self._dependence
-        return None
 
-    def warn_if_wasteful(self) -> None:
-        """To be called by the policy itself, so that the warning points at its caller."""
-        if self._dependence:
-            warnings.warn(
-                f"Both networks run on every lane, at twice the cost, because {self._dependence}. "
-                f"If a lane's result depends on neither its position nor the other lanes, pass "
-                f"independent_lanes=True. That is an unchecked promise, and it is false for "
-                f"per-lane randomness and batch statistics. To keep the full batch without this "
-                f"warning, pass strategy='select'.",
-                LaneDependenceWarning,
-                stacklevel=3,
-            )
+def _dependence(networks: list[BatchFunction], chunk_sizes: list[tuple[int, ...]]) -> str:
+    """Returns why networks that are worth compacting must have the full batch, if they must."""
+    if any(chunk_sizes):
+        for network, sizes in zip(networks, chunk_sizes):
+            if reason := find_dependence(network, sizes):
+                return f"in {network.name}, {reason}"
+    return ""
 
 
 def _where_lanes(mask: Array, on_true: Any, on_false: Any) -> Any:

@@ -5,7 +5,6 @@ visited next. Actions that fall behind are thereby dropped.
 """
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,16 +31,16 @@ def _schedule(considered: int, num_simulations: int) -> list[int]:
     return [count for count, width in enumerate(widths) for _ in range(width)][:num_simulations]
 
 
-def own_visits(node: Node, extra_data: Any) -> Array:
+def own_visits(node: Node) -> Array:
     """The visits that this search has made to the root's actions."""
-    kept = getattr(extra_data, "kept_visits", None)
+    kept = getattr(node.extra_data, "kept_visits", None)
     return node.child_visits if kept is None else node.child_visits - kept
 
 
-def halving_scores(node: Node, completed: Array, extra_data: Any, count: Array) -> Array:
+def halving_scores(node: Node, completed: Array, count: Array) -> Array:
     """Scores the actions that have `count` visits, and gives the others minus infinity."""
-    gumbel = extra_data.root_gumbel
+    gumbel = node.extra_data.root_gumbel
     # The floor lets an action with a hopeless logit win when it is the only one left.
     scores = jnp.maximum(gumbel + (node.logits - node.logits.max()) + completed, -1e9)
     # Added, so that a NaN wins whatever its count, as in mctx.
-    return scores + jnp.where(own_visits(node, extra_data) == count, 0, -jnp.inf)
+    return scores + jnp.where(own_visits(node) == count, 0, -jnp.inf)

@@ -1,62 +1,156 @@
-"""All that a built-in rule may read about a node.
+"""A node as a rule sees it, and the rules that read nothing else.
 
-Nothing here changes unless a simulation passes through the node. That is why a built-in rule's
-choice can be kept until the next backup, and a user's, which may read the whole tree, cannot.
+Nothing in a `Node` changes unless a simulation passes through it. So a node-level rule's choice can
+be kept until the next backup, while a function that may read the whole tree runs at every level.
 """
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from branchax._base import checks
+from branchax.mcts._tuning import unfused
 from branchax.mcts.tree import Tree
 
 
 class Node(NamedTuple):
-    visits: Int[Array, ""]
-    value: Float[Array, ""]
-    raw_value: Float[Array, ""]
+    """One node of one lane's tree, with its `A` actions."""
+
+    visits: Int[Array, ""]  #: One more than its children have.
+    value: Float[Array, ""]  #: The mean return of the simulations through it.
+    raw_value: Float[Array, ""]  #: As the model gave it.
     logits: Float[Array, "A"]
-    priors: Float[Array, "A"]
+    priors: Float[Array, "A"]  #: The softmax of the logits.
     child_visits: Int[Array, "A"]
-    qvalues: Float[Array, "A"]  # Meaningless where a child has no visits.
-    invalid: Bool[Array, "A"] | None
-
-    @classmethod
-    def at(cls, tree: Tree, index: Array) -> "Node":
-        """Reads a node of one lane's tree."""
-        checks.check_shape("node_index", jnp.asarray(index), [])
-        checks.check_shape("tree.node_visits (of one lane)", tree.node_visits, ["nodes"])
-        logits = tree.children_prior_logits[index]
-        invalid = getattr(tree, "children_invalid", None)  # The tree may be mctx's.
-        return cls(
-            visits=tree.node_visits[index],
-            value=tree.node_values[index],
-            raw_value=tree.raw_values[index],
-            logits=logits,
-            priors=jax.nn.softmax(logits),
-            child_visits=tree.children_visits[index],
-            qvalues=tree.qvalues(index),
-            invalid=None if invalid is None else invalid[index],
-        )
+    qvalues: Float[Array, "A"]  #: 0 where a child has no visits.
+    invalid: Bool[Array, "A"] | None  #: None below the root, if the model gives no masks.
+    noise: Float[Array, "A"] | None = None  #: For a `NodeRule`: uniform on [0, 1), to break ties.
+    extra_data: Any = None  #: For a `NodeRule` at the root: the lane's part of `extra_data`.
 
 
-def match_built_in(
-    fun: Any, built_ins: Mapping[Any, Callable[..., Any]], num_args: int
-) -> tuple[Callable[..., Any], dict[str, Any]] | None:
-    """Sees through keyword partials of a built-in, to its node-level twin and all its settings."""
-    keywords: dict[str, Any] = {}
-    while type(fun) in (functools.partial, jax.tree_util.Partial) and not fun.args:
-        fun, keywords = fun.func, {**fun.keywords, **keywords}
-    twin = next((twin for built_in, twin in built_ins.items() if fun is built_in), None)
-    if twin is None:
-        return None
-    call = inspect.signature(fun).bind(*[None] * num_args, **keywords)
-    call.apply_defaults()
-    return twin, dict(list(call.arguments.items())[num_args:])
+def node_at(tree: Tree, index: Array) -> Node:
+    """Reads a node of one lane's tree, which may be mctx's."""
+    checks.check_shape("node_index", jnp.asarray(index), [])
+    checks.check_shape("tree.node_visits (of one lane)", tree.node_visits, ["nodes"])
+    logits, invalid = tree.children_prior_logits[index], getattr(tree, "children_invalid", None)
+    return Node(
+        visits=tree.node_visits[index],
+        value=tree.node_values[index],
+        raw_value=tree.raw_values[index],
+        logits=logits,
+        priors=jax.nn.softmax(logits),
+        child_visits=tree.children_visits[index],
+        qvalues=tree.qvalues(index),
+        invalid=None if invalid is None else invalid[index],
+    )
+
+
+def node_to_choose_at(key: Array, tree: Tree, index: Array, is_root: ArrayLike) -> Node:
+    """Like `node_at`, with noise drawn as mctx draws it, and the root's mask where `is_root`."""
+    node, invalid = node_at(tree, index), (tree.root_invalid_actions != 0) & is_root
+    return node._replace(
+        invalid=invalid if node.invalid is None else invalid | node.invalid,
+        noise=jax.random.uniform(key, (tree.num_actions,)),
+        extra_data=tree.extra_data,
+    )
+
+
+@dataclass(frozen=True)
+class NodeRule:
+    """A selection function that reads one node only, and so runs on the search's fast path.
+
+    Give one to `search` for the root and one for the interior. An action that is invalid or out of
+    range is replaced by the likeliest valid one.
+
+    >>> least_visited = NodeRule(lambda node: jnp.argmin(node.child_visits))
+
+    Args:
+        choose: Returns the action to take at a `Node`, as an integer scalar. It must be pure.
+    """
+
+    choose: Callable[[Node], Array]
+
+    def __post_init__(self) -> None:
+        checks.check_function("choose", self.choose)
+
+    def __call__(
+        self, rng_key: Array, tree: Tree, node_index: Array, depth: ArrayLike = 0
+    ) -> Array:
+        """Chooses at a node of one lane's tree, as any of mctx's selection functions does."""
+        return self._action(node_to_choose_at(rng_key, tree, node_index, depth == 0))
+
+    def _action(self, node: Node) -> Array:
+        return valid_action(checked_action("a NodeRule", self.choose(node)), node)
+
+
+@dataclass(frozen=True)
+class BuiltInRule(NodeRule):
+    """A rule that is known to choose a valid action."""
+
+    follows_prior: bool = False  # It tries a node's actions in the order of their priors.
+
+    def _action(self, node: Node) -> Array:
+        return self.choose(node)
+
+
+@dataclass(frozen=True)
+class NodeQTransform:
+    """A `qtransform` that reads one node only, and so keeps a policy on the search's fast path.
+
+    >>> squashed = NodeQTransform(lambda node: jax.nn.sigmoid(node.qvalues))
+
+    Args:
+        transform: Returns the scores `[A]` that stand for a `Node`'s Q-values. It must be pure.
+    """
+
+    transform: Callable[[Node], Array]
+
+    def __post_init__(self) -> None:
+        checks.check_function("transform", self.transform)
+
+    def __call__(self, tree: Tree, node_index: Array) -> Array:
+        """Scores a node of one lane's tree, as any of mctx's qtransforms does."""
+        return self._scores(node_at(tree, node_index))
+
+    def _scores(self, node: Node) -> Array:
+        scores = self.transform(node._replace(noise=None, extra_data=None))
+        checks.check_shape("The result of a NodeQTransform", scores, node.priors.shape)
+        return scores
+
+
+@dataclass(frozen=True)
+class BuiltInQTransform(NodeQTransform):
+    is_symmetric: bool = False  # No setting differs between actions.
+
+
+def best_action(scores: Array, invalid: Array | None = None) -> Array:
+    """Returns the first valid action with the highest score, or 0 if none is valid."""
+    if invalid is not None:
+        scores = jnp.where(invalid, -jnp.inf, scores)
+    # Two plain reductions, because XLA's argmax is not vectorised on a CPU.
+    if jnp.issubdtype(scores.dtype, jnp.floating):
+        scores = unfused(scores)
+    is_best = (scores == scores.max()) | jnp.isnan(scores)
+    return jnp.where(is_best, jnp.arange(len(scores), dtype=jnp.int32), len(scores)).min()
+
+
+def checked_action(source: str, action: ArrayLike) -> Array:
+    action = jnp.asarray(action)
+    checks.check_shape(f"The action from {source}", action, [])
+    if not jnp.issubdtype(action.dtype, jnp.integer):
+        raise TypeError(f"The action from {source} must be an integer, got {action.dtype}.")
+    return action.astype(jnp.int32)
+
+
+def valid_action(action: Array, node: Node) -> Array:
+    """Returns the action if the node has it, and otherwise the likeliest valid one."""
+    is_valid = jnp.arange(len(node.priors)) == action
+    if node.invalid is not None:
+        is_valid &= ~node.invalid
+    return jnp.where(is_valid.any(), action, best_action(node.priors, node.invalid))

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from branchax.mcts._rules.node import Node, match_built_in
+from branchax.mcts._rules.node import BuiltInQTransform, Node, NodeQTransform, node_at
+from branchax.mcts._rules.recognise import match_built_in
 from branchax.mcts.tree import Tree
 
 
@@ -16,7 +18,7 @@ def qtransform_by_min_max(
     tree: Tree, node_index: Array, *, min_value: ArrayLike, max_value: ArrayLike
 ) -> Array:
     """Maps `[min_value, max_value]` to `[0, 1]`. Unvisited actions get 0."""
-    return _by_min_max(Node.at(tree, node_index), min_value, max_value)
+    return _by_min_max(node_at(tree, node_index), min_value, max_value)
 
 
 def qtransform_by_parent_and_siblings(
@@ -26,7 +28,7 @@ def qtransform_by_parent_and_siblings(
 
     A range narrower than `epsilon` is not stretched further.
     """
-    return _by_parent_and_siblings(Node.at(tree, node_index), epsilon)
+    return _by_parent_and_siblings(node_at(tree, node_index), epsilon)
 
 
 def qtransform_completed_by_mix_value(
@@ -45,7 +47,7 @@ def qtransform_completed_by_mix_value(
     `rescale_values`, the values are then mapped to `[0, 1]`. Last, they are multiplied by
     `(maxvisit_init + the largest visit count) * value_scale`.
     """
-    node = Node.at(tree, node_index)
+    node = node_at(tree, node_index)
     return _completed(node, value_scale, maxvisit_init, rescale_values, use_mixed_value, epsilon)
 
 
@@ -88,14 +90,19 @@ def _filled(node: Node, default: Any) -> Array:
     return jnp.where(node.child_visits > 0, node.qvalues, default)
 
 
-_TWINS: dict[Any, Callable[..., Array]] = {
+_NODE_LEVEL: dict[Any, Callable[..., Array]] = {
     qtransform_by_min_max: _by_min_max,
     qtransform_by_parent_and_siblings: _by_parent_and_siblings,
     qtransform_completed_by_mix_value: _completed,
 }
 
 
-def node_qtransform(qtransform: Any) -> functools.partial[Array] | None:
-    """Returns a built-in qtransform as a function of the node alone, and None for any other."""
-    match = match_built_in(qtransform, _TWINS, num_args=2)
-    return None if match is None else functools.partial(match[0], **match[1])
+def node_qtransform(qtransform: Any) -> NodeQTransform | None:
+    """Returns a qtransform as a function of the node alone, or None if it may read the tree."""
+    if isinstance(qtransform, NodeQTransform):
+        return qtransform
+    if (match := match_built_in(qtransform, _NODE_LEVEL, num_args=2)) is None:
+        return None
+    built_in, settings = match
+    is_symmetric = all(np.ndim(setting) == 0 for setting in settings.values())
+    return BuiltInQTransform(functools.partial(_NODE_LEVEL[built_in], **settings), is_symmetric)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,29 +12,25 @@ from jax.typing import ArrayLike
 
 from branchax._base import checks
 from branchax.mcts._rules.halving import halving_scores, own_visits, schedules
-from branchax.mcts._rules.node import Node, match_built_in
+from branchax.mcts._rules.node import (
+    BuiltInQTransform,
+    BuiltInRule,
+    Node,
+    NodeRule,
+    best_action,
+    node_at,
+    node_to_choose_at,
+)
 from branchax.mcts._rules.qtransforms import (
     node_qtransform,
     qtransform_by_parent_and_siblings,
     qtransform_completed_by_mix_value,
 )
-from branchax.mcts._tuning import is_cpu, unfused
+from branchax.mcts._rules.recognise import match_built_in
 from branchax.mcts.tree import QTransform, Tree
 
-
-class Context(NamedTuple):
-    """What a rule knows besides the node. The lane's fields are None below the root."""
-
-    noise: Array | None  # [A], uniform on [0, 1).
-    invalid_actions: Array | None = None
-    extra_data: Any = None
-
-
-class NodeRule(NamedTuple):
-    """A selection rule that reads nothing but the node."""
-
-    choose: Callable[[Node, Context], Array]
-    follows_prior: bool = False  # It tries a node's actions in the order of their priors.
+# A `NodeRule`, or any function with the signature of mctx's selection functions.
+SelectionFn = Callable[..., Array]
 
 
 def muzero_action_selection(
@@ -51,9 +47,8 @@ def muzero_action_selection(
 
     `tree` is one lane's. Its invalid actions are masked where `depth` is 0.
     """
-    context = Context(jax.random.uniform(rng_key, (tree.num_actions,)), tree.root_invalid_actions)
-    node, scaled = _read(tree, node_index, qtransform)
-    return _puct(node, scaled, context, pb_c_init, pb_c_base, depth)
+    node = node_to_choose_at(rng_key, tree, node_index, depth == 0)
+    return _puct(node, qtransform(tree, node_index), pb_c_init, pb_c_base)
 
 
 def gumbel_muzero_root_action_selection(
@@ -69,9 +64,8 @@ def gumbel_muzero_root_action_selection(
 
     `tree` is one lane's, and its `extra_data` holds `root_gumbel`.
     """
-    context = Context(None, tree.root_invalid_actions, tree.extra_data)
-    node, scaled = _read(tree, node_index, qtransform)
-    return _halving(node, scaled, context, num_simulations, max_num_considered_actions)
+    node = node_to_choose_at(rng_key, tree, node_index, True)
+    return _halving(node, qtransform(tree, node_index), num_simulations, max_num_considered_actions)
 
 
 def gumbel_muzero_interior_action_selection(
@@ -83,69 +77,97 @@ def gumbel_muzero_interior_action_selection(
     qtransform: QTransform = qtransform_completed_by_mix_value,
 ) -> Array:
     """Chooses the action whose share of visits lags furthest behind the improved policy."""
-    return _improved_policy(*_read(tree, node_index, qtransform), Context(None))
+    return _improved_policy(node_at(tree, node_index), qtransform(tree, node_index))
 
 
-def best_action(scores: Array, invalid: Array | None = None) -> Array:
-    """Returns the first valid action with the highest score, or 0 if none is valid."""
-    if invalid is not None:
-        scores = jnp.where(invalid, -jnp.inf, scores)
-    if not is_cpu():
-        return jax.lax.argmax(scores, 0, jnp.int32)
-    # Two plain reductions, because XLA's argmax is not vectorised on a CPU.
-    if jnp.issubdtype(scores.dtype, jnp.floating):
-        scores = unfused(scores)
-    is_best = (scores == scores.max()) | jnp.isnan(scores)
-    return jnp.where(is_best, jnp.arange(len(scores), dtype=jnp.int32), len(scores)).min()
+def puct_rule(qtransform: QTransform, pb_c_init: ArrayLike, pb_c_base: ArrayLike) -> SelectionFn:
+    """Returns PUCT for the root and the interior alike."""
+    settings: dict[str, Any] = {"pb_c_init": pb_c_init, "pb_c_base": pb_c_base}
+    if (transform := node_qtransform(qtransform)) is None:
+        return lambda key, tree, node, depth=0: muzero_action_selection(
+            key, tree, node, depth, qtransform=qtransform, **settings
+        )
+    # A larger prior must be known to count in an action's favour, and nothing else to differ.
+    follows_prior = (
+        isinstance(transform, BuiltInQTransform)
+        and transform.is_symmetric
+        and all(map(_is_known_non_negative, settings.values()))
+    )
+    return BuiltInRule(lambda node: _puct(node, transform._scores(node), **settings), follows_prior)
 
 
-def _best_valid(node: Node, scores: Array, invalid: Array | None = None) -> Array:
-    if node.invalid is not None:
-        scores = jnp.where(node.invalid, -jnp.inf, scores)
-    return best_action(scores, invalid)
+def halving_rule(
+    qtransform: QTransform, num_simulations: int, max_num_considered_actions: int
+) -> SelectionFn:
+    """Returns Gumbel MuZero's rule for the root."""
+    sizes: dict[str, Any] = {
+        "num_simulations": num_simulations,
+        "max_num_considered_actions": max_num_considered_actions,
+    }
+    if (transform := node_qtransform(qtransform)) is None:
+        return functools.partial(
+            gumbel_muzero_root_action_selection, qtransform=qtransform, **sizes
+        )
+    return BuiltInRule(lambda node: _halving(node, transform._scores(node), **sizes))
 
 
-def _read(tree: Tree, node_index: Array, qtransform: QTransform) -> tuple[Node, Array]:
-    return Node.at(tree, node_index), qtransform(tree, node_index)
+def improved_policy_rule(qtransform: QTransform) -> SelectionFn:
+    """Returns Gumbel MuZero's rule for the interior."""
+    if (transform := node_qtransform(qtransform)) is None:
+        return functools.partial(gumbel_muzero_interior_action_selection, qtransform=qtransform)
+    return BuiltInRule(lambda node: _improved_policy(node, transform._scores(node)))
 
 
-def _puct(
-    node: Node, scaled: Array, context: Context, pb_c_init: Any, pb_c_base: Any, depth: Any = 1
-) -> Array:
+def recognised(selection_fn: SelectionFn, *, at_root: bool) -> SelectionFn:
+    """Returns the `NodeRule` that a built-in selection function amounts to, or else itself."""
+    makers: dict[Any, Callable[..., SelectionFn]] = {
+        muzero_action_selection: puct_rule,
+        gumbel_muzero_interior_action_selection: improved_policy_rule,
+    }
+    if at_root:
+        makers[gumbel_muzero_root_action_selection] = halving_rule
+    if (match := match_built_in(selection_fn, makers, num_args=3 if at_root else 4)) is None:
+        return selection_fn
+    built_in, settings = match
+    depth = settings.pop("depth", 0)  # At any other than 0, PUCT ignores the root's mask.
+    rule = makers[built_in](**settings)
+    is_same = isinstance(rule, NodeRule) and _is_known_non_negative(depth) and float(depth) == 0
+    return rule if is_same else selection_fn
+
+
+def _is_known_non_negative(number: Any) -> bool:
+    return not isinstance(number, jax.core.Tracer) and np.ndim(number) == 0 and float(number) >= 0
+
+
+def _puct(node: Node, scaled: Array, pb_c_init: ArrayLike, pb_c_base: ArrayLike) -> Array:
     weight = pb_c_init + jnp.log((node.visits + pb_c_base + 1.0) / pb_c_base)
     exploration = jnp.sqrt(node.visits) * weight * node.priors / (node.child_visits + 1)
-    invalid = None if context.invalid_actions is None else context.invalid_actions * (depth == 0)
-    assert context.noise is not None
-    return _best_valid(node, scaled + exploration + 1e-7 * context.noise, invalid)
+    assert node.noise is not None
+    return best_action(scaled + exploration + 1e-7 * node.noise, node.invalid)
 
 
 def _halving(
-    node: Node,
-    scaled: Array,
-    context: Context,
-    num_simulations: int,
-    max_num_considered_actions: int,
+    node: Node, scaled: Array, num_simulations: int, max_num_considered_actions: int
 ) -> Array:
-    if not hasattr(context.extra_data, "root_gumbel"):
+    if not hasattr(node.extra_data, "root_gumbel"):
         raise TypeError("Gumbel root selection needs extra_data=GumbelMuZeroExtraData(...).")
-    assert context.invalid_actions is not None
+    assert node.invalid is not None
     most = min(
         checks.check_count("max_num_considered_actions", max_num_considered_actions), len(scaled)
     )
     length = max(checks.check_count("num_simulations", num_simulations), 1)
     table = jnp.asarray(schedules(most, length))
-    considered = jnp.minimum(jnp.sum(context.invalid_actions == 0), most)
-    count = table[considered, own_visits(node, context.extra_data).sum()]
-    scores = halving_scores(node, scaled, context.extra_data, count)
-    return best_action(scores, context.invalid_actions)
+    considered = jnp.minimum(jnp.sum(~node.invalid), most)
+    count = table[considered, own_visits(node).sum()]
+    return best_action(halving_scores(node, scaled, count), node.invalid)
 
 
-def _improved_policy(node: Node, scaled: Array, context: Context, depth: Any = None) -> Array:
+def _improved_policy(node: Node, scaled: Array) -> Array:
     shares = node.child_visits / (1 + node.child_visits.sum())
-    return _best_valid(node, jax.nn.softmax(node.logits + scaled) - shares)
+    return best_action(jax.nn.softmax(node.logits + scaled) - shares, node.invalid)
 
 
-def _by_probability(node: Node, context: Context) -> Array:
+def _by_probability(node: Node) -> Array:
     """Chooses outcomes so that their visit counts follow their probabilities."""
     scores = node.priors / (node.child_visits + 1)
     # Non-negative floats order as their bits do. XLA hands a float reduction to a library on a
@@ -153,32 +175,4 @@ def _by_probability(node: Node, context: Context) -> Array:
     return best_action(scores.view(f"int{8 * scores.dtype.itemsize}"))
 
 
-CHANCE_RULE = NodeRule(_by_probability)
-
-_TWINS: dict[Any, Callable[..., Array]] = {
-    muzero_action_selection: _puct,
-    gumbel_muzero_root_action_selection: _halving,
-    gumbel_muzero_interior_action_selection: _improved_policy,
-}
-
-
-def node_rule(selection_fn: Any, *, at_root: bool) -> NodeRule | None:
-    """Returns a selection function as a function of the node alone, if it is wholly built in."""
-    match = match_built_in(selection_fn, _TWINS, num_args=3 if at_root else 4)
-    if match is None:
-        return None
-    twin, settings = match
-    qtransform = node_qtransform(settings.pop("qtransform"))
-    if qtransform is None:
-        return None
-    choose = functools.partial(twin, **settings)
-    follows_prior = twin is _puct and _puct_follows_prior({**settings, **qtransform.keywords})
-    return NodeRule(lambda node, context: choose(node, qtransform(node), context), follows_prior)
-
-
-def _puct_follows_prior(settings: dict[str, Any]) -> bool:
-    """It does if no setting differs between actions, and a prior is known to count in favour."""
-    return all(np.ndim(setting) == 0 for setting in settings.values()) and all(
-        not isinstance(constant, jax.core.Tracer) and float(constant) >= 0
-        for constant in (settings["pb_c_init"], settings["pb_c_base"])
-    )
+CHANCE_RULE = BuiltInRule(_by_probability)

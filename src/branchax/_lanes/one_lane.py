@@ -1,0 +1,247 @@
+"""Turns a function of a whole batch into the function of one lane: the inverse of `vmap`.
+
+The batch's jaxpr is run again on one lane's slice of each array. An array that does not depend on
+the operands is computed whole, and sliced where it meets one that does. So a lane gets exactly what
+it would in the batch, even from a function that reads its position or the size of the batch. An
+operation that mixes lanes, or is not known not to, raises `Unsupported`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, mapped_aval
+
+from branchax._kernels.program import Unsupported
+from branchax._lanes.axis_rules import AXIS_RULES
+from branchax._tracing.compat import AnyJaxpr, scan_counts
+from branchax._tracing.cost import estimate_cost
+from branchax._tracing.jaxprs import CALLS, inner_jaxprs, source_line, without_dead_code
+from branchax._tracing.sharding import relabel, vary, varying_axes
+
+# For each primitive that has one, the parameter that holds the result's shape.
+_SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "slice": "limit_indices"}
+
+
+class TracedBatch:
+    """A function `(shared, *operands)`, traced once. The operands and results have `[B, ...]`."""
+
+    def __init__(self, fun: Callable[..., Any], shared: Array, *operands: Any) -> None:
+        self._types = jax.tree.map(jax.typeof, (shared, operands))
+        # A new object, or JAX might hand out an earlier trace, with what `fun` closed over then.
+        trace = jax.make_jaxpr(lambda shared, operands: fun(shared, *operands), return_shape=True)
+        self._jaxpr, self.outputs = trace(*self._types)
+
+    def __call__(self, shared: Array, *operands: Any) -> Any:
+        """Runs on the whole batch."""
+        return _call(self._jaxpr, self.outputs, shared, operands)
+
+    def one_lane(self) -> "LaneStep":
+        shared, operands = self._types
+        num_lanes = jax.tree.leaves(operands)[0].shape[0]
+
+        def run(lane: Array, shared: Array, operands: Any) -> list[Array]:
+            axis = 0 if num_lanes > 1 else None  # A batch of one is its own lane.
+            inputs = [
+                _Part(shared, None),
+                *(_Part(x[None], axis) for x in jax.tree.leaves(operands)),
+            ]
+            slicer = _Slicer(lane, num_lanes)
+            outputs = slicer.run(self._jaxpr, inputs)
+            if any(output.axis not in (0, None) for output in outputs):
+                raise Unsupported("a result does not have the lanes on its first axis")
+            return [vary(slicer.along(y, 0)[0], varying_axes([lane])) for y in outputs]
+
+        if self._jaxpr.effects:
+            raise Unsupported("the model has a side effect")
+        slices = jax.tree.map(lambda x: mapped_aval(num_lanes, 0, x), operands)
+        lane = jax.tree.leaves(slices)[0].update(shape=(), dtype=jnp.dtype("int32"))
+        return LaneStep(jax.make_jaxpr(run)(lane, shared, slices), self.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class LaneStep:
+    """The function `(lane, shared, *operands)` of one lane's number and operands."""
+
+    jaxpr: AnyJaxpr
+    outputs: Any  # A pytree with the results' structure.
+
+    def __call__(self, *args: Any) -> Any:
+        return _call(self.jaxpr, self.outputs, *args)
+
+    @property
+    def cost(self) -> float:
+        return estimate_cost(without_dead_code(self.jaxpr)[0]).total
+
+
+def _call(jaxpr: AnyJaxpr, like: Any, *args: Any) -> Any:
+    results = jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(like), results)
+
+
+class _Part(NamedTuple):
+    """An array of the batch's program: one lane's slice of it along `axis`, or with None, all."""
+
+    value: Array
+    axis: int | None
+
+
+class _Slicer:
+    def __init__(self, lane: Array, num_lanes: int) -> None:
+        self._lane, self._num_lanes = lane, num_lanes
+
+    def along(self, part: _Part, axis: int | None) -> Array:
+        """Returns the lane's slice. A lane has several rows where a reshape has merged axes."""
+        if part.axis is not None or axis is None:
+            return part.value
+        rows = part.value.shape[axis] // self._num_lanes
+        start = relabel(self._lane, varying_axes([part.value])) * rows
+        return lax.dynamic_slice_in_dim(part.value, start, rows, axis, allow_negative_indices=False)
+
+    def run(self, jaxpr: AnyJaxpr, inputs: Sequence[_Part]) -> list[_Part]:
+        jaxpr, consts = without_dead_code(jaxpr)
+        known = dict(zip(jaxpr.invars, [*(_Part(x, None) for x in consts), *inputs], strict=True))
+
+        def read(atom: Any) -> _Part:
+            return _Part(atom.val, None) if isinstance(atom, Literal) else known[atom]
+
+        for eqn in jaxpr.eqns:
+            known.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars)))))
+        return list(map(read, jaxpr.outvars))
+
+    def _equation(self, eqn: Any, inputs: list[_Part]) -> list[_Part]:
+        name = eqn.primitive.name
+        if all(x.axis is None for x in inputs):
+            return [_Part(y, None) for y in _bind(eqn, [x.value for x in inputs])]
+        if name in CALLS:  # A kernel is never differentiated, so custom rules can go.
+            return self.run(inner_jaxprs(eqn)[0], inputs)
+        if name in ("device_put", "optimization_barrier"):
+            return inputs
+        if name == "scan":
+            return self._scan(eqn, inputs)
+        if name == "while":
+            return self._while(eqn, inputs)
+        if name == "reshape":
+            return [self._reshape(eqn, inputs[0])]
+        if name not in AXIS_RULES:
+            raise _refusal(eqn, "is not known to keep lanes apart")
+        rule = AXIS_RULES[name]
+        targets = {rule(eqn, k, x.axis) for k, x in enumerate(inputs) if x.axis is not None}
+        target = targets.pop()
+        if targets or target is None or target >= eqn.outvars[0].aval.ndim:
+            raise _refusal(eqn, "mixes lanes")
+        size = eqn.outvars[0].aval.shape[target]
+
+        def lane_axis(k: int) -> int | None:
+            shape = eqn.invars[k].aval.shape
+            axes = (a for a, n in enumerate(shape) if n == size and rule(eqn, k, a) == target)
+            return next(axes, None)
+
+        axes = list(map(lane_axis, range(len(inputs))))
+        if any(x.axis not in (None, axis) for x, axis in zip(inputs, axes)):
+            raise _refusal(eqn, "mixes lanes")
+        rows = size // self._num_lanes
+        changes = {}
+        if key := _SHAPE_PARAMETERS.get(name):
+            changes[key] = _with(eqn.params[key], target, rows)
+        if "slice_sizes" in eqn.params and axes[0] is not None:
+            sizes = eqn.params["slice_sizes"]
+            changes["slice_sizes"] = _with(sizes, axes[0], min(sizes[axes[0]], rows))
+        return [_Part(y, target) for y in _bind(eqn, list(map(self.along, inputs, axes)), changes)]
+
+    def _reshape(self, eqn: Any, part: _Part) -> _Part:
+        """The lanes must stay the outermost part of one axis."""
+        old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+        for axis, size in enumerate(new):
+            is_aligned = math.prod(new[:axis]) == math.prod(old[: part.axis])
+            if is_aligned and size % self._num_lanes == 0 and eqn.params["dimensions"] is None:
+                return _Part(part.value.reshape(_with(new, axis, size // self._num_lanes)), axis)
+        raise _refusal(eqn, "mixes lanes")
+
+    def _carry_axes(
+        self, eqn: JaxprEqn, body: Callable[[list[_Part]], list[_Part]], carry: list[_Part]
+    ) -> list[int | None]:
+        """Returns the lane axis of each of a loop's carries, which an iteration may add."""
+        axes = [x.axis for x in carry]
+        while True:
+            results: list[_Part] = []
+            sliced = list(map(_Part, map(self.along, carry, axes), axes))
+            jax.eval_shape(lambda sliced=sliced, results=results: results.extend(body(sliced)))
+            if any(None not in (old, y.axis) and old != y.axis for old, y in zip(axes, results)):
+                raise _refusal(eqn, "mixes lanes")
+            found = [y.axis if old is None else old for old, y in zip(axes, results)]
+            if found == axes:
+                return axes
+            axes = found
+
+    def _while(self, eqn: Any, inputs: list[_Part]) -> list[_Part]:
+        """`vmap` gives a loop a condition for each lane, and freezes the lanes that have ended."""
+        first = eqn.params["cond_nconsts"]
+        second = first + eqn.params["body_nconsts"]
+        if eqn.params["cond_jaxpr"].out_avals[0].shape not in ((), (self._num_lanes,)):
+            raise _refusal(eqn, "is not known to keep lanes apart")
+        is_per_lane = bool(eqn.params["cond_jaxpr"].out_avals[0].shape)
+
+        def body(carry: list[_Part]) -> list[_Part]:
+            return self.run(eqn.params["body_jaxpr"], [*inputs[first:second], *carry])
+
+        carry = inputs[second:]
+        if is_per_lane:
+            carry = [_Part(self.along(x, 0), x.axis or 0) for x in carry]
+        axes = self._carry_axes(eqn, body, carry)
+
+        def goes_on(values: list[Array]) -> Array:
+            (test,) = self.run(
+                eqn.params["cond_jaxpr"], [*inputs[:first], *map(_Part, values, axes)]
+            )
+            return self.along(test, 0)[0] if is_per_lane else test.value
+
+        def step(values: list[Array]) -> list[Array]:
+            return list(map(self.along, body(list(map(_Part, values, axes))), axes))
+
+        return list(
+            map(_Part, lax.while_loop(goes_on, step, list(map(self.along, carry, axes))), axes)
+        )
+
+    def _scan(self, eqn: Any, inputs: list[_Part]) -> list[_Part]:
+        num_consts, num_carries = scan_counts(eqn)
+        consts, carry = inputs[:num_consts], inputs[num_consts : num_consts + num_carries]
+        stacks = inputs[num_consts + num_carries :]
+        if any(x.axis == 0 for x in stacks):
+            raise _refusal(eqn, "mixes lanes")
+        out_axes: list[int | None] = []
+
+        def body(carry: list[_Part], items: list[Array]) -> list[_Part]:
+            parts = [_Part(item, x.axis and x.axis - 1) for item, x in zip(items, stacks)]
+            return self.run(eqn.params["jaxpr"], [*consts, *carry, *parts])
+
+        blank = [jnp.zeros_like(x.value, shape=x.value.shape[1:]) for x in stacks]
+        axes = self._carry_axes(eqn, lambda carry: body(carry, blank), carry)
+
+        def step(values: list[Array], items: list[Array]) -> tuple[list[Array], list[Array]]:
+            results = body(list(map(_Part, values, axes)), items)
+            out_axes[:] = [y.axis if y.axis is None else y.axis + 1 for y in results[num_carries:]]
+            return list(map(self.along, results, axes)), [y.value for y in results[num_carries:]]
+
+        start, items = list(map(self.along, carry, axes)), [x.value for x in stacks]
+        final, ys = lax.scan(step, start, items, eqn.params["length"], eqn.params["reverse"])
+        return list(map(_Part, [*final, *ys], [*axes, *out_axes]))
+
+
+def _bind(eqn: JaxprEqn, values: list[Array], changes: dict[str, Any] | None = None) -> list[Array]:
+    with eqn.ctx.manager:
+        params = eqn.primitive.get_bind_params(eqn.params | (changes or {}))
+        results = eqn.primitive.bind(*values, **params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def _with(sizes: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return *sizes[:axis], size, *sizes[axis + 1 :]
+
+
+def _refusal(eqn: JaxprEqn, problem: str) -> Unsupported:
+    return Unsupported(f"`{eqn.primitive.name}` at {source_line(eqn)} {problem}")
