@@ -151,3 +151,15 @@ def test_lanes_that_share_the_thread_pool_each_run_once_in_their_own_workspace(n
     for _ in range(3):  # Later calls share out the lanes by the time that earlier ones took.
         tables = run(tables, seeds)
     np.testing.assert_array_equal(tables[:, 0], 3 * 2000 * 500 * seeds)
+
+
+def test_two_products_that_gcc_12_would_vectorise_wrongly():
+    def lane(x, out, taken):
+        products = x.prod(axis=(0, 1))
+        low = products[:1].astype(out.dtype)
+        update = lambda: lax.dynamic_update_slice(out, low, [products[1].astype("uint32")])  # noqa: E731
+        return lax.cond(taken, update, lambda: out), products
+
+    x = 1 + 2 * np.arange(3 * 28, dtype=np.int32).reshape(3, 7, 2, 2)
+    args = x, np.zeros((3, 2), np.uint16), np.ones(3, bool)
+    assert_close(bx.vmap(lane)(*args), jax.jit(jax.vmap(lane))(*args))

@@ -22,6 +22,8 @@ MAX_WORKSPACE_BYTES = 1 << 30
 _FLAGS = (
     *("-x", "c++", "-std=c++17", "-O2", "-fpeel-loops", "-march=native", "-fopenmp-simd", "-w"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fPIC"),
+    # Only the loops that are marked are vectorised. GCC 12 gets some of the other ones wrong.
+    *("-fno-tree-vectorize", "-ftree-slp-vectorize"),
 )
 
 
