@@ -49,7 +49,7 @@ def test_states_and_afterstates_share_storage():
     toy = Toy()
     jaxpr = jax.make_jaxpr(lambda *args: toy.call(mcts, "stochastic", *args))(*toy.inputs())
     loop = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan"][-1]
-    assert [var.aval.shape for var in loop.outvars].count((toy.lanes, 13, WIDTH)) == 1
+    assert [var.aval.shape for var in loop.outvars].count((13 * toy.lanes, WIDTH)) == 1
 
 
 def costly(disturb):

@@ -76,7 +76,7 @@ def _aliases(block: Block, mapped: Sequence[Mapped]) -> dict[int, int]:
     aliases: dict[int, int] = {}
     for number, (origin, result) in enumerate(zip(analysis.origins(block), block.results)):
         position = positions.get(origin)
-        is_same_array = origin.shape == result.shape and result.size > 1
+        is_same_array = origin.shape == result.shape and result.size > 0
         if position is not None and all(mapped[position]) and is_same_array:
             aliases.setdefault(position, number)
     return aliases

@@ -9,11 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 
 from branchax._base import checks
 from branchax._kernels import cpu, cuda
 from branchax._kernels.program import Unsupported, Value, lower
 from branchax._kernels.translate import Kernel, Mapped
+from branchax._tracing.masks import pick
 
 Mode = Literal["auto", "always", "never"]
 _MODES = "auto", "always", "never"
@@ -73,29 +75,33 @@ class BuiltKernel:
     backend: Any
     kernel: Kernel
     grid: tuple[int, ...]
-    out_types: list[jax.ShapeDtypeStruct]  # Of one lane.
+    outputs: Sequence[ShapedArray]
 
     def __call__(self, *args: Array) -> list[Array]:
-        """Runs on arguments that have the grid's axes in front, and returns such results."""
+        """Runs on arguments that hold their lanes one after another, and returns such results."""
         buffers = [jax.random.key_data(x) if checks.is_key(x) else x for x in args]
-        stored = list(map(_stored, self.out_types))
-        types = [jax.ShapeDtypeStruct((*self.grid, *y.shape), y.dtype) for y in stored]
-        results = self.backend.launch(self.kernel, self.grid, buffers, types)
+        results = self.backend.launch(
+            self.kernel, self.grid, buffers, list(map(_stored, self.outputs))
+        )
         return [
             jax.random.wrap_key_data(y, dtype=like.dtype) if checks.is_key(like) else y
-            for y, like in zip(results, self.out_types)
+            for y, like in zip(results, self.outputs)
         ]
 
 
 def build_kernel(
     run: Callable[..., list[Array]],
     in_types: list[jax.ShapeDtypeStruct],
-    out_types: list[jax.ShapeDtypeStruct],
+    inputs: Sequence[ShapedArray],
+    outputs: Sequence[ShapedArray],
     mapped: Sequence[Mapped],
     grid: tuple[int, ...],
     platform: str,
 ) -> BuiltKernel:
-    """Returns the kernel for one lane's function, or raises `Unsupported` with the reason."""
+    """Returns the kernel for one lane's function, or raises `Unsupported` with the reason.
+
+    `in_types` are those of a lane's arguments. `inputs` and `outputs` are those of all the lanes'.
+    """
     if platform not in BACKENDS:
         raise Unsupported("kernels are built only for CPUs and NVIDIA's GPUs")
     if math.prod(grid) > _MAX_LANES:
@@ -104,17 +110,19 @@ def build_kernel(
     backend.check_available()
     block = lower(run, in_types)
     # A kernel trusts its buffers' sizes, so they are checked against the code that it is made from.
-    if not all(map(_fits, [*block.arguments, *block.results], [*in_types, *out_types])):
+    counts = [*(math.prod(pick(axes, grid)) for axes in mapped), *[math.prod(grid)] * len(outputs)]
+    if not all(map(_fits, [*block.arguments, *block.results], counts, [*inputs, *outputs])):
         raise Unsupported("it was traced with another setting of jax_enable_x64")
     kernel = backend.write(block, mapped, grid)
     backend.build(kernel)
-    return BuiltKernel(backend, kernel, grid, out_types)
+    return BuiltKernel(backend, kernel, grid, outputs)
 
 
-def _stored(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def _stored(aval: ShapedArray) -> jax.ShapeDtypeStruct:
+    like = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
     return jax.eval_shape(jax.random.key_data, like) if checks.is_key(like) else like
 
 
-def _fits(value: Value, like: jax.ShapeDtypeStruct) -> bool:
-    stored = _stored(like)
-    return (value.shape, value.dtype.numpy) == (stored.shape, stored.dtype)
+def _fits(value: Value, count: int, buffer: ShapedArray) -> bool:
+    stored = _stored(buffer)
+    return (count * value.size, value.dtype.numpy) == (stored.size, stored.dtype)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, mapped_aval
+from jax.extend.core import JaxprEqn, mapped_aval, unmapped_aval
 from jax.interpreters import partial_eval
 
 from branchax._kernels.program import Unsupported
@@ -39,7 +39,8 @@ def lane_map(
 
     Args:
         fun: A function of one lane. What it closes over is shared by all lanes.
-        *args: Pytrees of arrays of `[B, ...]`.
+        *args: Pytrees of arrays of `[B, ...]`, the first of which sets `B`. One of `[B * n, ...]`
+            gives each lane `n` rows, and results may be laid out likewise.
         plain: Computes the same from the whole batch, where there is no kernel.
         request: Names the kernel, and says how much it is wanted.
     """
@@ -47,7 +48,7 @@ def lane_map(
         return plain(*args)
     leaves, structure = jax.tree.flatten(args)
     num_lanes = leaves[0].shape[0]
-    one_lane = [mapped_aval(num_lanes, 0, jax.typeof(x)) for x in leaves]
+    one_lane = [_lanes_share(jax.typeof(x), num_lanes) for x in leaves]
     batched, shapes = jax.make_jaxpr(lambda *xs: plain(*xs), return_shape=True)(*args)
     with kernels("never"):
         single = jax.make_jaxpr(lambda *xs: fun(*jax.tree.unflatten(structure, xs)))(*one_lane)
@@ -62,6 +63,18 @@ def lane_map(
     program = LaneFunction(single, request, batched)
     outputs = call_per_lane(program, *shared.values(), *leaves, lanes=lanes)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _lanes_share(aval: Any, num_lanes: int) -> Any:
+    if aval.shape[0] == num_lanes:
+        return mapped_aval(num_lanes, 0, aval)
+    return unmapped_aval(aval.shape[0] // num_lanes, 0, mapped_aval(aval.shape[0], 0, aval))
+
+
+def in_place_of(old: Array, new: Array) -> Array:
+    """Returns `new` as an update of `old`, so that a kernel writes it to the same memory."""
+    flat = lax.dynamic_update_slice(lax.reshape(old, (old.size,)), new.ravel(), (0,))
+    return lax.reshape(flat, old.shape)
 
 
 def _taking(shared: dict[int, Any], jaxpr: AnyJaxpr, consts: list[Any]) -> AnyJaxpr:

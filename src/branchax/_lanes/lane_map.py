@@ -159,9 +159,10 @@ class _Batch:
             tuple(level.in_axes[number] is not None for level in reversed(self.levels))
             for number in range(len(avals))
         ]
-        in_types = [jax.ShapeDtypeStruct(x.shape[sum(m) :], x.dtype) for x, m in zip(avals, mapped)]
-        out_types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.program.out_avals]
-        return build_kernel(self.program.run, in_types, out_types, mapped, self.grid, platform)
+        outputs, _ = _abstract_eval(*avals, batch=self)
+        (jaxpr,) = self.program.jaxprs
+        in_types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars]
+        return build_kernel(self.program.run, in_types, avals, outputs, mapped, self.grid, platform)
 
     def inner_jaxprs(self, eqn: JaxprEqn) -> list[AnyJaxpr]:
         if self.plain is not None and len(self.levels) == 1:
@@ -200,10 +201,13 @@ def _check_context(context: Any) -> None:
 
 def _abstract_eval(*avals: Any, batch: _Batch) -> tuple[Any, Any]:
     axes = frozenset().union(*map(axes_of, avals))
-    outputs: list[Any] = [with_axes(aval, axes) for aval in batch.program.out_avals]
+    levels, outputs = batch.levels, list(batch.program.out_avals)
+    if batch.plain is not None:
+        levels, outputs = levels[1:], [var.aval for var in batch.plain.outvars]
+    outputs = [with_axes(aval, axes) for aval in outputs]
     for mesh in {aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes}:
         outputs = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in outputs]
-    for level in batch.levels:
+    for level in levels:
         outputs = [unmapped_aval(level.size, 0, aval, level.mesh_axis) for aval in outputs]
     return outputs, frozenset().union(*(jaxpr.effects for jaxpr in batch.program.jaxprs))
 

@@ -1,8 +1,8 @@
 """How trees are stored during a search: as tables with a row for each node.
 
-A `Forest` comes in three shapes. Between simulations its tables are `[B, N, ...]`. The code for one
-lane, which is most of the engine, sees `[N, ...]`. The plain path flattens them to `[B * N, ...]`,
-to work on any nodes of any lanes side by side. The methods here take the last two.
+A `Forest` comes in three shapes. Before and after a search, its tables are `[B, N, ...]`. In the
+loop they are flattened to `[B * N, ...]`, so that the plain path can work on any nodes of any lanes
+side by side. The code for one lane sees `[N, ...]`. The methods here take the last two.
 
 An edge's statistics are those of the node that it leads to, and are stored there only.
 `layout.as_tree` rebuilds mctx's layout.

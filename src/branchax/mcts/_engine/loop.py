@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from branchax._base import checks
 from branchax._lanes.kernel_choice import KernelRequest, current_mode
-from branchax._lanes.lane_function import lane_map
+from branchax._lanes.lane_function import in_place_of, lane_map
 from branchax._lanes.notes import Step, note
 from branchax._lanes.rows import take_rows
 from branchax.mcts._engine import batched, lane, reuse
@@ -61,14 +61,14 @@ class _Pending(NamedTuple):
 class SearchState:
     """What `loop_fn` carries beside the key. It reads as a `Tree`, for a loop that stops early."""
 
-    forest: Forest
+    forest: Forest  # Flattened: XLA copies a table that a loop reshapes.
     pending: _Pending
     show_embedding: Callable[[Any], Any] = field(metadata={"static": True})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(as_trees(self.forest, self.show_embedding), name)
+        return getattr(as_trees(batched.unflattened(self.forest), self.show_embedding), name)
 
 
 def run_search(
@@ -174,9 +174,11 @@ def _search_step_by_step(request: Request, rules: Rules, key: Array, start: _Sta
 
     forest = jax.vmap(functools.partial(_first_tree, request, rules))(start)
     if request.num_simulations:  # Else the tables have no room for one, so it cannot be traced.
-        forest, pending = steps.begin(forest, unmarked, key, is_reused=start.subtree is not None)
-        state = SearchState(forest, varying_like(pending, forest), request.model.show)
-        forest = request.loop_fn(0, request.num_simulations, simulation, (key, state))[1].forest
+        flat = batched.flattened(forest)
+        flat, pending = steps.begin(flat, unmarked, key, is_reused=start.subtree is not None)
+        state = SearchState(flat, varying_like(pending, flat), request.model.show)
+        _, state = request.loop_fn(0, request.num_simulations, simulation, (key, state))
+        forest = batched.unflattened(state.forest)
     return forest.without(unmarked)
 
 
@@ -187,40 +189,37 @@ class _Steps(NamedTuple):
     show_embedding: Callable[[Any], Any]
 
     def begin(
-        self, forest: Forest, unmarked: list[str], key: Array, is_reused: bool
+        self, flat: Forest, unmarked: list[str], key: Array, is_reused: bool
     ) -> tuple[Forest, _Pending]:
-        flat = batched.flattened(forest)
         if is_reused:
             flat, bounds = queue_kept_nodes(flat)
             flat = batched.renew(flat, self.rules, bounds)
-        in_use = flat.without(unmarked)
-        return batched.unflattened(flat), self._find_leaves(
-            in_use, _walk_keys(key, forest), is_reused
-        )
+        return flat, self._find_leaves(flat.without(unmarked), _walk_keys(key, flat), is_reused)
 
     def advance(
-        self, forest: Forest, leaf: Leaf, expansion: Expansion, node: Array, key: Array
+        self, flat: Forest, leaf: Leaf, expansion: Expansion, node: Array, key: Array
     ) -> tuple[Forest, _Pending]:
         """Stores the leaves as `node`, backs their values up, and finds the next ones."""
         rules, mode = self.rules, current_mode()
 
         def one_lane(tree: Forest, leaf: Leaf, expansion: Expansion, key: Array) -> Any:
             tree = _update(tree, rules, leaf, expansion, node)
-            leaf = lane.simulate(tree, rules) if rules.are_node_level else self._ask(tree, key)
-            return tree, _pending(tree, leaf)
+            found = lane.simulate(tree, rules) if rules.are_node_level else self._ask(tree, key)
+            # Or XLA's loop would copy each of them, in a launch of its own.
+            return tree, _pending(tree, jax.tree.map(in_place_of, leaf, found))
 
-        def all_lanes(forest: Forest, leaf: Leaf, expansion: Expansion, keys: Array) -> Any:
-            flat, rows = lane.expand(batched.flattened(forest), rules, leaf, expansion, node)
+        def all_lanes(flat: Forest, leaf: Leaf, expansion: Expansion, keys: Array) -> Any:
+            flat, rows = lane.expand(flat, rules, leaf, expansion, node)
             flat, bounds = batched.backward(flat, rows, expansion.value, leaf.depth)
             # No walk follows the last simulation, so it leaves no choice to renew.
             flat = batched.renew(flat, rules, jnp.where(node + 1 < flat.num_nodes, bounds, 0))
-            return batched.unflattened(flat), self._find_leaves(flat, keys)
+            return flat, self._find_leaves(flat, keys)
 
         # What a function of the whole tree costs in a kernel is not known.
         wish = KernelRequest(
             "search's tree", mode if rules.are_node_level or mode == "always" else "never"
         )
-        args = forest, leaf, expansion, _walk_keys(key, forest)
+        args = flat, leaf, expansion, _walk_keys(key, flat)
         return lane_map(one_lane, *varying_like(args, args), plain=all_lanes, request=wish)
 
     def _ask(self, tree: Forest, key: Array) -> Leaf:

@@ -15,7 +15,7 @@ from branchax.mcts._engine.request import Request
 
 # In nanoseconds a lane. A kernel reads all the weights for each lane, where XLA reads them once for
 # the batch, and on a CPU that outweighs what the kernel saves at about this cost.
-MAX_LANE_COST = 4000
+MAX_LANE_COST = 3000
 
 
 class LaneModel(NamedTuple):
