@@ -29,6 +29,11 @@ def both(w, x):
     return loopy(w, branchy(w, x))
 
 
+def by_where(pred, true_fun, false_fun, x):
+    """The oracle of `batched_cond` for functions that need the whole batch."""
+    return jnp.where(pred[:, None], true_fun(x), false_fun(x))
+
+
 def check(program, *args):
     """`program` takes a vmap, then the arguments. Ours must compact something, and agree."""
     ours = functools.partial(program, compact)

@@ -1,13 +1,15 @@
 """Custom derivative rules in a compacted branch act as they do under `jax.vmap`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
 
 import branchax as bx
-from tests.lanes.programs import W, X, branchy, check, compact, over_x, total
-from tests.support import Spy, assert_close
+from tests.lanes.programs import W, X, branchy, by_where, check, compact, over_x, total
+from tests.support import Spy, assert_close, normal
 
 
 def scaled_by(closed_over, slope=0.5):
@@ -92,6 +94,79 @@ def test_padding_adds_nothing_in_batched_switch(strategy):
         return bx.batched_cond(X[:, 0] > 0, *branches, X, strategy=strategy).sum()
 
     assert_close(jax.jit(jax.grad(total_of))(1.0), 2 * X[X[:, 0] > 0].sum())
+
+
+clipped = identity(backward=lambda g: jnp.clip(g, -0.1, 0.1))
+every_strategy = pytest.mark.parametrize("strategy", ["auto", "compact", "select"])
+
+
+@every_strategy
+def test_a_rule_on_a_shared_weight_runs_in_each_lane(strategy):
+    def per_lane(w, x):
+        return lax.cond(x[0] > 0, lambda: jnp.tanh(x @ clipped(w)).sum(), x.sum)
+
+    w, x = normal(0, 8, 8), normal(1, 50, 8)
+    mapped = bx.vmap(per_lane, (None, 0), strategy=strategy)
+    by_lane = lax.map(lambda x: jax.grad(per_lane)(w, x), x).sum(0)
+    assert_close(jax.jit(jax.grad(lambda w: mapped(w, x).sum()))(w), by_lane)
+
+
+@every_strategy
+def test_a_rule_on_a_shared_weight_runs_once_in_batched_switch(strategy):
+    def gradient(cond):
+        return jax.jit(
+            jax.grad(lambda w: cond(x[:, 0] > 0, lambda x: x @ clipped(w), jnp.sin, x).sum())
+        )
+
+    x = normal(1, 50, 3) / 20
+    ours = functools.partial(bx.batched_cond, strategy=strategy)
+    assert_close(gradient(ours)(W), gradient(by_where)(W))
+
+
+def test_a_backward_rule_that_mixes_lanes_in_batched_switch():
+    def gradient(cond):
+        branch = identity(backward=lambda g: g / jnp.linalg.norm(g))
+        return jax.jit(jax.grad(lambda x: cond(x[:, 0] > 0, branch, jnp.sin, x).sum()))(X)
+
+    assert_close(gradient(bx.batched_cond), gradient(by_where))
+
+
+def in_a_tangent(change):
+    fun = jax.custom_jvp(lambda x: x)
+    fun.defjvp(lambda primals, tangents: (fun(*primals), change(primals[0]) * tangents[0]))
+    return fun
+
+
+averaged = jax.custom_batching.custom_vmap(lambda g: g)
+averaged.def_vmap(lambda size, batched, g: (g / size, True))
+
+ACROSS_LANES = {
+    "custom_vmap": identity(backward=averaged),
+    "psum": in_a_tangent(lambda x: lax.psum(x, "lanes")),
+    "random_": in_a_tangent(
+        lambda x: jax.random.normal(jax.random.key(x[0].astype(int), impl="rbg"))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_LANES)
+def test_a_rule_that_looks_across_lanes_takes_jaxs(name):
+    def gradient(vmap):
+        named = functools.partial(vmap, axis_name="lanes")
+        return jax.grad(functools.partial(loss, named, ACROSS_LANES[name]))
+
+    assert name in str(bx.explain(gradient(compact), W))
+    assert_close(*(jax.jit(gradient(vmap))(W) for vmap in (compact, jax.vmap)), 1e-4)
+
+
+def test_a_loop_whose_rule_looks_across_lanes():
+    def tangents(vmap):
+        def per_lane(x):
+            return lax.fori_loop(0, 1 + (x[0] > 1), lambda _, x: ACROSS_LANES["psum"](x), x)
+
+        return jax.jit(lambda x: jax.jvp(vmap(per_lane, axis_name="lanes"), (x,), (x,)))(X)
+
+    assert_close(tangents(compact), tangents(jax.vmap), 1e-4)
 
 
 def test_a_branch_with_no_lane_does_not_run_for_a_rule_with_a_closure():

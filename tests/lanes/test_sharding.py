@@ -1,5 +1,6 @@
 """Compaction stays in a shard, and is left out where the compiler splits the batch."""
 
+import functools
 import re
 
 import jax
@@ -91,15 +92,20 @@ def test_a_sum_over_shards_in_a_backward_pass():
         lambda x: (x, None), lambda _, g: (lax.pcast(lax.psum(g, "lanes"), "lanes", to="varying"),)
     )
 
-    def gradient(fun, **options):
-        return jax.jit(jax.grad(total(in_shards(fun, **options)), 1))(W, X[:10])
+    def gradient(fun):
+        return jax.jit(jax.grad(total(in_shards(fun)), 1))(W, X[:10])
 
     def per_lane(w, x):
         return lax.cond(x[0] > 0, synced, jnp.sin, x)
 
     assert_close(*(gradient(vmap(per_lane, (None, 0))) for vmap in (compact, jax.vmap)))
-    with pytest.raises(ValueError, match="derivative rule calls psum"):
-        gradient(lambda w, x: bx.batched_cond(x[:, 0] > 0, synced, jnp.sin, x), check_vma=False)
+
+    def switched(strategy, w, x):
+        return bx.batched_cond(x[:, 0] > 0, synced, jnp.sin, x, strategy=strategy)
+
+    expected = gradient(lambda w, x: jnp.where(x[:, :1] > 0, synced(x), jnp.sin(x)))
+    for strategy in "auto", "compact":
+        assert_close(gradient(functools.partial(switched, strategy)), expected)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

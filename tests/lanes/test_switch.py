@@ -224,7 +224,7 @@ def test_vmap_merges_into_the_lane_axis():
 
     spy, x = Spy(), normal(0, 6, 32)
     assert_close(jax.vmap(f)(x > 1, x), jnp.where(x > 1, jnp.sin(x), jnp.cos(x)))
-    assert (spy.rows > 1).all() and len(spy.rows) < x.size / 3
+    assert sorted(spy.rows) == sorted(x[x > 1].tolist())
     assert count_control_flow(jax.vmap(f), x > 1, x) == count_control_flow(f, x[0] > 1, x[0])
     assert jax.vmap(f)(x[:0] > 1, x[:0]).shape == (0, 32)
 

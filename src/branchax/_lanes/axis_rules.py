@@ -1,9 +1,4 @@
-"""Which axes each primitive treats as a plain batch.
-
-A rule takes an equation, an operand's position and one of its axes. It returns the output axis
-that this one becomes if slice `i` of the output is computed from slice `i` of the operand alone,
-in the same way for every `i`; and otherwise None.
-"""
+"""Which axes each primitive treats as a plain batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-Rule = Callable[[Any, int, int], int | None]
+from branchax._tracing.traits import AxisRule, elementwise
 
 _ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
@@ -30,7 +25,7 @@ def _shape(eqn: Any, operand: int) -> tuple[int, ...]:
     return eqn.invars[operand].aval.shape
 
 
-def _kept(is_kept: Callable[[Any, int], bool]) -> Rule:
+def _kept(is_kept: Callable[[Any, int], bool]) -> AxisRule:
     """The axis stays where it is, if `is_kept(eqn, axis)`."""
     return lambda eqn, operand, axis: axis if is_kept(eqn, axis) else None
 
@@ -39,11 +34,11 @@ def _listed(eqn: Any, param: str) -> tuple[int, ...]:
     return tuple(np.ravel(eqn.params[param]).tolist())
 
 
-def _acts_along(param: str) -> Rule:
+def _acts_along(param: str) -> AxisRule:
     return _kept(lambda eqn, axis: axis not in _listed(eqn, param))
 
 
-def _removes(param: str) -> Rule:
+def _removes(param: str) -> AxisRule:
     return lambda eqn, operand, axis: _rank_without(axis, _listed(eqn, param))
 
 
@@ -118,12 +113,12 @@ def _has_per_key_stream(eqn: Any, axis: int) -> bool:
     return eqn.invars[0].aval.dtype == jax.random.key_dtype("threefry2x32")
 
 
-def _each(names: str, rule: Rule) -> dict[str, Rule]:
+def _each(names: str, rule: AxisRule) -> dict[str, AxisRule]:
     return dict.fromkeys(names.split(), rule)
 
 
-AXIS_RULES: dict[str, Rule] = {
-    **_each(_ELEMENTWISE, lambda eqn, operand, axis: axis),
+AXIS_RULES: dict[str, AxisRule] = {
+    **_each(_ELEMENTWISE, elementwise),
     **_each("random_bits random_fold_in random_gamma random_split", _kept(_has_per_key_stream)),
     **_each("argmax argmin reduce_and reduce_max reduce_min reduce_or", _removes("axes")),
     **_each("reduce_prod reduce_sum reduce_xor", _removes("axes")),

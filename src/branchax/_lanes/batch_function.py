@@ -44,6 +44,8 @@ class BatchFunction:
 
     def trace_at(self, size: int) -> None:
         """Traces at another number of lanes, and checks that nothing else about it changes."""
+        if size in self.traces:
+            return
         try:
             outputs = self._trace(size)
         except Exception as error:
@@ -55,6 +57,9 @@ class BatchFunction:
         name = f"{self.name}(...)"
         expected = jax.tree.map(lambda y: y.update(shape=(size, *y.shape[1:])), self.outputs)
         checks.check_alike(f"on {size} lanes, {name}", outputs, f"the expected {name}", expected)
+
+    def keep_full_trace_only(self) -> None:
+        self.traces = {self.num_lanes: self.jaxpr}
 
     def _trace(self, size: int) -> Any:
         avals = jax.tree.map(

@@ -25,11 +25,12 @@ from branchax._kernels.program import Unsupported
 from branchax._lanes.kernel_choice import BuiltKernel, KernelRequest, build_kernel
 from branchax._lanes.vmap.compacting import compacting_vmap
 from branchax._lanes.vmap.intercept import Options
+from branchax._tracing.checking import show_results_to_checkify
 from branchax._tracing.closures import replicated, sharded_like
 from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.eager import call_compiled
+from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jacobians import sparse_jvp
-from branchax._tracing.jaxprs import has_symbolic_shape
+from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn, has_symbolic_shape
 from branchax._tracing.masks import pick
 from branchax._tracing.sharding import (
     axes_of,
@@ -39,9 +40,10 @@ from branchax._tracing.sharding import (
     varying_axes,
     with_axes,
 )
+from branchax._tracing.traits import Traits, declare
 
 SHARDED = "XLA may split the lanes over devices; under shard_map, each device would run the kernel"
-_OPTIONS = Options("auto", equinox_loops=False, has_named_axis=False)
+_OPTIONS = Options("auto", equinox_loops=False)
 
 
 class Program(Protocol):
@@ -95,7 +97,9 @@ def call_per_lane(
     """Applies a program to one lane, or to `lanes`: their number, in_axes and mesh axis."""
     # Marking shared values as varying here leaves JAX to sum their cotangents over shards, outside.
     axes, levels = varying_axes(args), () if lanes is None else (_Level(*lanes),)
-    return lane_map_p.bind(*(vary(x, axes) for x in args), batch=_Batch(program, levels))
+    outputs = lane_map_p.bind(*(vary(x, axes) for x in args), batch=_Batch(program, levels))
+    show_results_to_checkify(outputs)
+    return outputs
 
 
 class _Level(NamedTuple):
@@ -164,11 +168,6 @@ class _Batch:
         in_types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars]
         return build_kernel(self.program.run, in_types, avals, outputs, mapped, self.grid, platform)
 
-    def inner_jaxprs(self, eqn: JaxprEqn) -> list[AnyJaxpr]:
-        if self.plain is not None and len(self.levels) == 1:
-            return [self.plain]
-        return [jax.make_jaxpr(self)(*(atom.aval for atom in eqn.invars))]
-
 
 @standard_promotion()
 def _in_shard(fun: Callable[..., list[Array]], *args: Array) -> list[Array]:
@@ -212,8 +211,31 @@ def _abstract_eval(*avals: Any, batch: _Batch) -> tuple[Any, Any]:
     return outputs, frozenset().union(*(jaxpr.effects for jaxpr in batch.program.jaxprs))
 
 
-def _run_eagerly(*args: Array, batch: _Batch) -> list[Array]:
-    return call_compiled(functools.partial(lane_map_p.bind, batch=batch), *args)
+def _inner_jaxprs(eqn: JaxprEqn) -> list[AnyJaxpr]:
+    batch = eqn.params["batch"]
+    if batch.plain is not None and len(batch.levels) == 1:
+        return [batch.plain]
+    return [jax.make_jaxpr(batch)(*(atom.aval for atom in eqn.invars))]
+
+
+def _identity(eqn: JaxprEqn) -> Any:
+    """Tracing the program is slow, but only that shows the custom rules that it has applied."""
+    batch = eqn.params["batch"]
+    has_rules = any(find_eqn(jaxpr, CUSTOM_RULES) for jaxpr in batch.program.jaxprs)
+    return (batch.request, _inner_jaxprs(eqn)) if has_rules else batch
+
+
+def _lane_identity(eqn: JaxprEqn) -> Any:
+    batch = eqn.params["batch"]
+    one_lane = batch.program if batch.plain is None else batch.program.jaxprs
+    return one_lane, [level.in_axes for level in batch.levels]
+
+
+def _axis_rule(eqn: Any, operand: int, axis: int) -> int | None:
+    """An operand leads with the axes of the `vmap`s that map it, and an output with all."""
+    levels = enumerate(reversed(eqn.params["batch"].levels))
+    mapped = [out_axis for out_axis, level in levels if level.in_axes[operand] is not None]
+    return mapped[axis] if axis < len(mapped) else None
 
 
 @standard_promotion()
@@ -293,12 +315,23 @@ def _prune(used_outputs: list[bool], *liveness_and_eqn: Any) -> tuple[list[bool]
 
 lane_map_p = Primitive("lane_map")
 lane_map_p.multiple_results = True
-lane_map_p.def_impl(_run_eagerly)
+lane_map_p.def_impl(functools.partial(run_eagerly, lane_map_p))
 lane_map_p.def_effectful_abstract_eval(_abstract_eval)
 ad.primitive_jvps[lane_map_p] = _jvp
 ad.primitive_transposes[lane_map_p] = _transpose
 batching.fancy_primitive_batchers[lane_map_p] = _batch
 partial_eval.dce_rules[lane_map_p] = _prune
+declare(
+    lane_map_p,
+    Traits(
+        label="ode.solve or nested",
+        inner_jaxprs=_inner_jaxprs,
+        identity=_identity,
+        axis_rule=_axis_rule,
+        lane_identity=_lane_identity,
+        reference=lambda *args, batch: batch(*args),
+    ),
+)
 for _platform in "cpu", "cuda", None:
     _lowering = functools.partial(_lower, platform=_platform or "another")
     mlir.register_lowering(lane_map_p, _lowering, platform=_platform)

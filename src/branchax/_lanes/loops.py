@@ -7,6 +7,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from branchax._tracing.traits import Traits, declare
+
 
 def largest(counts: Array) -> Array:
     """The maximum over all elements, and over the axes of every enclosing `vmap` too.
@@ -26,6 +28,7 @@ def reduction_over_lanes(name: str, reduce: Callable[[Array], Array]) -> Primiti
     )
     batching.primitive_batchers[primitive] = lambda args, dims: (primitive.bind(*args), None)
     mlir.register_lowering(primitive, mlir.lower_fun(reduce, multiple_results=False))
+    declare(primitive, Traits(is_bookkeeping=True))
     return primitive
 
 

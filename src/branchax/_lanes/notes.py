@@ -12,6 +12,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import partial_eval
 
+from branchax._tracing.traits import Traits, declare
+
 # A part of the key of JAX's tracing caches, so that a trace without notes is not handed out.
 explaining = jax.make_user_context(default_value=False)
 
@@ -55,3 +57,4 @@ def _keep(*liveness_and_eqn: Any) -> tuple[list[bool], Any]:
 
 
 partial_eval.dce_rules[note_p] = _keep
+declare(note_p, Traits(is_bookkeeping=True))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.cost import Cost, duration, estimate_cost
-from branchax._tracing.jaxprs import all_eqns, find_eqn, used_inputs, without_dead_code
+from branchax._tracing.jaxprs import all_eqns, used_inputs, without_dead_code
+from branchax._tracing.traits import traits_of
 
 STRATEGIES = ("auto", "compact", "select")
 
@@ -37,6 +38,7 @@ def machine_for(platform: str) -> Machine:
 class Plan(NamedTuple):
     sizes: tuple[int, ...]  # Of a branch's chunks, largest first. With none, it runs on all lanes.
     reason: str
+    is_exact: bool = False  # No chunk is padded.
 
 
 class Stage(NamedTuple):
@@ -92,7 +94,8 @@ def _chunk_sizes(
     if not machine.small_chunks:
         return (large,)
     # Where branches nest, several sizes at each level would multiply the code.
-    if cost.matmul > cost.total / 2 and not find_eqn(jaxpr, {"batched_switch"}):
+    is_nested = any(traits_of(eqn.primitive).multiplies_code for eqn in all_eqns(jaxpr))
+    if cost.matmul > cost.total / 2 and not is_nested:
         return _sizes_for_matmuls(large, num_lanes, num_branches, cost.total)
     worth_a_turn = 4 * _overhead_of_a_turn(jaxpr, machine) * num_lanes / max(cost.total, 1)
     return (min(large, _aligned(max(num_lanes / _MOST_TURNS, worth_a_turn))),)

@@ -23,13 +23,18 @@ def put_rows(table: Array, rows: Array, values: Array) -> Array:
     return table.at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
 
+def take_row(table: Array, row: Array) -> Array:
+    """Returns `table[row]`, also where an explicit mesh axis splits the rows."""
+    sharding = jax.typeof(table).sharding
+    if not any(sharding.spec):
+        return table[row]
+    return table.at[row[None]].get(out_sharding=sharding.update(spec=(None, *sharding.spec[1:])))[0]
+
+
 def repeat_row(table: Array, row: Array, size: int) -> Array:
     """Returns `size` copies of `table[row]`, sharded as the table is."""
-    shape, sharding = (size, *table.shape[1:]), jax.typeof(table).sharding
-    if not any(sharding.spec):
-        return jnp.broadcast_to(table[row], shape)
-    values = table.at[row[None]].get(out_sharding=sharding.update(spec=(None, *sharding.spec[1:])))
-    return jnp.broadcast_to(values, shape, out_sharding=sharding)
+    sharding = jax.typeof(table).sharding if any(jax.typeof(table).sharding.spec) else None
+    return jnp.broadcast_to(take_row(table, row), (size, *table.shape[1:]), out_sharding=sharding)
 
 
 def where_rows(mask: Bool[Array, "B"], on_true: Array, on_false: Array) -> Array:

@@ -47,3 +47,8 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
 
 # The `inline` parameter of a `jit` equation that is dissolved when traced: a flag, then an enum.
 INLINE = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+# XLA compiles a CPU's loop into one function, which is up to 100 times faster, on conditions. In
+# JAX 0.10 an iteration must touch little memory. In 0.12 the loop must not be worth running on
+# several threads: it has at most 8 kernels, or no array over 128 KiB.
+FUSES_ONLY_TINY_LOOPS = jax.__version_info__ < (0, 11)

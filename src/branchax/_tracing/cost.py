@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jax.extend.core import JaxprEqn
 
 from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.jaxprs import FOREIGN_CALLS, inner_jaxprs
+from branchax._tracing.jaxprs import FOREIGN_CALLS, inner_jaxprs, is_callback
 
 _MULTIPLY_ADD = 0.025
 _MATRIX_READ = 0.08
@@ -56,7 +56,7 @@ def _eqn_cost(eqn: JaxprEqn) -> Cost:
     if name in ("dot_general", "conv_general_dilated"):
         time = _MULTIPLY_ADD * _multiply_adds(eqn) + _MATRIX_READ * sum(_sizes(eqn.invars))
         return Cost(time, time)
-    if name in FOREIGN_CALLS or "callback" in name:
+    if name in FOREIGN_CALLS or is_callback(eqn):
         return Cost(_OPAQUE, 0)
     if name not in _PER_ELEMENT and (inner := list(map(estimate_cost, inner_jaxprs(eqn)))):
         if name == "cond":

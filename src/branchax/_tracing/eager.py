@@ -2,86 +2,92 @@
 
 A function that makes fresh closures for its branches gives a fresh jaxpr at each call, which JAX
 would compile again. Here programs are compared by what they compute.
+
+A jaxpr keeps alive whatever its functions closed over. So JAX's caches are given only a handle to
+it, which is empty between calls, and an executable is dropped when an array inside it is.
 """
 
+import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
-from branchax._tracing.compat import AnyJaxpr, is_jaxpr, split_consts
-from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn, inner_jaxprs
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.fingerprint import Fingerprinter
+from branchax._tracing.jaxprs import is_staging
+from branchax._tracing.traits import traits_of
+
+_MOST_PROGRAMS = 512
+
+_compiled: dict[Hashable, Callable[..., list[Array]]] = {}  # The latest used comes last.
+_running: contextvars.ContextVar[AnyJaxpr] = contextvars.ContextVar("running")
+
+
+def run_eagerly(primitive: Primitive, /, *args: Any, **params: Any) -> Any:
+    """The implementation of a primitive that has a lowering."""
+    if _is_debugging() and (reference := traits_of(primitive).reference):
+        # On finding a NaN, `jit` runs its function again an operation at a time to name the cause.
+        return jax.jit(functools.partial(reference, **params))(*args)
+    outputs = call_compiled(lambda *xs: jax.tree.leaves(primitive.bind(*xs, **params)), *args)
+    return outputs if primitive.multiple_results else outputs[0]
 
 
 def call_compiled(fun: Callable[..., list[Array]], *args: Any) -> list[Array]:
     """Returns `fun(*args)`, for a function that closes over no tracer."""
     if any(isinstance(x, jax.core.Tracer) for x in args):
         return fun(*args)
-    bare, consts = split_consts(jax.make_jaxpr(fun)(*args))
-    with jax.disable_jit(False):
-        return _run(_Program(_fingerprint(bare), bare), *consts, *args)
+    jaxpr, consts = split_consts(jax.make_jaxpr(fun)(*args))
+    if any(isinstance(x, jax.core.Tracer) for x in consts) or is_staging():
+        return jax.core.eval_jaxpr(jaxpr, [], *consts, *args)
+    token = _running.set(jaxpr)
+    try:
+        with jax.disable_jit(False):
+            return _executable(jaxpr)(*consts, *args)
+    finally:
+        _running.reset(token)
 
 
-@dataclass(frozen=True)
-class _Program:
-    fingerprint: Hashable
-    jaxpr: AnyJaxpr = field(compare=False)
+def _is_debugging() -> bool:
+    return bool(jax.config.jax_debug_nans or jax.config.jax_debug_infs)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _run(program: _Program, *args: Any) -> list[Array]:
-    return jax.core.eval_jaxpr(program.jaxpr, [], *args)
+def _executable(jaxpr: AnyJaxpr) -> Callable[..., list[Array]]:
+    fingerprinter = Fingerprinter()
+    key = fingerprinter.value(jaxpr)
+    if (executable := _compiled.pop(key, None)) is None:
+        executable = jax.jit(functools.partial(_running_p.bind, handle=object()))
+        for array in fingerprinter.arrays:
+            weakref.finalize(array, _forget, weakref.ref(executable))
+    _compiled[key] = executable
+    if len(_compiled) > _MOST_PROGRAMS:
+        _compiled.pop(next(iter(_compiled.copy())), None)
+    return executable
 
 
-def _fingerprint(jaxpr: AnyJaxpr) -> Hashable:
-    jaxpr, consts = split_consts(jaxpr)
-    defined = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
-    number = {var: i for i, var in enumerate(defined)}
-
-    def atoms(values: list[Any]) -> Hashable:
-        return tuple(
-            (x.aval, _value(x.val)) if isinstance(x, Literal) else number[x] for x in values
-        )
-
-    return (
-        tuple(map(_value, consts)),
-        tuple(var.aval for var in defined),
-        tuple((eqn.primitive, eqn.ctx, atoms(eqn.invars), _params(eqn)) for eqn in jaxpr.eqns),
-        atoms(jaxpr.outvars),
-    )
+def _forget(executable: weakref.ref[Any]) -> None:
+    for key, known in _compiled.copy().items():
+        if known is executable():
+            _compiled.pop(key, None)
 
 
-def _params(eqn: JaxprEqn) -> Hashable:
-    name = eqn.primitive.name
-    if name in CUSTOM_RULES:
-        # Their rules are fresh objects in each trace, and concrete values are not differentiated.
-        return _value(eqn.params["call_jaxpr"])
-    if name == "batched_switch":
-        switch = eqn.params["switch"]
-        wiring = switch.in_roles, switch.out_roles, *(branch.reads for branch in switch.branches)
-        return switch.strategy, wiring, _value(inner_jaxprs(eqn))
-    if name == "lane_map":
-        # Tracing the program is slow, but only that shows the custom rules that it has applied.
-        has_rules = any(find_eqn(j, CUSTOM_RULES) for j in eqn.params["batch"].program.jaxprs)
-        return _value(inner_jaxprs(eqn) if has_rules else eqn.params["batch"])
-    return tuple((key, _value(value)) for key, value in eqn.params.items())
+def _evaluate(*args: Array, handle: object) -> list[Array]:
+    return jax.core.eval_jaxpr(_running.get(), [], *args)
 
 
-def _value(value: Any) -> Hashable:
-    if is_jaxpr(value):
-        return _fingerprint(value)
-    if isinstance(value, (tuple, list)):
-        return type(value), *map(_value, value)
-    if isinstance(value, jax.Array):
-        return id(value)  # Immutable, and kept alive by the jaxpr beside this fingerprint.
-    if is_dataclass(value) and type(value).__eq__ not in (object.__eq__, type.__eq__):
-        return _value([type(value), *(getattr(value, each.name) for each in fields(value))])
-    if isinstance(value, (float, complex, np.generic, np.ndarray)):
-        array = np.asarray(value)  # NaN and -0.0 go by their bits.
-        return array.dtype, array.shape, array.tobytes()
-    return value
+def _abstract_eval(*avals: Any, handle: object) -> tuple[list[Any], Any]:
+    jaxpr = _running.get()
+    return [var.aval for var in jaxpr.outvars], jaxpr.effects
+
+
+# The handle: it stands for the jaxpr of the `call_compiled` that is under way.
+_running_p = Primitive("eager_call")
+_running_p.multiple_results = True
+_running_p.def_impl(_evaluate)
+_running_p.def_effectful_abstract_eval(_abstract_eval)
+mlir.register_lowering(_running_p, mlir.lower_fun(_evaluate))

@@ -1,6 +1,6 @@
 """Tracing, walking and rewriting jaxprs without knowing their primitives."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,29 +16,43 @@ from branchax._tracing.compat import (
     split_consts,
     with_eqns,
 )
+from branchax._tracing.traits import traits_of
 
 COLLECTIVES = frozenset(
     {"all_gather", "all_gather_invariant", "all_to_all", "axis_index", "pbroadcast", "pmax", "pmin"}
     | {"ppermute", "psum", "psum_invariant", "ragged_all_to_all", "reduce_scatter"}
 )
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
-CALLS = CUSTOM_RULES | {"closed_call", "jit", "remat2"}
+CALLS = CUSTOM_RULES | {"closed_call", "eval_jaxpr", "jit", "remat2"}
 FOREIGN_CALLS = frozenset({"ffi_call", "pallas_call", "pure_callback"})
 # These turn until their input satisfies them, so they may never end on input not meant for them.
 OPEN_ENDED = frozenset(
     {"while", "random_gamma", "igamma", "igammac", "eig", "eigh", "schur", "svd"}
 )
 
+FOR_CHECKIFY = "dead_unless_checkified"  # The name of a `jit` that all other readers pass over.
+
 # Source lines are to be those of our callers.
 source_info_util.register_exclusion(str(Path(__file__).parent.parent))
 
 
+def is_staging() -> bool:
+    """Whether operations are being recorded in a jaxpr, even those on concrete values."""
+    return isinstance(jax.lax.iota("int32", 0), jax.core.Tracer)
+
+
+def is_for_checkify(params: dict[str, Any]) -> bool:
+    return params.get("name") == FOR_CHECKIFY
+
+
 def inner_jaxprs(eqn: JaxprEqn) -> list[AnyJaxpr]:
-    """Returns the jaxprs among an equation's parameters."""
+    """Returns the jaxprs that an equation runs."""
+    if is_for_checkify(eqn.params):
+        return []
+    if declared := traits_of(eqn.primitive).inner_jaxprs:
+        return declared(eqn)
     found: list[AnyJaxpr] = []
     for value in eqn.params.values():
-        if hasattr(value, "inner_jaxprs"):  # The parameters of our own primitives.
-            value = value.inner_jaxprs(eqn)
         found += filter(is_jaxpr, value if isinstance(value, (tuple, list)) else [value])
     return found
 
@@ -54,6 +68,17 @@ def all_eqns(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
 def find_eqn(jaxpr: AnyJaxpr, names: frozenset[str] | set[str]) -> JaxprEqn | None:
     """Returns the first equation, at any depth, whose primitive has one of these names."""
     return next((eqn for eqn in all_eqns(jaxpr) if eqn.primitive.name in names), None)
+
+
+def is_callback(eqn: JaxprEqn) -> bool:
+    return "callback" in eqn.primitive.name or eqn.primitive.name == "debug_print"
+
+
+def apply_eqn(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Evaluates one equation, and returns its outputs."""
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+        outputs = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
 def has_symbolic_shape(avals: Iterable[Any]) -> bool:
@@ -75,6 +100,8 @@ def map_jaxprs(fun: Callable[[AnyJaxpr], AnyJaxpr], params: dict[str, Any]) -> d
         items = list(map(mapped, value))
         return value if _same_objects(items, value) else getattr(value, "_make", tuple)(items)
 
+    if is_for_checkify(params):
+        return params
     changed = {name: mapped(value) for name, value in params.items()}
     return params if _same_objects(changed.values(), params.values()) else changed
 
@@ -85,12 +112,16 @@ def map_eqns(change: Callable[[JaxprEqn], JaxprEqn], jaxpr: AnyJaxpr) -> AnyJaxp
     return jaxpr if _same_objects(eqns, jaxpr.eqns) else with_eqns(jaxpr, eqns)
 
 
-def without_dead_code(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[Any]]:
-    """Like `split_consts`, and drops the equations that no output needs."""
+def without_dead_code(
+    jaxpr: AnyJaxpr, wanted: Sequence[bool] | None = None
+) -> tuple[AnyJaxpr, list[Any]]:
+    """Like `split_consts`, and drops the equations that no `wanted` output needs."""
     bare, consts = split_consts(jaxpr)
     bare, more_consts = split_consts(in_plain_primitives(bare))
     consts = more_consts + consts
-    return partial_eval.dce_jaxpr(bare, [True] * len(bare.outvars), instantiate=True)[0], consts
+    return partial_eval.dce_jaxpr(bare, wanted or [True] * len(bare.outvars), instantiate=True)[
+        0
+    ], consts
 
 
 def used_inputs(jaxpr: AnyJaxpr) -> list[bool]:

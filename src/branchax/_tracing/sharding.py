@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.jaxprs import map_eqns, map_jaxprs
+from branchax._tracing.traits import Traits, declare, elementwise
 
 Axes = frozenset[Any]
 
@@ -27,7 +28,7 @@ def axes_of(aval: Any) -> Axes:
 
 def varying_axes(values: Iterable[Any]) -> Axes:
     """Returns the mesh axes along which any of the values differs between shards."""
-    return frozenset().union(*(axes_of(jax.typeof(value)) for value in values))
+    return frozenset().union(*(axes_of(_type_of(value)) for value in values))
 
 
 def spans_devices(values: Iterable[Any]) -> bool:
@@ -47,9 +48,12 @@ def has_explicit_mesh(values: Iterable[Any]) -> bool:
 
 
 def _meshes(values: Iterable[Any]) -> set[Any]:
-    types = (x if isinstance(x, ShapedArray) else jax.typeof(x) for x in values)
-    avals = [aval for aval in types if isinstance(aval, ShapedArray)]
+    avals = [aval for aval in map(_type_of, values) if isinstance(aval, ShapedArray)]
     return {jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)}
+
+
+def _type_of(x: Any) -> Any:
+    return x if isinstance(x, ShapedArray) else jax.typeof(x)
 
 
 def vary(value: Array, axes: Axes) -> Array:
@@ -99,9 +103,21 @@ def call_in_shard(jaxpr: AnyJaxpr, inputs: Sequence[Any], axes: Axes) -> list[Ar
     return [relabel(out, axes) for out in jax.core.eval_jaxpr(jaxpr, [], *consts, *typed)]
 
 
+def batch_elementwise(
+    primitive: Primitive, axis_data: Any, args: Any, dims: Any, **params: Any
+) -> tuple[Array, int | None]:
+    """The batching rule for operands of one shape. It widens a shared one to all the lanes."""
+    if all(dim is None for dim in dims):
+        return primitive.bind(*args, **params), None
+    size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
+    wide = (batching.bdim_at_front(x, dim, size, mesh_axis) for x, dim in zip(args, dims))
+    return primitive.bind(*wide, **params), 0
+
+
 _relabel_p = Primitive("relabel_varying")
 _relabel_p.def_impl(lambda value, *, axes: value)
 _relabel_p.def_abstract_eval(lambda aval, *, axes: with_axes(aval, axes))
 ad.deflinear2(_relabel_p, lambda cotangent, x, *, axes: [relabel(cotangent, axes_of(x.aval))])
 batching.defvectorized(_relabel_p)
 mlir.register_lowering(_relabel_p, lambda ctx, value, *, axes: [value])
+declare(_relabel_p, Traits(axis_rule=elementwise))

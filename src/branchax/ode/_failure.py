@@ -1,5 +1,6 @@
 """Turns the outputs that a solve did not reach into NaN, without harm to a loss that skips them."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,7 +8,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from branchax._tracing.sharding import vary, varying_axes
+from branchax._tracing.sharding import batch_elementwise, vary, varying_axes
+from branchax._tracing.traits import Traits, declare, elementwise
 
 
 def spoil(failed: Array, x: Array) -> Array:
@@ -26,19 +28,11 @@ def _transpose(cotangent: Any, failed: Array, x: Any, *, spare_zeros: bool) -> l
     return [None, _spoil_p.bind(failed, cotangent, spare_zeros=not spare_zeros)]
 
 
-def _batch(axis_data: Any, args: Any, dims: Any, **params: bool) -> tuple[Array, int | None]:
-    """Widens a shared operand, such as the cotangent of a sum, to all the lanes."""
-    if all(dim is None for dim in dims):
-        return _spoil_p.bind(*args, **params), None
-    size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
-    wide = (batching.bdim_at_front(x, dim, size, mesh_axis) for x, dim in zip(args, dims))
-    return _spoil_p.bind(*wide, **params), 0
-
-
 _spoil_p = Primitive("spoil")
 _spoil_p.def_impl(_spoiled)
 _spoil_p.def_abstract_eval(lambda failed, x, *, spare_zeros: x)
 ad.defjvp(_spoil_p, None, lambda t, failed, x, **params: _spoil_p.bind(failed, t, **params))
 ad.primitive_transposes[_spoil_p] = _transpose
-batching.fancy_primitive_batchers[_spoil_p] = _batch
+batching.fancy_primitive_batchers[_spoil_p] = functools.partial(batch_elementwise, _spoil_p)
 mlir.register_lowering(_spoil_p, mlir.lower_fun(_spoiled, multiple_results=False))
+declare(_spoil_p, Traits(axis_rule=elementwise))

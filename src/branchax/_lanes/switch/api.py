@@ -1,5 +1,6 @@
 """`batched_switch` and `batched_cond`: each branch runs on its own lanes only."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +11,13 @@ from jax.typing import ArrayLike
 
 from branchax._base import checks
 from branchax._lanes.batch_function import BatchFunction
+from branchax._lanes.independence import under_proof
 from branchax._lanes.plan import STRATEGIES
-from branchax._lanes.switch.branch import Role, Trace, Traced
-from branchax._lanes.switch.custom_rules import CUSTOM_BACKWARD
+from branchax._lanes.rows import where_rows
+from branchax._lanes.switch.branch import Absent, Branch, Role, Trace, Traced
 from branchax._lanes.switch.execute import Switch
-from branchax._lanes.switch.primitive import switch_p
+from branchax._lanes.switch.primitive import apply_switch
+from branchax._lanes.switch.vetting import Placement, place
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.jaxprs import COLLECTIVES, find_eqn, has_symbolic_shape, source_line
 from branchax._tracing.sharding import (
@@ -44,12 +47,13 @@ def batched_switch(
 
     Args:
         index: `[B]` integers, clamped to the range of `branches`.
-        branches: Functions from operands of `[n, ...]` to outputs of `[n, ...]`, for any `n`.
-            A row of the output must depend on the same row of the operands alone.
+        branches: Functions from operands of `[n, ...]` to outputs of `[n, ...]`. One runs in
+            chunks only if each row of its output is proved to depend on that row of the operands
+            alone. Otherwise it runs on the full batch, and `explain` says why.
         *operands: Pytrees of arrays of `[B, ...]`.
-        strategy: "compact" runs each branch in chunks of its own lanes. "select" runs it once
-            on the full batch. "auto" chooses for each branch, from its estimated cost and the
-            platform.
+        strategy: "auto" chooses for each branch, from its estimated cost and the platform.
+            "select" runs each once, on the full batch. "compact" runs each in chunks of its own
+            lanes, and skips the proof: it is your promise that rows are independent.
 
     Returns:
         The branches' common pytree, with leaves of `[B, ...]`.
@@ -101,22 +105,28 @@ def _switch(
     if has_symbolic_shape(arrays):
         raise TypeError("Chunk sizes need fixed shapes, got symbolic ones. Use vmap of lax.switch.")
     checks.check_lanes("operands", operands, len(index))
-    is_explicit = has_explicit_mesh(arrays)
-    if is_explicit or (strategy == "auto" and spans_devices(arrays)):
+    can_move = not (has_explicit_mesh(arrays) or (strategy != "compact" and spans_devices(arrays)))
+    if not can_move:
         strategy = "select"  # Grouping lanes would move them between devices.
-    # An empty batch is traced as one lane, to learn the outputs' shapes.
-    size = max(len(index), 1)
-    functions = [BatchFunction(name, fun, operands, size) for name, fun in branches.items()]
-    for function in functions:
-        _check_branch(function, functions[0])
-    if not len(index):
-        return jax.tree.map(lambda y: jnp.zeros((0, *y.shape[1:]), y.dtype), functions[0].outputs)
-    for function in functions:
-        for size in function.chunk_sizes(len(functions), strategy):
-            function.trace_at(size)
-        if len(index) > 2 and not is_explicit and find_eqn(function.jaxpr, CUSTOM_BACKWARD):
-            function.trace_at(2)  # For `PaddingGuarded` to probe cheaply.
-    return bind_switch("batched_switch", index, functions, operands, strategy)
+    with under_proof(strategy != "compact"):
+        # An empty batch is traced as one lane, to learn the outputs' shapes.
+        size = max(len(index), 1)
+        functions = [BatchFunction(name, fun, operands, size) for name, fun in branches.items()]
+        for function in functions:
+            _check_branch(function, functions[0])
+        if not len(index):
+            shapes = functions[0].outputs
+            return jax.tree.map(lambda y: jnp.zeros((0, *y.shape[1:]), y.dtype), shapes)
+        placements = [
+            place(function, function.chunk_sizes(len(functions), strategy), strategy, can_move)
+            for function in functions
+        ]
+    outputs = bind_switch("batched_switch", index, functions, operands, strategy, placements)
+    for k, (function, placement) in enumerate(zip(functions, placements)):
+        if placement.is_outside:
+            merge = functools.partial(where_rows, index == k)
+            outputs = jax.tree.map(merge, function(*operands), outputs)
+    return outputs
 
 
 def _check_branch(function: BatchFunction, first: BatchFunction) -> None:
@@ -133,11 +143,17 @@ def _check_branch(function: BatchFunction, first: BatchFunction) -> None:
 
 
 def bind_switch(
-    name: str, index: Array, functions: Sequence[BatchFunction], operands: Any, strategy: str
+    name: str,
+    index: Array,
+    functions: Sequence[BatchFunction],
+    operands: Any,
+    strategy: str,
+    placements: Sequence[Placement] = (),
 ) -> Any:
     """Applies the primitive to traced functions, with all that they close over as arguments."""
     lanes = jax.tree.leaves(operands)
-    jaxprs = [jaxpr for function in functions for jaxpr in function.traces.values()]
+    placed = list(zip(functions, placements or [Placement()] * len(functions)))
+    jaxprs = [j for f, placement in placed if not placement.is_outside for j in f.traces.values()]
     shared = {id(const): const for jaxpr in jaxprs for const in jaxpr.consts}
     position = {key: len(lanes) + i for i, key in enumerate(shared)}
     roles = (Role.LANE,) * len(lanes) + (Role.SHARED,) * len(shared)
@@ -145,6 +161,12 @@ def bind_switch(
     def trace(size: int, jaxpr: AnyJaxpr) -> Trace:
         bare, consts = split_consts(jaxpr)
         return Trace(size, (*(position[id(c)] for c in consts), *range(len(lanes))), bare)
+
+    def branch(function: BatchFunction, placement: Placement) -> Branch:
+        if placement.is_outside:
+            return Absent((False,) * len(roles), len(function.jaxpr.out_avals), plan=placement.plan)
+        traces = tuple(trace(*item) for item in function.traces.items())
+        return Traced(traces, roles, plan=placement.plan)
 
     args = [index, *lanes, *shared.values()]
     axes = varying_axes(args).union(*(axes_of(a) for j in jaxprs for a in j.out_avals))
@@ -154,15 +176,12 @@ def bind_switch(
     )
     switch = Switch(
         name=name,
-        branches=tuple(
-            Traced(tuple(trace(*item) for item in function.traces.items()), roles)
-            for function in functions
-        ),
+        branches=tuple(branch(*pair) for pair in placed),
         in_roles=roles,
         out_roles=(Role.LANE,) * len(out_avals),
         out_avals=out_avals,
         effects=frozenset().union(*(jaxpr.effects for jaxpr in jaxprs)),
         strategy=strategy,
     )
-    outputs = switch_p.bind(*(vary(x, axes) for x in args), switch=switch)
+    outputs = apply_switch(switch, *(vary(x, axes) for x in args))
     return jax.tree.unflatten(jax.tree.structure(functions[0].outputs), outputs)

@@ -6,16 +6,19 @@ and batching wrap those traces, and are only traced at the sizes that end up bei
 
 import enum
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import jax
 from jax import Array, lax
+from jax.extend.core import unmapped_aval
 
+from branchax._lanes.plan import Plan
 from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.derivative_rules import rule_on_shared_value
 from branchax._tracing.jacobians import sparse_jvp
-from branchax._tracing.jaxprs import used_inputs
+from branchax._tracing.jaxprs import find_eqn, used_inputs
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.sharding import Axes, call_in_shard, varying_axes
 
@@ -25,7 +28,7 @@ class Role(enum.Enum):
 
     SHARED = "the same for all lanes; as an output, summed over them"
     LANE = "one row per lane; padding repeats a real lane"
-    COTANGENT = "one row per lane; padding is zero, so that it adds nothing to a sum"
+    COTANGENT = "one row per lane; padding is so small that it adds nothing to a sum"
 
 
 class Branch(Protocol):
@@ -42,8 +45,37 @@ class Branch(Protocol):
         Tracing every branch with all the weights would take the square of their number.
         """
 
+    @property
+    def origin(self) -> "Origin":
+        """The branch that it is derived from."""
+
+    def for_derivative(self) -> "Branch":
+        """Returns a branch of the same values, on which custom rules act as they should."""
+
     def __call__(self, size: int, *args: Array) -> list[Any]:
         """Runs on `size` lanes. An output that is known to be zero may be None."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A branch that is derived from no other."""
+
+    plan: Plan | None = field(default=None, kw_only=True)  # If set, it overrides the strategy.
+
+    @property
+    def origin(self) -> "Origin":
+        return self
+
+    @functools.cached_property
+    def functions(self) -> dict[tuple[Branch, int], Callable[..., list[Any]]]:
+        """One object for each derived branch and size, which is what JAX caches traces by.
+
+        A global cache would keep alive all that the user's function closed over.
+        """
+        return {}
+
+    def for_derivative(self) -> Any:
+        return self
 
 
 @dataclass(frozen=True)
@@ -62,7 +94,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Traced:
+class Traced(Origin):
     """A user's function. A size at which it was not traced runs as several granules."""
 
     traces: tuple[Trace, ...]
@@ -90,12 +122,25 @@ class Traced:
 
 
 @dataclass(frozen=True)
-class Mapped:
+class Absent(Origin):
+    """Holds the place of a function that runs outside the switch."""
+
+    reads: tuple[bool, ...]
+    num_outputs: int
+    granules = (1,)
+
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        return [None] * self.num_outputs
+
+
+@dataclass(frozen=True)
+class Mapped(Origin):
     """A function of one lane."""
 
     jaxpr: AnyJaxpr
     roles: tuple[Role, ...]
     shard_axes: Axes
+    copies_shared: bool = False  # Gives each lane its own copy of them, as `jax.vmap` does.
     granules = (1,)
 
     @functools.cached_property
@@ -109,7 +154,31 @@ class Mapped:
         def one_lane(*inputs: Array) -> list[Array]:
             return call_in_shard(self.jaxpr, inputs, self.shard_axes)
 
+        if self.copies_shared:
+            ports = zip(args, self.roles)
+            copies = [
+                x if x is None or r is Role.LANE else lax.broadcast(x, [size]) for x, r in ports
+            ]
+            return jax.vmap(one_lane, axis_size=size)(*copies)
         return jax.vmap(one_lane, _lane_axes(self.roles), axis_size=size)(*args)
+
+    def for_derivative(self) -> "Mapped":
+        return self._with_a_rule_for_each_lane or self
+
+    @functools.cached_property
+    def _with_a_rule_for_each_lane(self) -> "Mapped | None":
+        """A backward rule on a shared value would otherwise get the sum over a whole chunk."""
+        if self.copies_shared or not find_eqn(self.jaxpr, {"custom_vjp_call"}):
+            return None
+
+        def trace(size: int) -> AnyJaxpr:
+            ports = zip(self.jaxpr.in_avals, self.roles)
+            avals = (x if r is Role.SHARED else unmapped_aval(size, 0, x) for x, r in ports)
+            return jax.make_jaxpr(functools.partial(self, size))(*avals)
+
+        return (
+            replace(self, copies_shared=True) if rule_on_shared_value(trace(2), trace(3)) else None
+        )
 
 
 @dataclass(frozen=True)
@@ -125,6 +194,13 @@ class Derived:
     @property
     def reads(self) -> tuple[bool, ...]:
         return self.inner.reads
+
+    @property
+    def origin(self) -> Origin:
+        return self.inner.origin
+
+    def for_derivative(self) -> Any:
+        return replace(self, inner=self.inner.for_derivative())
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import partial_eval
 
-from branchax._lanes.rows import repeat_row
-from branchax._lanes.switch.branch import Derived, Role, Trace, Traced
+from branchax._lanes.rows import repeat_row, where_rows
+from branchax._lanes.switch.branch import Branch, Derived, Role, Trace, Traced
 from branchax._lanes.switch.execute import Switch
 from branchax._tracing.compat import split_consts
-from branchax._tracing.jaxprs import without_dead_code
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.sharding import vary, varying_axes
 
@@ -50,9 +50,9 @@ class Primal(Derived):
 class PaddingGuarded(Derived):
     """A transposed branch, whose sums over lanes leave out the padding rows.
 
-    Those have zero cotangents, from which a rule that normalises a gradient or adds to it still
-    makes something. All of them copy one lane, so one probe tells whether it does. If so, the real
-    lanes are summed one by one. The last argument says which those are.
+    Those are given zero cotangents, from which a rule that normalises a gradient or adds to it
+    still makes something. All of them copy one lane, so one probe tells whether it does. If so, the
+    real lanes are summed one by one. The last argument says which those are.
     """
 
     in_roles: tuple[Role, ...]
@@ -65,9 +65,15 @@ class PaddingGuarded(Derived):
 
     def __call__(self, size: int, *args: Array) -> list[Any]:
         *operands, real = args
+        if not self.has_custom_backward:
+            return self.inner(size, *operands)
+        operands = [
+            where_rows(real, x, jnp.zeros_like(x)) if role is Role.COTANGENT else x
+            for x, role in zip(operands, self.in_roles)
+        ]
         outputs = self.inner(size, *operands)
         summed = [r is Role.SHARED and y is not None for r, y in zip(self.out_roles, outputs)]
-        if not (self.has_custom_backward and any(summed)):
+        if not any(summed):
             return outputs
         copies = min(self.granules)
 
@@ -97,24 +103,33 @@ def with_closures_passed(
 ) -> tuple[Switch, tuple[Array, ...]]:
     """Turns what the rules close over into arguments: a tracer would be gone when compiling.
 
-    The branches are traced now, and so can run on the full number of lanes only.
+    The branches are traced now, and so can run only on all lanes, or as a fixed plan has them.
     """
     avals, axes = [jax.typeof(x) for x in args], varying_axes([index])
-    passed, traces = list(args), []
-    for branch in switch.branches:
-        jaxpr, shapes = switch.trace(branch, len(index), avals)
+    passed = list(args)
+
+    def trace(branch: Branch, size: int) -> Trace:
+        jaxpr, shapes = switch.trace(branch, size, avals)
         bare, consts = split_consts(jaxpr)
         own = pick(branch.reads, range(len(args)))
         positions = (*range(len(passed), len(passed) + len(consts)), *own)
-        traces.append(Trace(len(index), positions, bare, tuple(y is not None for y in shapes)))
-        passed += [vary(const, axes) for const in consts]
+        passed.extend(vary(const, axes) for const in consts)
+        return Trace(size, positions, bare, tuple(y is not None for y in shapes))
+
+    plans = [branch.origin.plan for branch in switch.branches]
+    traces = [
+        tuple(trace(branch, size) for size in {len(index), *(plan.sizes if plan else ())})
+        for branch, plan in zip(switch.branches, plans)
+    ]
     roles = switch.in_roles + (Role.SHARED,) * (len(passed) - len(args))
-    branches = tuple(Traced((trace,), roles) for trace in traces)
+    branches = tuple(Traced(each, roles, plan=plan) for each, plan in zip(traces, plans))
     return replace(switch, branches=branches, in_roles=roles), tuple(passed)
 
 
 def _call_without_dead_code(fun: Any, *args: Array) -> list[Any]:
     jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-    bare, consts = without_dead_code(jaxpr)
+    # Not `without_dead_code`, which would expand `lax.custom_root` and lose its rule.
+    bare, consts = split_consts(jaxpr)
+    bare, _ = partial_eval.dce_jaxpr(bare, [True] * len(bare.outvars), instantiate=True)
     outputs = jax.core.eval_jaxpr(bare, [], *consts, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from branchax._base.checks import is_concrete
 from branchax._lanes.plan import Machine, Plan, plan_branch
-from branchax._lanes.rows import group_lanes, in_chunks, put_rows, repeat_row, take_rows, where_rows
+from branchax._lanes.rows import group_lanes, in_chunks, put_rows, take_rows, where_rows
+from branchax._lanes.stand_ins import any_lane, with_stand_ins
 from branchax._lanes.switch.branch import Branch, Role, resized
-from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.jaxprs import FOREIGN_CALLS, OPEN_ENDED, find_eqn
+from branchax._tracing.compat import AnyJaxpr, in_plain_primitives, split_consts
+from branchax._tracing.jaxprs import FOREIGN_CALLS, OPEN_ENDED, find_eqn, without_dead_code
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.sharding import axes_of, keep_sums_local, vary
 
@@ -37,6 +38,15 @@ class Switch:
     def __repr__(self) -> str:
         return f"<{len(self.branches)} branches, strategy {self.strategy}>"
 
+    # JAX's caches hold a callable parameter weakly, and so keep nothing alive through this one.
+    def __call__(self, index: Array, *args: Array) -> list[Array]:
+        """Computes the switch without moving lanes. No branch meets a lane that is not its own."""
+        run = _Run(self, args, is_guarded=True)
+        outputs: Outputs = [None] * len(self.out_avals)
+        for k, branch in enumerate(self.branches):
+            outputs = run.on_all_lanes(branch, index == k, outputs, k == 0)
+        return [_or_zeros(out, aval) for out, aval in zip(outputs, self.out_avals)]
+
     def read_by(self, branch: Branch, args: Sequence[Any]) -> list[tuple[Any, Role]]:
         return pick(branch.reads, list(zip(args, self.in_roles)))
 
@@ -45,11 +55,9 @@ class Switch:
         sized = (resized(aval, role, size) for aval, role in self.read_by(branch, avals))
         return jax.make_jaxpr(_at_size(branch, size), return_shape=True)(*sized)
 
-    def inner_jaxprs(self, eqn: JaxprEqn) -> list[AnyJaxpr]:
-        index, *avals = (atom.aval for atom in eqn.invars)
-        return [self.trace(branch, index.size, avals)[0] for branch in self.branches]  # type: ignore[attr-defined]
-
     def plan(self, branch: Branch, num_lanes: int, avals: Sequence[Any], machine: Machine) -> Plan:
+        if branch.origin.plan is not None:
+            return branch.origin.plan
         jaxpr, shapes = self.trace(branch, num_lanes, avals)
         ports = [*self.read_by(branch, avals), *zip(shapes, self.out_roles)]
         lane_bytes = [
@@ -64,24 +72,23 @@ class Switch:
         return wished._replace(sizes=tuple(sorted(possible, reverse=True)))
 
 
-@functools.lru_cache(maxsize=1024)
 def _at_size(branch: Branch, size: int) -> Callable[..., Outputs]:
-    """One function object per branch and size, which is what JAX caches traces by."""
-    return lambda *args: branch(size, *fill(branch.reads, args))
+    def function(*args: Array) -> Outputs:
+        return branch(size, *fill(branch.reads, args))
+
+    return branch.origin.functions.setdefault((branch, size), function)
 
 
 def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> list[Array]:
     run = _Run(switch, args)
-    plans = [
-        switch.plan(branch, len(index), run.avals, machine).sizes for branch in switch.branches
-    ]
+    plans = [switch.plan(branch, len(index), run.avals, machine) for branch in switch.branches]
     outputs: Outputs = [None] * len(switch.out_avals)
 
     # Branches on all lanes go first: their results are the buffers that chunks are written into.
-    on_all_lanes = [k for k, sizes in enumerate(plans) if not sizes]
+    on_all_lanes = [k for k, plan in enumerate(plans) if not plan.sizes]
     for k in on_all_lanes:
         outputs = run.on_all_lanes(switch.branches[k], index == k, outputs, k == on_all_lanes[0])
-    if compacted := [k for k, sizes in enumerate(plans) if sizes]:
+    if compacted := [k for k, plan in enumerate(plans) if plan.sizes]:
         order, bounds = group_lanes(index[None] == jnp.array(compacted, jnp.int32)[:, None])
         for group, k in enumerate(compacted):
             span = bounds[group : group + 2]
@@ -92,8 +99,8 @@ def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> lis
 class _Run:
     """One switch applied to its arguments."""
 
-    def __init__(self, switch: Switch, args: Sequence[Array]) -> None:
-        self.switch, self.args = switch, args
+    def __init__(self, switch: Switch, args: Sequence[Array], is_guarded: bool = False) -> None:
+        self.switch, self.args, self.is_guarded = switch, args, is_guarded
         self.avals = [jax.typeof(x) for x in args]
 
     def on_all_lanes(self, branch: Branch, own: Array, outputs: Outputs, first: bool) -> Outputs:
@@ -111,20 +118,24 @@ class _Run:
 
     def _dense_results(self, branch: Branch, own: Array) -> Outputs:
         jaxpr, shapes = self.switch.trace(branch, len(own), self.avals)
-        if jaxpr.effects or find_eqn(jaxpr, FOREIGN_CALLS | OPEN_ENDED):
+        if (
+            self.is_guarded
+            or jaxpr.effects
+            or find_eqn(in_plain_primitives(jaxpr), FOREIGN_CALLS | OPEN_ENDED)
+        ):
             # With no lane of its own to copy, the branch must not run at all.
             nothing = self._buffers([None] * len(shapes), shapes)
-            return lax.cond(own.any(), lambda: self._with_stand_ins(branch, own), lambda: nothing)
+            run = functools.partial(self._with_stand_ins, branch, own)
+            if is_concrete(has_lanes := any_lane(own)):  # Then `debug_nans` can name the operation.
+                return run() if has_lanes else nothing
+            return lax.cond(has_lanes, run, lambda: nothing)
         # Other lanes' results are discarded, so only a sum over lanes could show them.
         if Role.SHARED in self.switch.out_roles:
             return self._with_stand_ins(branch, own)
         return self._call(branch, own, lambda x: x)
 
     def _with_stand_ins(self, branch: Branch, own: Array) -> Outputs:
-        stand_in = jnp.argmax(own)
-        return self._call(
-            branch, own, lambda x: where_rows(own, x, repeat_row(x, stand_in, len(x)))
-        )
+        return self._call(branch, own, functools.partial(with_stand_ins, own))
 
     def _on_chunk(self, branch: Branch, outputs: Outputs, lanes: Array, real: Array) -> Outputs:
         results = self._call(branch, real, lambda x: take_rows(x, lanes))
@@ -139,11 +150,11 @@ class _Run:
         return list(map(merge, outputs, results, self.switch.out_roles))
 
     def on_span(
-        self, branch: Branch, sizes: Sequence[int], order: Array, span: Array, outputs: Outputs
+        self, branch: Branch, plan: Plan, order: Array, span: Array, outputs: Outputs
     ) -> Outputs:
         """Runs a branch on `order[span[0] : span[1]]`, in chunks of falling sizes."""
         (start, stop), visit = span, functools.partial(self._on_chunk, branch)
-        for size, smaller in zip(sizes, [*sizes[1:], 0]):
+        for size, smaller in zip(plan.sizes, [*plan.sizes[1:], 0]):
             shapes = self.switch.trace(branch, size, self.avals)[1]
             # Carrying the other branches' sums too would make the code grow as their square.
             ports = zip(shapes, self.switch.out_roles)
@@ -151,6 +162,8 @@ class _Run:
             carry = fill(own, pick(own, self._buffers(outputs, shapes)))
             # The next size takes a remainder that fits it, or is under half of this one.
             leave = max(smaller, size // 2) if smaller else 0
+            if plan.is_exact:
+                leave = size - 1
             start, carry = in_chunks(visit, carry, order, (start, stop), size, leave)
             outputs = fill(own, pick(own, carry), outputs)
         return outputs
@@ -159,13 +172,14 @@ class _Run:
         """Calls a branch on gathered lanes, of which those not `real` are padding."""
 
         def prepare(x: Array, role: Role) -> Array:
-            if role is Role.COTANGENT:
-                return where_rows(real, gather(x), jnp.zeros((), x.dtype))
-            return gather(x) if role is Role.LANE else x
+            rows = x if role is Role.SHARED else gather(x)
+            return where_rows(real, rows, _negligible(rows)) if role is Role.COTANGENT else rows
 
         jaxpr, shapes = self.switch.trace(branch, len(real), self.avals)
         inputs = (prepare(*port) for port in self.switch.read_by(branch, self.args))
-        results = jaxpr_as_fun(keep_sums_local(jaxpr))(*inputs)
+        # JAX drops no dead code when lowering, and what is shown to `checkify` would multiply.
+        bare, consts = split_consts(jaxpr) if self.is_guarded else without_dead_code(jaxpr)
+        results = jax.core.eval_jaxpr(keep_sums_local(bare), [], *consts, *inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def _buffers(self, outputs: Outputs, shapes: Outputs) -> Outputs:
@@ -174,6 +188,14 @@ class _Run:
             out if shape is None else _or_zeros(out, aval)
             for out, shape, aval in zip(outputs, shapes, self.switch.out_avals)
         ]
+
+
+def _negligible(cotangent: Array) -> Array:
+    """Scales a cotangent to far below its rounding. Zero would turn an infinite slope into NaN."""
+    if not jnp.issubdtype(cotangent.dtype, jnp.inexact):
+        return jnp.zeros_like(cotangent)
+    eps = min(float(jnp.finfo(dtype).eps) for dtype in (cotangent.dtype, jnp.float32))
+    return cotangent * eps**2
 
 
 def _or_zeros(value: Any, aval: Any) -> Array:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from branchax._lanes.plan import ACCELERATOR, CPU
@@ -25,10 +25,19 @@ from branchax._lanes.switch.custom_rules import (
     with_closures_passed,
 )
 from branchax._lanes.switch.execute import Switch, execute
+from branchax._tracing.checking import show_to_checkify
 from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.eager import call_compiled
-from branchax._tracing.jaxprs import COLLECTIVES, CUSTOM_RULES, find_eqn, holds_tracers, source_line
+from branchax._tracing.eager import run_eagerly
+from branchax._tracing.jaxprs import (
+    CUSTOM_RULES,
+    all_eqns,
+    find_eqn,
+    holds_tracers,
+    is_callback,
+    is_staging,
+)
 from branchax._tracing.masks import fill, pick
+from branchax._tracing.traits import Traits, declare
 
 switch_p = Primitive("batched_switch")
 switch_p.multiple_results = True
@@ -39,9 +48,23 @@ def _abstract_eval(*avals: Any, switch: Switch) -> tuple[Any, Any]:
     return list(switch.out_avals), switch.effects
 
 
-@switch_p.def_impl
-def _run_eagerly(*args: Array, switch: Switch) -> list[Array]:
-    return call_compiled(functools.partial(switch_p.bind, switch=switch), *args)
+def apply_switch(switch: Switch, index: Array, *args: Array) -> list[Array]:
+    """Binds the primitive for branches that `checkify` has not been shown yet."""
+    eqns = (eqn for jaxpr in _jaxprs(switch, index, args) for eqn in all_eqns(jaxpr))
+    if is_staging() and not switch.effects and not any(map(is_callback, eqns)):
+        show_to_checkify(switch, index, *args)
+    return switch_p.bind(index, *args, switch=switch)
+
+
+def _inner_jaxprs(eqn: Any) -> list[AnyJaxpr]:
+    switch, (index, *avals) = eqn.params["switch"], (atom.aval for atom in eqn.invars)
+    return [switch.trace(branch, index.size, avals)[0] for branch in switch.branches]
+
+
+def _identity(eqn: JaxprEqn) -> Any:
+    switch = eqn.params["switch"]
+    branches = [(branch.reads, branch.origin.plan) for branch in switch.branches]
+    return switch.strategy, switch.in_roles, switch.out_roles, branches, _inner_jaxprs(eqn)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, switch: Switch) -> tuple[Any, Any]:
@@ -54,7 +77,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, switch: Switch) -> 
         return replace(
             switch,
             name=switch.name.removesuffix("'s derivative") + "'s derivative",
-            branches=tuple(Tangent(branch, perturbed, wanted) for branch in switch.branches),
+            branches=tuple(Tangent(b.for_derivative(), perturbed, wanted) for b in switch.branches),
             in_roles=(*switch.in_roles, *pick(perturbed, switch.in_roles)),
             out_roles=tuple(pick(wanted, switch.out_roles)),
             out_avals=tuple(aval.to_tangent_aval() for aval in pick(wanted, switch.out_avals)),
@@ -78,20 +101,18 @@ def _primal_outputs(
     return _bind_derivative(replace(switch, branches=branches), index, *args)
 
 
-def _bind_derivative(switch: Switch, index: Array, *args: Array) -> list[Array]:
-    """Binds a switch whose branches may now hold code from custom rules, not seen before."""
+def _with_rules_seen(switch: Switch, index: Array, *args: Array) -> tuple[Any, ...]:
+    """Returns the switch and its operands, now that its branches may hold custom rules' code."""
     jaxprs = _jaxprs(switch, index, args)
-    for jaxpr in jaxprs:
-        # The sums of replicated weights' gradients are taken after the switch.
-        if eqn := find_eqn(jaxpr, COLLECTIVES - {"psum_invariant"}):
-            raise ValueError(
-                f"A derivative rule calls {eqn.primitive.name} at {source_line(eqn)}, but its "
-                f"branch runs a different number of times on each device. Call it outside."
-            )
     if any(map(holds_tracers, jaxprs)):
         switch, args = with_closures_passed(switch, index, args)
     effects = frozenset().union(*(jaxpr.effects for jaxpr in jaxprs))
-    return switch_p.bind(index, *args, switch=replace(switch, effects=effects))
+    return replace(switch, effects=effects), index, *args
+
+
+def _bind_derivative(switch: Switch, index: Array, *args: Array) -> list[Array]:
+    switch, *operands = _with_rules_seen(switch, index, *args)
+    return switch_p.bind(*operands, switch=switch)
 
 
 def _jaxprs(switch: Switch, index: Array, args: Sequence[Any]) -> list[AnyJaxpr]:
@@ -125,11 +146,15 @@ def _transpose(cotangents: Sequence[Any], index: Array, *args: Any, switch: Swit
         out_avals=avals,
     )
     operands = [*pick(fixed, args), *pick(seeded, cotangents)]
-    custom = [bool(find_eqn(jaxpr, CUSTOM_BACKWARD)) for jaxpr in _jaxprs(switch, index, args)]
+    # A fixed plan has no padding, or is for a branch that cannot be probed a lane at a time.
+    custom = [
+        branch.origin.plan is None and bool(find_eqn(jaxpr, CUSTOM_BACKWARD))
+        for branch, jaxpr in zip(switch.branches, _jaxprs(switch, index, args))
+    ]
     if any(custom) and Role.SHARED in roles:
         transposed = _with_padding_guarded(transposed, custom)
         operands.append(jnp.ones_like(index, bool))  # Padding turns it to False.
-    return [None, *fill(linear, _bind_derivative(transposed, index, *operands))]
+    return [None, *fill(linear, apply_switch(*_with_rules_seen(transposed, index, *operands)))]
 
 
 def _with_padding_guarded(switch: Switch, custom: Sequence[bool]) -> Switch:
@@ -205,6 +230,17 @@ def _batch_in_turn(args: Sequence[Array], dims: Sequence[Any], switch: Switch) -
     return lax.map(lambda xs: switch_p.bind(*fill(mapped, xs, args), switch=switch), stacks)
 
 
+declare(
+    switch_p,
+    Traits(
+        label="batched_switch",
+        inner_jaxprs=_inner_jaxprs,
+        identity=_identity,
+        reference=lambda *args, switch: switch(*args),
+        multiplies_code=True,
+    ),
+)
+switch_p.def_impl(functools.partial(run_eagerly, switch_p))
 ad.primitive_jvps[switch_p] = _jvp
 ad.primitive_transposes[switch_p] = _transpose
 batching.primitive_batchers[switch_p] = _batch

@@ -47,7 +47,7 @@ def vmap(
     """
     checks.check_choice("strategy", strategy, STRATEGIES)
     checks.check_function("fun", fun)
-    options = Options(strategy, equinox_loops, has_named_axis=axis_name is not None)
+    options = Options(strategy, equinox_loops)
     axes = axis_name, axis_size, spmd_axis_name, sum_match
     compacted = compacting_vmap(fun, options, in_axes, out_axes, *axes)
 

@@ -52,13 +52,17 @@ class _SwappingTrace(jax.core.Trace):
         primitive, params = swap_in_twins(primitive, params, self._options)
         return self.parent_trace.process_primitive(primitive, args, params)
 
-    def process_custom_jvp_call(self, primitive: Any, fun: Any, *rest: Any, **params: Any) -> Any:
-        fun = _intercepted_subfun(fun, self._options)
-        return self.parent_trace.process_custom_jvp_call(primitive, fun, *rest, **params)
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, *rest: Any, **params: Any
+    ) -> Any:
+        fun, jvp = (_intercepted_subfun(each, self._options) for each in (fun, jvp))
+        return self.parent_trace.process_custom_jvp_call(primitive, fun, jvp, *rest, **params)
 
-    def process_custom_vjp_call(self, primitive: Any, fun: Any, *rest: Any, **params: Any) -> Any:
-        fun = _intercepted_subfun(fun, self._options)
-        return self.parent_trace.process_custom_vjp_call(primitive, fun, *rest, **params)
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, *rest: Any, **params: Any
+    ) -> Any:
+        fun, fwd, bwd = (_intercepted_subfun(each, self._options) for each in (fun, fwd, bwd))
+        return self.parent_trace.process_custom_vjp_call(primitive, fun, fwd, bwd, *rest, **params)
 
     def process_call(self, *args: Any) -> Any:
         return self.parent_trace.process_call(*args)

@@ -8,7 +8,8 @@ from jax.extend.core import unmapped_aval
 from branchax._lanes.plan import CPU
 from branchax._lanes.switch.branch import Mapped, Role
 from branchax._lanes.switch.execute import Switch
-from branchax._lanes.switch.primitive import switch_p
+from branchax._lanes.switch.primitive import apply_switch
+from branchax._lanes.vmap.guard import holds_loop, with_loops_guarded
 from branchax._lanes.vmap.intercept import Site, with_twins
 from branchax._lanes.vmap.obstacles import find_obstacle
 from branchax._tracing.cost import estimate_cost
@@ -20,7 +21,7 @@ _LANES_FOR_INNER_LOOPS = 128
 
 def batch_cond(site: Site) -> Any:
     if reason := _reason_to_leave(site):
-        return site.leave_to_jax(reason)
+        return with_loops_guarded(site).leave_to_jax(reason)
     branches, axes = site.params["branches"], varying_axes(site.args)
     mapped = [dim is not None for dim in site.dims]
     roles = tuple(Role.LANE if is_mapped else Role.SHARED for is_mapped in mapped[1:])
@@ -42,7 +43,7 @@ def batch_cond(site: Site) -> Any:
         effects=frozenset(),
         strategy=site.options.strategy,
     )
-    outputs = switch_p.bind(*(vary(x, axes) for x in site.lanes_first(mapped)), switch=switch)
+    outputs = apply_switch(switch, *(vary(x, axes) for x in site.lanes_first(mapped)))
     return outputs, [0] * len(outputs)
 
 
@@ -61,7 +62,9 @@ def _reason_to_leave(site: Site) -> str | None:
 
 
 def _is_trivial(site: Site) -> bool:
-    """JAX's rule is the quickest to trace, and is as fast if it has no shared array to copy."""
+    """JAX's rule is quickest to trace, and as fast with no array to copy or loop to guard."""
+    if any(map(holds_loop, site.params["branches"])):
+        return False
     shared = [x for x, dim in zip(site.args, site.dims) if dim is None]
     cost = max(estimate_cost(branch).total for branch in site.params["branches"])
     return site.num_lanes * cost < 4 * CPU.turn and all(

@@ -5,16 +5,18 @@ user's jaxprs untouched: its rule decides how the branches and loops inside them
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax import Array, lax
+from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching
 
 from branchax._lanes.notes import Step, note
 from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.jaxprs import CALLS, map_eqns, map_jaxprs
+from branchax._tracing.jaxprs import CALLS, CUSTOM_RULES, map_eqns, map_jaxprs
 
 # JAX batches every jaxpr that these hold, so no twin is left behind in one.
 _CONTAINERS = CALLS | {"custom_linear_solve", "scan"}
@@ -23,7 +25,6 @@ _CONTAINERS = CALLS | {"custom_linear_solve", "scan"}
 class Options(NamedTuple):
     strategy: str
     equinox_loops: bool
-    has_named_axis: bool
     fewest_lanes: float = 0  # That a loop must have to shrink.
 
 
@@ -50,6 +51,8 @@ def swap_in_twins(
 def with_twins(jaxpr: AnyJaxpr, options: Options) -> AnyJaxpr:
     def swapped(eqn: JaxprEqn) -> JaxprEqn:
         primitive, params = swap_in_twins(eqn.primitive, eqn.params, options)
+        if eqn.primitive.name in CUSTOM_RULES:
+            params = _with_twins_in_rules(params, options)
         return eqn if params is eqn.params else eqn.replace(primitive=primitive, params=params)
 
     known = _twinned.setdefault(jaxpr, {})
@@ -57,6 +60,18 @@ def with_twins(jaxpr: AnyJaxpr, options: Options) -> AnyJaxpr:
         twinned = map_eqns(swapped, jaxpr)
         known[options] = None if twinned is jaxpr else twinned  # Or it would keep its key alive.
     return known[options] or jaxpr
+
+
+def _with_twins_in_rules(params: dict[str, Any], options: Options) -> dict[str, Any]:
+    """Reaches a `custom_jvp`'s rule, or a `custom_vjp`'s forward pass, once it is traced."""
+    name = "jvp_jaxpr_fun" if "jvp_jaxpr_fun" in params else "fwd_jaxpr_thunk"
+    return params | {name: _twinning(params[name], options)}
+
+
+@linear_util.transformation2
+def _twinning(trace_rule: Callable[..., Any], options: Options, *zeros: bool) -> tuple[Any, ...]:
+    jaxpr, *rest = trace_rule(*zeros)
+    return with_twins(jaxpr, options), *rest
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,17 @@ from branchax._base.checks import is_key
 from branchax._lanes.axis_rules import AXIS_RULES
 from branchax._lanes.vmap.intercept import Site
 from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
+from branchax._tracing.derivative_rules import Enclosing, rule_of
 from branchax._tracing.jaxprs import (
     COLLECTIVES,
     has_symbolic_shape,
     holds_tracers,
     inner_jaxprs,
+    is_callback,
     source_line,
 )
 from branchax._tracing.sharding import spans_devices
+from branchax._tracing.traits import is_declared
 
 # JAX's batching rules treat lanes alike and apart, except those for collectives and for these.
 _ACROSS_LANES = {"rng_bit_generator", "rng_uniform", "sharding_constraint"}
@@ -31,8 +34,6 @@ _KNOWN = {
     ),
     *AXIS_RULES,
     *("empty", "platform_index", "stage", "symmetric_product"),
-    *("any_live", "batched_switch", "largest", "linear_recurrence", "note", "lane_map"),
-    *("relabel_varying", "spoil"),
 } - _ACROSS_LANES
 
 # Equinox's ways to look across the batch, and the check that raises its errors.
@@ -52,23 +53,31 @@ def find_obstacle(
     for jaxpr in jaxprs:
         if holds_tracers(jaxpr):
             return "a custom derivative rule closes over a traced value"
-        for eqn in _eqns_to_check(in_plain_primitives(jaxpr), trust_equinox):
+        for eqn in _eqns_to_check(jaxpr, trust_equinox, frozenset()):
             if problem := _problem(eqn, site):
                 place = f" at {line}" if (line := source_line(eqn)) else ""
                 return f"`{eqn.primitive.name}`{place} {problem}"
     return None
 
 
-def _eqns_to_check(jaxpr: AnyJaxpr, trust_equinox: bool) -> Iterator[JaxprEqn]:
+def _eqns_to_check(
+    jaxpr: AnyJaxpr, trust_equinox: bool, enclosing: Enclosing
+) -> Iterator[JaxprEqn]:
     """Yields the innermost first, so that the operation named is the cause, not its container."""
-    for eqn in jaxpr.eqns:
+    for eqn in in_plain_primitives(jaxpr).eqns:
         is_equinoxs = (
             eqn.primitive.name in _EQUINOX or eqn.params.get("name") == _EQUINOX_ERROR_CHECK
         )
         if not (trust_equinox and is_equinoxs):
-            for inner in inner_jaxprs(eqn) if eqn.primitive.name in _KNOWN else ():
-                yield from _eqns_to_check(inner, trust_equinox)
+            for inner in inner_jaxprs(eqn) if _is_known(eqn) else ():
+                yield from _eqns_to_check(inner, trust_equinox, enclosing)
+            if rule := rule_of(eqn, enclosing):
+                yield from _eqns_to_check(rule[0], trust_equinox, rule[1])
             yield eqn
+
+
+def _is_known(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _KNOWN or is_declared(eqn.primitive)
 
 
 def _problem(eqn: Any, site: Site) -> str | None:
@@ -77,24 +86,24 @@ def _problem(eqn: Any, site: Site) -> str | None:
         return "is a collective"
     if eqn.effects:
         return "has a side effect"
-    if "callback" in name:
+    if is_callback(eqn):
         return "would be called on other rows"
     if name in _EQUINOX:
         return "is Equinox's, and looks across the batch (see equinox_loops=True)"
-    if name not in _KNOWN:
+    if not _is_known(eqn):
         return "is not known to keep lanes apart"
     if has_symbolic_shape(var.aval for var in eqn.outvars):
         return "has a symbolic shape"
-    if name == "custom_vjp_call" and _backward_pass_has_axes(site):
-        return "may use a named axis in its backward pass"
+    if name == "custom_vjp_call" and _sums_cotangents_over_shards(site):
+        return "may be given a cotangent that is summed over shards"
     if name.startswith("random_") and not all(map(_has_own_stream, (*eqn.invars, *eqn.outvars))):
         return "uses keys whose numbers depend on the batch"
     return None
 
 
-def _backward_pass_has_axes(site: Site) -> bool:
-    has_axes = site.options.has_named_axis or jax.sharding.get_abstract_mesh().manual_axes
-    return bool(has_axes) and site.stock is lax.cond_p  # A loop has no backward pass.
+def _sums_cotangents_over_shards(site: Site) -> bool:
+    is_in_shard = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    return is_in_shard and site.stock is lax.cond_p  # A loop has no backward pass.
 
 
 def _has_own_stream(atom: Any) -> bool:

@@ -6,8 +6,9 @@ loop's body meets no input that it would not meet there.
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -147,8 +148,24 @@ class MaskedLoop(Loop):
         return fill(self._unmasked, large, carry), live
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def run_shrinking(loop: Loop, stages: Sequence[Stage], options: Options, *args: Array) -> Arrays:
+# JAX caches traces and executables by function. These hold a loop's jaxprs only weakly, and go when
+# its body does, so that they keep nothing alive that it closed over.
+_functions: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def shrinking(loop: Loop, stages: tuple[Stage, ...], options: Options) -> Callable[..., Arrays]:
+    """Returns a function from a loop's arguments to its final carry."""
+    cond, body = weakref.ref(loop.cond), weakref.ref(loop.body)
+    shell = replace(loop, cond=None, body=None)
+
+    def run(*args: Array) -> Arrays:
+        return _run_shrinking(replace(shell, cond=cond(), body=body()), stages, options, *args)
+
+    known = _functions.setdefault(loop.body, {})
+    return known.setdefault((cond, shell, stages, options), jax.jit(run, inline=True))
+
+
+def _run_shrinking(loop: Loop, stages: Sequence[Stage], options: Options, *args: Array) -> Arrays:
     """Runs a loop until its live lanes fit the next stage, then runs that."""
     consts, carry = list(args[: loop.num_consts]), list(args[loop.num_consts :])
     floor = stages[1].size if len(stages) > 1 else 0
@@ -160,7 +177,7 @@ def run_shrinking(loop: Loop, stages: Sequence[Stage], options: Options, *args: 
         kept = group_lanes(jnp.stack([live, ~live]))[0][:floor]
         fewer = [take_rows(x, kept) if m else x for x, m in zip(consts + carry, loop.mapped)]
         # Inner loops shrink in the first stage only, or their stages would multiply with these.
-        rest = run_shrinking(loop, stages[1:], options._replace(fewest_lanes=math.inf), *fewer)
+        rest = _run_shrinking(loop, stages[1:], options._replace(fewest_lanes=math.inf), *fewer)
         return [
             put_rows(old, kept, new) if mapped else new
             for old, new, mapped in zip(carry, rest, loop.mapped[loop.num_consts :])

@@ -1,17 +1,17 @@
 """The batching rule that lets `while` shed its finished lanes."""
 
-import functools
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
+from branchax._lanes.independence import is_under_proof
 from branchax._lanes.live_loop import is_live_loop
 from branchax._lanes.notes import Step, note
 from branchax._lanes.plan import machine_for, plan_loop
 from branchax._lanes.vmap.intercept import Site
 from branchax._lanes.vmap.obstacles import find_obstacle
-from branchax._lanes.vmap.shrink import LockstepLoop, MaskedLoop, run_shrinking
+from branchax._lanes.vmap.shrink import LockstepLoop, MaskedLoop, shrinking
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.cost import duration, estimate_cost
 from branchax._tracing.eager import call_compiled
@@ -32,6 +32,8 @@ def batch_while(site: Site) -> Any:
         return site.leave_to_jax("strategy='select'")
     if obstacle := find_obstacle(site, [cond, body], in_lockstep and site.options.equinox_loops):
         return site.leave_to_jax(obstacle)
+    if is_under_proof.get():
+        return site.leave_to_jax("the batched_switch around it must see that lanes stay apart")
     if site.num_lanes < site.options.fewest_lanes:
         return site.leave_to_jax("what encloses it is compacted, and more code would gain little")
 
@@ -46,7 +48,7 @@ def batch_while(site: Site) -> Any:
 
     action = f"sheds finished lanes, in batches of {', '.join(str(stage.size) for stage in stages)}"
     note(Step("while", site.num_lanes, True, action, f"a turn costs about {duration(cost)}"))
-    run = functools.partial(run_shrinking, loop, tuple(stages), site.options)
+    run = shrinking(loop, tuple(stages), site.options)
     outputs = call_compiled(run, *site.lanes_first(mapped))
     return outputs, [None if dim is None else 0 for dim in carry_dims]
 

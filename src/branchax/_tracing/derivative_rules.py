@@ -1,0 +1,95 @@
+"""Finds the code in custom derivative rules, which a jaxpr holds only as Python functions."""
+
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
+from branchax._tracing.jaxprs import CUSTOM_RULES, all_eqns, apply_eqn
+from branchax._tracing.masks import fill, pick
+
+# The rules met on the way to a jaxpr. Most call their own function, so a search must skip those.
+Enclosing = frozenset[Hashable]
+
+_JAX = Path(jax.__file__).parent
+
+
+def rule_of(eqn: JaxprEqn, enclosing: Enclosing) -> tuple[AnyJaxpr, Enclosing] | None:
+    """Traces the JVP of a `custom_jvp` call, or the VJP of a `custom_vjp` call.
+
+    Returns:
+        A jaxpr from the operands and the incoming derivatives to the outputs and the outgoing
+        derivatives, and the rules that enclose it. None if there is nothing more to see.
+    """
+    if eqn.primitive.name not in CUSTOM_RULES:
+        return None
+    rule = eqn.params["bwd" if "bwd" in eqn.params else "jvp_jaxpr_fun"].debug_info
+    function = getattr(eqn.params["call_jaxpr"], "jaxpr", eqn.params["call_jaxpr"]).debug_info
+    name = rule.func_src_info, function.func_src_info
+    if name in enclosing or _is_jaxs_own(rule.func_filename):
+        return None
+    try:
+        return _trace(eqn), enclosing | {name}
+    except Exception:  # It is the user's code, and would raise under a derivative as well.
+        return None
+
+
+def eqns_with_rules(jaxpr: AnyJaxpr, enclosing: Enclosing = frozenset()) -> Iterator[JaxprEqn]:
+    """Yields the equations at every depth, and those that any derivative would add by a rule."""
+    for eqn in all_eqns(in_plain_primitives(jaxpr)):
+        yield eqn
+        if rule := rule_of(eqn, enclosing):
+            yield from eqns_with_rules(*rule)
+
+
+def differentiable_operands(eqn: Any) -> list[bool]:
+    num_consts = eqn.params["num_consts"]
+    return [i >= num_consts and _is_inexact(x.aval) for i, x in enumerate(eqn.invars)]
+
+
+def rule_on_shared_value(jaxpr: AnyJaxpr, resized: AnyJaxpr) -> JaxprEqn | None:
+    """Returns a `custom_vjp` call with a result that all lanes share, if there is one.
+
+    Its rule gets the sum of their cotangents. `resized` is the trace at another number of lanes.
+    """
+    calls = (
+        [e for e in all_eqns(j) if e.primitive.name == "custom_vjp_call"] for j in (jaxpr, resized)
+    )
+    for eqn, other in zip(*calls):
+        for y, other_y in zip(eqn.outvars, other.outvars):
+            if _is_inexact(y.aval) and y.aval == other_y.aval:
+                return eqn
+    return None
+
+
+def _trace(eqn: Any) -> AnyJaxpr:
+    perturbed = differentiable_operands(eqn)
+    has_derivative = [_is_inexact(y.aval) for y in eqn.outvars]
+    operands, is_backward = [x.aval for x in eqn.invars], "bwd" in eqn.params
+    seeded = pick(has_derivative, eqn.outvars) if is_backward else pick(perturbed, eqn.invars)
+
+    def derivative(args: list[Array], seeds: list[Array]) -> Any:
+        def function(*values: Array) -> list[Array]:
+            return pick(has_derivative, apply_eqn(eqn, fill(perturbed, values, args)))
+
+        if not is_backward:
+            return jax.jvp(function, pick(perturbed, args), seeds)
+        outputs, pull_back = jax.vjp(function, *pick(perturbed, args))
+        return outputs, pull_back(seeds)
+
+    return jax.make_jaxpr(derivative)(operands, [x.aval.to_tangent_aval() for x in seeded])
+
+
+def _is_jaxs_own(filename: str | None) -> bool:
+    """Whether a rule is that of a numerical function such as `relu`, and calls no user's code."""
+    path = Path(filename or "")
+    return path.is_relative_to(_JAX) and path.parent.name in ("nn", "numpy", "scipy")
+
+
+def _is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
