@@ -111,6 +111,24 @@ def gradients():
     compare("Gradients, µs", standard_cases(), differentiated)
 
 
+def both_outputs():
+    """XLA drops the product of the gates unless it is read, and compiles another loop."""
+
+    def affine(x, y):
+        return y[0] * x[0], y[0] * x[1] + y[1]
+
+    def case(length):
+        label, _, elems = recurrence_case(length)
+        contenders = {
+            "ours": functools.partial(bx.associative_scan, affine),
+            "loop": lambda xs: lax.scan(lambda y, x: (affine(y, x),) * 2, (1.0, 0.0), xs)[1],
+            "stock": functools.partial(lax.associative_scan, affine),
+        }
+        return label, contenders, elems
+
+    compare("Both outputs read, values, µs", map(case, (10_000, 100_000, 1_000_000)))
+
+
 def matrices():
     cases = [product_case(4000, size) for size in (4, 8, 16)]
     compare("Larger matrices, values, µs", cases)
@@ -140,4 +158,4 @@ def schedules():
 
 
 if __name__ == "__main__":
-    main(__doc__, [values, gradients, matrices, batches, schedules])
+    main(__doc__, [values, gradients, both_outputs, matrices, batches, schedules])

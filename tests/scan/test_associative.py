@@ -252,15 +252,15 @@ def test_shard_map_with_a_sharded_closure():
 
 
 def test_auto_follows_the_platform_and_the_size():
-    def lowered(shape, platform):
-        x = jax.ShapeDtypeStruct(shape, jnp.float32)
+    def lowered(shape, platform, dtype=jnp.float32):
+        x = jax.ShapeDtypeStruct(shape, dtype)
         text = stablehlo(functools.partial(bx.associative_scan, jnp.matmul), x, platform=platform)
         return text.count("stablehlo.while"), text.count("stablehlo.dot_general")
 
     assert lowered((500, 3, 3), "cpu") == (1, 0)  # One loop, with the product written out.
-    assert lowered((500, 64, 64), "cpu") == (1, 1)
-    assert lowered((500, 3, 3), "cuda") == (0, 9)  # Hillis-Steele.
-    assert lowered((512, 64, 64), "cuda") == (0, 17)  # Brent-Kung.
+    assert lowered((30, 64, 64), "cpu") == (1, 1)
+    assert lowered((500, 3, 3), "cuda") == (0, 16)  # Brent-Kung, since floats round.
+    assert lowered((500, 3, 3), "cuda", jnp.int32) == (0, 9)  # Hillis-Steele.
     assert lowered((16, 2048, 2048), "cuda") == (1, 1)
 
 
@@ -270,7 +270,7 @@ def test_auto_batches_library_calls_on_a_cpu():
 
     x = np.tile(np.eye(2, dtype=np.float32), (100, 1, 1))
     step = jax.make_jaxpr(in_parallel)(x[:1], x[:1])
-    assert choose_plan("auto", step, 100, "cpu").schedule == "blocked"
+    assert choose_plan("auto", step, 100, "cpu").schedule == "brent_kung"
     assert_close(scan(in_parallel, x), x / np.arange(1, 101, dtype=np.float32)[:, None, None])
 
 

@@ -117,7 +117,7 @@ def test_gradient_is_one_more_recurrence():
     gradient = jax.grad(energy(bx.linear_recurrence), (0, 1))
     x = jnp.ones(64)
     assert count_control_flow(gradient, x, x) == 2
-    assert count_control_flow(gradient, x, x, platform="cuda") == 0
+    assert count_control_flow(gradient, x, x, platform="cuda") == 4  # Loops, if trees overflow.
 
 
 @pytest.mark.parametrize("axes", [(0, None, None), (None, 1, None), (None, None, 0), (1, 0, 0)])

@@ -11,10 +11,13 @@ import numpy as np
 from jax import lax
 
 from branchax._base import checks
+from branchax._scan.loop import Combine, Leaves
 from branchax._scan.plan import SCHEDULES, Plan, choose_plan
 from branchax._scan.products import expand_small_products
 from branchax._scan.schedules import PARALLEL
-from branchax._scan.sequential import Combine, Leaves, sequential, trace_step
+from branchax._scan.sequential import sequential, trace_step
+from branchax._scan.trees import in_direction
+from branchax._tracing.checking import show_results_to_checkify
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.eager import call_compiled
 from branchax._tracing.jaxprs import holds_tracers
@@ -69,19 +72,17 @@ def associative_scan(
         checks.check_alike("fn(a, b)", result, "a", a)
         return to_leaves(result)
 
-    return to_tree(_scan(combine, to_leaves(elems), bool(reverse), schedule))
+    results = _scan(combine, to_leaves(elems), bool(reverse), schedule)
+    show_results_to_checkify(results)
+    return to_tree(results)
 
 
 def run_plan(plan: Plan, combine: Combine, reverse: bool, xs: Leaves) -> Leaves:
     if plan.expand_products:
         combine = expand_small_products(combine)
     if plan.schedule == "sequential":
-        return sequential(combine, xs, reverse, plan.unroll)
-
-    def in_order(leaves: Leaves) -> Leaves:
-        return [lax.rev(x, [0]) for x in leaves] if reverse else leaves
-
-    return in_order(PARALLEL[plan.schedule](combine, in_order(xs)))
+        return sequential(combine, xs, reverse, plan.loop)
+    return in_direction(PARALLEL[plan.schedule], combine, xs, reverse)
 
 
 def check_axis(axis: Any, name: str, shape: tuple[int, ...]) -> None:

@@ -3,20 +3,28 @@
 import math
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from branchax._base.checks import is_narrow_float
 from branchax._lanes.plan import ACCELERATOR
+from branchax._scan.loop import BLOCK, LONGEST_PLAIN_LOOP, Loop
 from branchax._scan.schedules import PARALLEL
-from branchax._tracing.compat import AnyJaxpr
+from branchax._scan.widening import can_widen
+from branchax._tracing.compat import FUSES_ONLY_TINY_LOOPS, AnyJaxpr
 from branchax._tracing.cost import estimate_cost
-from branchax._tracing.jaxprs import all_eqns, find_eqn
+from branchax._tracing.jaxprs import CALLS, all_eqns, find_eqn
 
 SCHEDULES = ("auto", "sequential", *PARALLEL)
 
 # On a CPU, these are calls to a library, which take microseconds however small their operands.
 _LIBRARY_CALLS = {"cholesky", "eig", "eigh", "fft", "lu", "qr", "sort", "svd", "triangular_solve"}
+_FREE = CALLS | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+# An operator that makes its floats with these only picks among its operands, and never rounds.
+_EXACT = _FREE | {"concatenate", "gather", "max", "min", "select_n", "slice", "sort"}
 _DWARFS_A_CALL = 1e4
 _WORTH_BLOCKS = 64
-# JAX 0.10 compiles only a tiny loop into one function, so unrolling more than this would slow it.
+# These keep a loop within what XLA compiles into one function: see `FUSES_ONLY_TINY_LOOPS`.
+_SMALL_BUFFER = 128 * 1024
 _UNROLLED_BYTES = 32
 # Not measured: a kernel launch is put at a quarter of a loop's trip to the host.
 _LAUNCH = ACCELERATOR.turn / 4
@@ -24,7 +32,7 @@ _LAUNCH = ACCELERATOR.turn / 4
 
 class Plan(NamedTuple):
     schedule: str
-    unroll: int = 1
+    loop: Loop = Loop()
     expand_products: bool = False
 
 
@@ -39,24 +47,57 @@ def choose_plan(schedule: str, step: AnyJaxpr, length: int, platform: str | None
 
 
 def _plan_for_cpu(step: AnyJaxpr, length: int) -> Plan:
-    """A loop does half the work of any parallel schedule, and passes over memory once."""
+    """A loop passes over memory less often than any parallel schedule."""
     expand = find_eqn(step, {"dot_general"}) is not None
     mostly_calls = find_eqn(step, _LIBRARY_CALLS) and _cost(step) < _DWARFS_A_CALL
     if mostly_calls and length >= _WORTH_BLOCKS:
-        return Plan("blocked", expand_products=expand)
-    is_tiny = _bytes(_arrays(step)) <= _UNROLLED_BYTES
-    return Plan("sequential", 4 if is_tiny else 1, expand)
+        return Plan("brent_kung" if _rounds(step) else "blocked", expand_products=expand)
+    needs_care = length > LONGEST_PLAIN_LOOP and _rounds(step)
+    widen = needs_care and can_widen(step)
+    loop = Loop(_unroll(step), _segment(step, length), needs_care and not widen, widen)
+    return Plan("sequential", loop, expand)
+
+
+def _unroll(step: AnyJaxpr) -> int:
+    if _bytes(_arrays(step)) > _UNROLLED_BYTES or not _has_few_kernels(step):
+        return 1
+    return 4 if FUSES_ONLY_TINY_LOOPS else 4 // len(step.out_avals)
+
+
+def _segment(step: AnyJaxpr, length: int) -> int:
+    """Returns how many rows at a time a loop should work on, or 0 for all."""
+    if FUSES_ONLY_TINY_LOOPS or _has_few_kernels(step):
+        return 0
+    rows = _SMALL_BUFFER // max(1, *(_bytes([aval]) for aval in step.out_avals)) // BLOCK * BLOCK
+    return rows if BLOCK < rows < length else 0
+
+
+def _has_few_kernels(step: AnyJaxpr) -> bool:
+    operations = sum(eqn.primitive.name not in _FREE for eqn in all_eqns(step))
+    return len(step.out_avals) <= 2 and operations <= 3
 
 
 def _plan_for_accelerator(step: AnyJaxpr, length: int) -> Plan:
     """Trades work for fewer launches, as long as the device has work to spare."""
     work, levels = length * _cost(step), math.ceil(math.log2(length))
-    times = {
-        "hillis_steele": levels * (_LAUNCH + work),
-        "brent_kung": 2 * (levels * _LAUNCH + work),
-        "sequential": length * ACCELERATOR.turn + work,
-    }
+    times = {"brent_kung": 2 * (levels * _LAUNCH + work)}
+    if not _rounds(step):  # It combines runs that JAX's scans do not, and those could overflow.
+        times["hillis_steele"] = levels * (_LAUNCH + work)
+    if not _rounds(step) or length <= LONGEST_PLAIN_LOOP:
+        times["sequential"] = length * ACCELERATOR.turn + work
     return Plan(min(times, key=times.__getitem__))
+
+
+def _rounds(step: AnyJaxpr) -> bool:
+    """Whether the order of the operations can change a result."""
+    return any(
+        eqn.primitive.name not in _EXACT and any(map(_is_inexact, eqn.outvars))
+        for eqn in all_eqns(step)
+    )
+
+
+def _is_inexact(var: Any) -> bool:
+    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
 
 
 def _cost(step: AnyJaxpr) -> float:

@@ -1,31 +1,41 @@
-"""Writes an operator's small matrix products as a multiplication and a sum.
+"""Compiles an operator's small matrix products as a multiplication and a sum.
 
 On a CPU, XLA hands a product as small as 4 x 4 to a library. The call takes a microsecond, and
-stops the loop around it from being compiled into one function.
+stops the loop around it from being compiled into one function. A small product is a primitive, so
+that its derivatives are small products too: those of the multiplication and sum are far slower.
 """
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
 
-from branchax._scan.sequential import Combine, Leaves
+from branchax._lanes.axis_rules import AXIS_RULES
+from branchax._scan.loop import Combine, Leaves
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jaxprs import map_eqns, map_jaxprs
+from branchax._tracing.traits import Traits, declare
 
 _MOST_MULTIPLICATIONS = 8**3
+_MOST_WRITTEN_OUT = 4  # XLA vectorises a longer sum well enough as a reduction.
 
 
 def expand_small_products(combine: Combine) -> Combine:
     def expanded(left: Leaves, right: Leaves) -> Leaves:
-        jaxpr = _expand_all(jax.make_jaxpr(combine)(left, right))
-        return jaxpr_as_fun(jaxpr)(*left, *right)
+        return _call_expanded(combine, left, right)
 
     return expanded
+
+
+def _call_expanded(fun: Callable[..., Any], *args: Any) -> Leaves:
+    """Returns the leaves of `fun(*args)`."""
+    return jaxpr_as_fun(_expand_all(jax.make_jaxpr(fun)(*args)))(*jax.tree.leaves(args))
 
 
 def _expand_all(jaxpr: AnyJaxpr) -> AnyJaxpr:
@@ -33,12 +43,10 @@ def _expand_all(jaxpr: AnyJaxpr) -> AnyJaxpr:
 
 
 def _expand(eqn: JaxprEqn) -> JaxprEqn:
-    if eqn.primitive.name != "dot_general" or not _is_small(eqn):
-        params = map_jaxprs(_expand_all, eqn.params)
-        return eqn if params is eqn.params else eqn.replace(params=params)
-    product = functools.partial(_multiply_and_sum, eqn.params["dimension_numbers"])
-    (call,) = jax.make_jaxpr(jax.jit(product))(*(x.aval for x in eqn.invars)).eqns
-    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+    if eqn.primitive is lax.dot_general_p and _is_small(eqn):
+        return eqn.replace(primitive=_product_p)
+    params = map_jaxprs(_expand_all, eqn.params)
+    return eqn if params is eqn.params else eqn.replace(params=params)
 
 
 def _is_small(eqn: JaxprEqn) -> bool:
@@ -48,12 +56,13 @@ def _is_small(eqn: JaxprEqn) -> bool:
         return False
     (summed, _), (batch, _) = eqn.params["dimension_numbers"]
     terms = math.prod(avals[0].shape[axis] for axis in summed)
-    return terms * math.prod(avals[2].shape[len(batch) :]) <= _MOST_MULTIPLICATIONS
+    multiplications = terms * math.prod(avals[2].shape[len(batch) :])
+    return isinstance(multiplications, int) and multiplications <= _MOST_MULTIPLICATIONS
 
 
-def _multiply_and_sum(dimensions: Any, x: Array, y: Array) -> Array:
+def _multiply_and_sum(x: Array, y: Array, *, dimension_numbers: Any, **params: Any) -> Array:
     """Lays the terms out as `[*batch, *free axes of x, *summed, *free axes of y]`."""
-    (x_summed, y_summed), (x_batch, y_batch) = dimensions
+    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     x_free = [axis for axis in range(x.ndim) if axis not in (*x_batch, *x_summed)]
     y_free = [axis for axis in range(y.ndim) if axis not in (*y_batch, *y_summed)]
     first_summed = len(x_batch) + len(x_free)
@@ -61,4 +70,39 @@ def _multiply_and_sum(dimensions: Any, x: Array, y: Array) -> Array:
     y_terms = lax.expand_dims(
         y.transpose([*y_batch, *y_summed, *y_free]), range(len(x_batch), first_summed)
     )
-    return jnp.sum(x_terms * y_terms, range(first_summed, x.ndim), x.dtype)
+    if len(x_summed) != 1 or not 0 < x.shape[x_summed[0]] <= _MOST_WRITTEN_OUT:
+        return lax.reduce_sum(lax.mul(x_terms, y_terms), tuple(range(first_summed, x.ndim)))
+    factors = (jnp.unstack(terms, axis=first_summed) for terms in (x_terms, y_terms))
+    return functools.reduce(lax.add, map(lax.mul, *factors))
+
+
+def _transpose(cotangent: Any, x: Any, y: Any, **params: Any) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    is_in_x = ad.is_undefined_primal(x)
+    linear, fixed = (x, y) if is_in_x else (y, x)
+
+    def product(value: Array) -> Array:
+        return lax.dot_general_p.bind(*((value, fixed) if is_in_x else (fixed, value)), **params)
+
+    (result,) = _call_expanded(jax.linear_transpose(product, linear.aval), cotangent)
+    return [result, None] if is_in_x else [None, result]
+
+
+def _batch(args: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Array, int]:
+    product = jax.vmap(functools.partial(lax.dot_general_p.bind, **params), tuple(dims))
+    return _call_expanded(product, *args)[0], 0
+
+
+_product_p = Primitive("small_product")
+_product_p.def_impl(_multiply_and_sum)
+_product_p.def_effectful_abstract_eval(lax.dot_general_p.abstract_eval)
+ad.defjvp(
+    _product_p,
+    lambda dx, x, y, **params: _product_p.bind(dx, y, **params),
+    lambda dy, x, y, **params: _product_p.bind(x, dy, **params),
+)
+ad.primitive_transposes[_product_p] = _transpose
+batching.primitive_batchers[_product_p] = _batch
+mlir.register_lowering(_product_p, mlir.lower_fun(_multiply_and_sum, multiple_results=False))
+declare(_product_p, Traits(axis_rule=AXIS_RULES["dot_general"]))

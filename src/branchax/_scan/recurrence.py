@@ -6,7 +6,6 @@ primitive also defers the choice of schedule until the platform and every `vmap`
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,10 +18,14 @@ from jax.typing import ArrayLike
 
 from branchax._base import checks
 from branchax._scan.associative import check_axis, run_plan
+from branchax._scan.loop import LONGEST_PLAIN_LOOP, Fold, Leaves, Loop, block_totals
 from branchax._scan.plan import SCHEDULES, choose_plan
-from branchax._scan.sequential import Leaves, delayed, trace_step
-from branchax._tracing.eager import call_compiled
+from branchax._scan.sequential import delayed, trace_step
+from branchax._scan.widening import widened
+from branchax._tracing.checking import show_results_to_checkify
+from branchax._tracing.eager import run_eagerly
 from branchax._tracing.sharding import vary, varying_axes
+from branchax._tracing.traits import Traits, declare
 
 
 def linear_recurrence(
@@ -100,7 +103,9 @@ def _recur(a: Array, b: Array, initial: Array, axis: int, form: _Form) -> Array:
     a = jnp.broadcast_to(a, (len(like_h), *a.shape[1:]))
     operands = a, _broadcast_like(b, like_h), _broadcast_like(initial, like_h.sum(0))
     a, b, initial = (vary(x.astype(dtype), varying_axes(operands)) for x in operands)
-    return jnp.moveaxis(recurrence_p.bind(a, b, initial, form=form) if len(b) else b, 0, axis)
+    h = recurrence_p.bind(a, b, initial, form=form) if len(b) else b
+    show_results_to_checkify([h])
+    return jnp.moveaxis(h, 0, axis)
 
 
 def _broadcast_like(x: Array, other: Array) -> Array:
@@ -113,20 +118,35 @@ def _execute(a: Array, b: Array, initial: Array, *, form: _Form, platform: str |
         return _execute(*widened, form=form, platform=platform).astype(b.dtype)
     plan = choose_plan(form.schedule, trace_step(_compose, [a, b]), len(b), platform)
     if plan.schedule == "sequential":
-        # XLA would copy whole arrays for the turns that unrolling leaves over.
-        return _loop(a, b, initial, form, math.gcd(plan.unroll, len(b)))
+        return _loop(a, b, initial, form, plan.loop)
     gates = a if form.gate_first else delayed(a, jnp.ones_like(a[0]), form.reverse)
     values = b.at[form.start].set(gates[form.start] * initial + b[form.start])
-    return run_plan(plan, _compose, form.reverse, [gates, values])[1]
+    h = run_plan(plan, _compose, form.reverse, [gates, values])[1]
+    if form.schedule != "auto" or not jnp.issubdtype(h.dtype, jnp.inexact):
+        return h
+    # A tree multiplies long runs of gates, which can overflow although every state is finite.
+    has_overflowed = jnp.isfinite(gates).all() & jnp.isfinite(values).all() & ~jnp.isfinite(h).all()
+    loop = functools.partial(_loop, a, b, initial, form, Loop())
+    return lax.cond(has_overflowed, loop, lambda: h)
 
 
-def _loop(a: Array, b: Array, initial: Array, form: _Form, unroll: int) -> Array:
-    def turn(state: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        gate, value = row
-        h = (gate * state if form.gate_first else state) + value
-        return h if form.gate_first else gate * h, h
+def _loop(a: Array, b: Array, initial: Array, form: _Form, loop: Loop) -> Array:
+    def step(state: Leaves, row: Leaves) -> tuple[Leaves, Leaves]:
+        gate, value = map(widened, row) if loop.widen else row
+        h = (gate * state[0] if form.gate_first else state[0]) + value
+        return [h if form.gate_first else gate * h], [h.astype(b.dtype)]
 
-    return lax.scan(turn, initial, (a, b), reverse=form.reverse, unroll=unroll)[1]
+    fold = Fold(step, form.reverse)
+    if loop.widen:
+        with jax.enable_x64():
+            return fold.run(loop, [widened(initial)[None]], [a, b], [])[0]
+    restarts = []
+    if loop.restart and len(b) > LONGEST_PLAIN_LOOP:
+        # The states between blocks follow a recurrence too.
+        gates, values = block_totals(_compose, [a, b if form.gate_first else a * b], form.reverse)
+        between = form._replace(gate_first=True)
+        restarts = [_loop(gates, values, initial, between, loop._replace(unroll=1))]
+    return fold.run(loop, [initial[None]], [a, b], restarts)[0]
 
 
 def _compose(earlier: Leaves, later: Leaves) -> Leaves:
@@ -162,17 +182,23 @@ def _batch(args: Sequence[Array], dims: Sequence[Any], *, form: _Form) -> tuple[
     return _recur(a.swapaxes(0, 1), b.swapaxes(0, 1), initial, 0, form), 1
 
 
-def _run_eagerly(*args: Array, form: _Form) -> Array:
-    return call_compiled(lambda *xs: [recurrence_p.bind(*xs, form=form)], *args)[0]
+def _axis_rule(eqn: Any, operand: int, axis: int) -> int | None:
+    """Every axis but time is a batch. The state has no time axis."""
+    return axis + 1 if operand == 2 else axis or None
+
+
+def _reference(a: Array, b: Array, initial: Array, *, form: _Form) -> Array:
+    return _loop(a, b, initial, form, Loop())
 
 
 # Takes gates of [T, ...] in which any other axis may be 1, values of [T, ...], and a state.
 recurrence_p = Primitive("linear_recurrence")
-recurrence_p.def_impl(_run_eagerly)
+recurrence_p.def_impl(functools.partial(run_eagerly, recurrence_p))
 recurrence_p.def_abstract_eval(lambda a, b, initial, *, form: b)
 ad.primitive_jvps[recurrence_p] = _jvp
 ad.primitive_transposes[recurrence_p] = _transpose
 batching.primitive_batchers[recurrence_p] = _batch
+declare(recurrence_p, Traits("linear_recurrence", axis_rule=_axis_rule, reference=_reference))
 for _platform in ("cpu", None):
     _lowering = mlir.lower_fun(
         functools.partial(_execute, platform=_platform), multiple_results=False

@@ -3,32 +3,46 @@
 An operator comes with no identity, so `lax.scan` would have to start from the first element, run
 on a copy of the others, and join the results in another copy. For a cheap operator these copies
 take longer than the scan. Our loop indexes into the arrays instead. JAX would differentiate that
-in quadratic time, so it has a rule of its own.
+in quadratic time, so it has a rule of its own: another loop, or for a long scan a tree.
 """
 
 import functools
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
+from branchax._scan.loop import (
+    LONGEST_PLAIN_LOOP,
+    Combine,
+    Fold,
+    Leaves,
+    Loop,
+    block_totals,
+    read_rows,
+)
+from branchax._scan.trees import brent_kung, in_direction
+from branchax._scan.widening import split_operands, widened_loop_p
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.jacobians import sparse_jvp
 
-Leaves = list[Array]  # Each has the scanned axis first.
-Combine = Callable[[Leaves, Leaves], Leaves]
 _Tangents = list[Any]  # None stands for zero.
 
+# Up to here, a loop's derivative is several times faster than a tree's, and good to 5 digits.
+_LONGEST_TANGENT_LOOP = 1024
 
-def sequential(combine: Combine, xs: Leaves, reverse: bool = False, unroll: int = 1) -> Leaves:
-    """n - 1 steps, on one element each."""
+
+def sequential(combine: Combine, xs: Leaves, reverse: bool, loop: Loop) -> Leaves:
+    """n - 1 steps, on one element each. Restarts take as much work again."""
     if len(xs[0]) < 2:
         return xs
     step, consts = split_consts(trace_step(combine, xs))
-    return _sweep(step, reverse, unroll, consts, xs)
+    return _run(step, reverse, loop, consts, xs)
 
 
 def trace_step(combine: Combine, xs: Leaves) -> AnyJaxpr:
@@ -42,52 +56,79 @@ def delayed(x: Array, first: Array, reverse: bool) -> Array:
     return jnp.concatenate([x[1:], first[None]] if reverse else [first[None], x[:-1]])
 
 
-def _read(xs: Leaves, index: Any) -> Leaves:
-    return [lax.dynamic_index_in_dim(x, index, allow_negative_indices=False) for x in xs]
-
-
-def _write(xs: Leaves, index: Any, rows: Leaves) -> Leaves:
-    return [
-        lax.dynamic_update_slice_in_dim(x, row, index, 0, allow_negative_indices=False)
-        for x, row in zip(xs, rows)
-    ]
+def _run(step: AnyJaxpr, reverse: bool, loop: Loop, consts: Leaves, xs: Leaves) -> Leaves:
+    if loop.widen:
+        return widened_loop_p.bind(*consts, *xs, step=step, reverse=reverse, loop=loop)
+    return _sweep(step, reverse, loop, consts, xs)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _sweep(step: AnyJaxpr, reverse: bool, unroll: int, consts: Leaves, xs: Leaves) -> Leaves:
-    last = len(xs[0]) - 1
+def _sweep(step: AnyJaxpr, reverse: bool, loop: Loop, consts: Leaves, xs: Leaves) -> Leaves:
+    restarts = []
+    if loop.restart and len(xs[0]) > LONGEST_PLAIN_LOOP:
+        totals = block_totals(_on_many_rows(step, consts), xs, reverse)
+        restarts = _sweep(step, reverse, loop._replace(unroll=1), consts, totals)
+    return Fold.of_operator(step, consts, reverse).run(loop, None, xs, restarts)
 
-    def place(count: Any) -> Any:
-        return last - count if reverse else count
 
-    def turn(count: Array, state: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
-        left, ys = state
-        y = jax.core.eval_jaxpr(step, [], *consts, *left, *_read(xs, place(count)))
-        return y, _write(ys, place(count), y)
+def _on_many_rows(step: AnyJaxpr, consts: Leaves) -> Combine:
+    def on_one_row(left: Leaves, right: Leaves) -> Leaves:
+        operands = (x[None] for x in (*left, *right))
+        return [y[0] for y in jax.core.eval_jaxpr(step, [], *consts, *operands)]
 
-    first = _read(xs, place(0))
-    ys = _write([jnp.zeros_like(x) for x in xs], place(0), first)
-    return lax.fori_loop(1, last + 1, turn, (first, ys), unroll=unroll)[1]
+    return jax.vmap(on_one_row)
 
 
 @functools.partial(_sweep.defjvp, symbolic_zeros=True)
 def _sweep_jvp(
-    step: AnyJaxpr, reverse: bool, unroll: int, primals: Any, tangents: Any
+    step: AnyJaxpr, reverse: bool, loop: Loop, primals: Any, tangents: Any
 ) -> tuple[Leaves, list[Any]]:
+    return _jvp(SymbolicZero, [*chain(*primals)], [*chain(*tangents)], step, reverse, loop)
+
+
+def _jvp(
+    zero: Any, primals: Any, tangents: Any, step: AnyJaxpr, reverse: bool, loop: Loop
+) -> tuple[Leaves, list[Any]]:
+    """Takes the closed-over values and then the elements. `zero` is the type of a zero tangent."""
+    tangents = [None if isinstance(t, zero) else t for t in tangents]
+    consts, xs = split_operands(step, primals)
+    dconsts, dxs = split_operands(step, tangents)
+
+    def by_tree(*args: Array) -> Leaves:
+        consts, xs = split_operands(step, args)
+        return in_direction(brent_kung, _on_many_rows(step, consts), xs, reverse)
+
+    if loop != Loop() and len(xs[0]) > _LONGEST_TANGENT_LOOP:
+        ys, dys = sparse_jvp(by_tree, primals, tangents)
+    else:
+        ys = _run(step, reverse, loop._replace(unroll=1), consts, xs)  # Unrolling would slow it.
+        dys = _tangent_loop(step, reverse, consts, dconsts, xs, dxs, ys)
+    return ys, [
+        zero(jax.typeof(y).to_tangent_aval()) if dy is None else dy for y, dy in zip(ys, dys)
+    ]
+
+
+def _tangent_loop(
+    step: AnyJaxpr,
+    reverse: bool,
+    consts: Leaves,
+    dconsts: _Tangents,
+    xs: Leaves,
+    dxs: _Tangents,
+    ys: Leaves,
+) -> _Tangents:
     """Scans all n tangents, so that none is copied, and passes the first one through."""
-    consts, xs = primals
-    dconsts, dxs = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents)
-    ys = _sweep(step, reverse, 1, consts, xs)  # Unrolling either loop slows a gradient.
     length = len(xs[0])
     first, second = (length - 1, length - 2) if reverse else (0, 1)
-    lefts, second_x = [delayed(y, y[first], reverse) for y in ys], _read(xs, second)
+    lefts = [delayed(y, y[first], reverse) for y in ys]
+    second_x = [read_rows(x, second) for x in xs]
     combine = functools.partial(jax.core.eval_jaxpr, step, [])
 
     # Without the checkpoint, a gradient would store a second copy of the operands.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def turn(dleft: _Tangents, row: Any) -> tuple[_Tangents, _Tangents]:
+    def iteration(dleft: _Tangents, row: Any) -> tuple[_Tangents, _Tangents]:
         is_first, (left, x, dx) = row[0], jax.tree.map(lambda leaf: leaf[None], row[1:])
-        # The first turn's result is discarded, yet must be finite: give it the second's operands.
+        # The first result is discarded, yet must be finite: give it the second's operands.
         x = [lax.select(is_first, *pair) for pair in zip(second_x, x)]
         # Its zero cotangent would still come back as NaN from an infinite slope.
         dright = [_select(is_first, None, tangent) for tangent in dx]
@@ -96,16 +137,15 @@ def _sweep_jvp(
         return dy, jax.tree.map(lambda leaf: leaf[0], dy)
 
     rows = (jnp.arange(length) == first, lefts, xs, dxs)
-    _, dys = lax.scan(turn, _zero_carry(turn, rows), rows, reverse=reverse)
-    return ys, [_or_zero(*pair) for pair in zip(dys, ys)]
+    return lax.scan(iteration, _zero_carry(iteration, rows), rows, reverse=reverse)[1]
 
 
-def _zero_carry(turn: Callable[..., Any], rows: Any) -> _Tangents:
-    """Returns zeros for the leaves that a tangent reaches after any number of turns."""
+def _zero_carry(iteration: Callable[..., Any], rows: Any) -> _Tangents:
+    """Returns zeros for the leaves that a tangent reaches after any number of iterations."""
     row = jax.tree.map(lambda leaf: leaf[0], rows)
     _, _, xs, carry = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[:1]), rows)
     while True:
-        reached, _ = jax.eval_shape(turn, carry, row)
+        reached, _ = jax.eval_shape(iteration, carry, row)
         if len(jax.tree.leaves(reached)) == len(jax.tree.leaves(carry)):
             return carry
         carry = [None if dy is None else jnp.zeros_like(x) for dy, x in zip(reached, xs)]
@@ -117,5 +157,4 @@ def _select(is_first: Array, dx: Array | None, dy: Array | None) -> Array | None
     return jnp.where(is_first, 0 if dx is None else dx, 0 if dy is None else dy)
 
 
-def _or_zero(tangent: Array | None, primal: Array) -> Any:
-    return SymbolicZero(jax.typeof(primal).to_tangent_aval()) if tangent is None else tangent
+ad.primitive_jvps[widened_loop_p] = functools.partial(_jvp, ad.Zero)

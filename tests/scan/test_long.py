@@ -1,0 +1,136 @@
+"""Long scans are as accurate as a tree, finite where JAX's scans are, and compiled well."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import branchax as bx
+from branchax._scan import recurrence
+from branchax._tracing.compat import FUSES_ONLY_TINY_LOOPS
+from tests.support import assert_close, normal
+
+LENGTH = 40_003
+COUNTS = np.arange(1, LENGTH + 1)
+
+
+def affine(earlier, later):
+    return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+
+
+def assert_accurate(actual, exact, roundings=20):
+    """A plain loop of this length is off by hundreds."""
+    np.testing.assert_allclose(actual, exact, roundings * float(jnp.finfo(actual.dtype).eps))
+
+
+def as_shears(x):
+    shears = jnp.eye(2) + x[:, None, None] * jnp.eye(2, k=1)
+    return bx.associative_scan(jnp.matmul, shears)[:, 0, 1]
+
+
+SUMS = {
+    "add": lambda x: bx.associative_scan(jnp.add, x),
+    "restarted": lambda x: bx.associative_scan(lambda a, b: abs(a) + b, x),
+    "reversed": lambda x: bx.associative_scan(lambda a, b: abs(a) + b, x, reverse=True)[::-1],
+    "matrices": as_shears,
+    "recurrence": lambda x: bx.linear_recurrence(1, x),
+    "under vmap": lambda x: jax.vmap(lambda x: bx.associative_scan(jnp.add, x))(x[None])[0],
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_sums(name):
+    assert_accurate(jax.jit(SUMS[name])(jnp.full(LENGTH, 0.1)), 0.1 * COUNTS)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_recurrence_and_its_gradient_in_double_precision(reverse):
+    order = slice(None, None, -1 if reverse else 1)
+
+    def run(b):
+        h, pull = jax.vjp(lambda b: bx.linear_recurrence(1, b, initial=3, reverse=reverse), b)
+        return h[order], pull(b)[0][order]
+
+    with jax.enable_x64():
+        h, gradient = jax.jit(run)(jnp.full(LENGTH, 0.1))
+    assert_accurate(h, 3 + 0.1 * COUNTS)
+    assert_accurate(gradient, 0.1 * COUNTS[::-1])
+
+
+def test_gradients_in_elements_and_closed_over_values():
+    def total(x, shift):
+        return 0.1 * bx.associative_scan(lambda a, b: a + b + shift, x, reverse=True).sum()
+
+    to_x, to_shift = jax.jit(jax.grad(total, (0, 1)))(jnp.ones(2048), 0.0)
+    assert_accurate(to_x, 0.1 * COUNTS[:2048])
+    assert_accurate(to_shift, 0.1 * COUNTS[:2047].sum())
+
+
+@pytest.mark.parametrize(("length", "reverse"), [(96, False), (97, True), (2 * 1024 + 37, True)])
+def test_restarts_and_segments_keep_the_order(length, reverse):
+    def combine(earlier, later):
+        turn = jnp.exp(1j * later[0])
+        return earlier[0] + later[0], turn * earlier[1] + later[1], earlier[2] + later[2]
+
+    elems = (
+        np.array(normal(0, length, 16)) / 9,
+        np.array(normal(1, length, 16)) + 0j,
+        COUNTS[:length],
+    )
+    order = slice(None, None, -1 if reverse else 1)
+    angles = np.cumsum(elems[0][order], 0, float)
+    states = np.exp(1j * angles) * np.cumsum(elems[1][order] * np.exp(-1j * angles), 0)
+    actual = jax.jit(lambda xs: bx.associative_scan(combine, xs, reverse))(elems)
+    for ours, exact in zip(actual, (angles, states, np.cumsum(elems[2][order]))):
+        np.testing.assert_allclose(ours, exact[order], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "fn", [jnp.multiply, lambda a, b: abs(a) * b], ids=["widened", "restarted"]
+)
+@pytest.mark.parametrize(
+    "factors", [{3: 1e-30, 64: 1e30, 66: 1e30, 67: 1e-30}, {3: 1e-30, 64: 1e30, 65: 1e30}]
+)
+def test_no_overflow_where_a_loop_has_none(fn, factors):
+    x = np.ones(130, np.float32)
+    x[list(factors)] = list(factors.values())
+    assert_accurate(bx.associative_scan(fn, x), np.cumprod(x, dtype=float))
+
+
+@pytest.mark.parametrize("platform", ["cpu", None])
+def test_growing_gates_on_a_state_of_zero(platform):
+    form = recurrence._Form(reverse=False, gate_first=True, schedule="auto")
+    run = functools.partial(recurrence._execute, form=form, platform=platform)
+    with jax.enable_x64():
+        b = jnp.zeros(128).at[-2].set(1)
+        assert_close(jax.jit(run)(jnp.full(128, 1e20), b, jnp.zeros(())), b.at[-1].set(1e20))
+
+
+def test_a_widened_loop_composes():
+    def program(scan, vmap, x):
+        def lane(x):
+            return lax.cond(x[0, 0, 0] > 0, lambda: scan(jnp.matmul, x), lambda: x)
+
+        total = lambda x: lax.scan(lambda x, _: (vmap(lane)(x), None), x, length=1)[0].sum()  # noqa: E731
+        return total(x), jax.jvp(jax.grad(total), (x,), (x,))
+
+    def looped(fn, x):
+        return lax.scan(lambda y, x: (fn(y, x),) * 2, jnp.eye(2), x)[1]
+
+    x, run = jnp.eye(2) + normal(0, 3, 66, 2, 2) / 50, jax.jit(program, static_argnums=(0, 1))
+    assert_close(run(bx.associative_scan, bx.vmap, x), run(looped, jax.vmap, x), 1e-3)
+
+
+@pytest.mark.skipif(FUSES_ONLY_TINY_LOOPS, reason="This JAX sets other conditions.")
+@pytest.mark.parametrize("leaves", [2, 5])
+def test_xla_compiles_the_loop_into_one_function(leaves, tmp_path):
+    def combine(a, b):
+        return *affine(a, b), *map(jnp.add, a[2:], b[2:])
+
+    elems = (jax.ShapeDtypeStruct((100_000,), jnp.float32),) * leaves
+    scan = jax.jit(functools.partial(bx.associative_scan, combine))
+    scan.lower(elems).compile({"xla_dump_to": str(tmp_path)})
+    assert list(tmp_path.glob("*obj-file.call*_kernel_module.o"))
