@@ -286,3 +286,11 @@ def test_no_variables():
 def test_bad_input(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_log_lookup_gradient_ignores_a_nan_weight_that_no_row_selects():
+    weights = jnp.array([[jnp.nan, 0.0, 1.0]])
+    assert jax.grad(lambda w: bx.indicator_log_lookup([[1]], w).sum())(weights).tolist() == [
+        [0, 1, 0]
+    ]
+    assert jnp.isnan(bx.indicator_log_lookup([[-1]], weights)).all()

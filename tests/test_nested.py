@@ -160,6 +160,39 @@ def test_a_collective_is_refused():
     assert_close(jax.jacrev(inside)(jnp.ones(2)), jnp.array([[3.0, 1], [1, 3]]))
 
 
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_an_infinite_slope_stays_with_its_own_input(mode):
+    def fun(v):
+        looped = lax.fori_loop(0, 1, lambda _, x: jax.jit(jnp.sqrt)(x), v[0])
+        steep = jnp.array([-jnp.inf, 0, 5]) @ (v + 1)
+        return jnp.stack([looped + 3 * v[1], jnp.log(v[0]) + v[2], v[1] * v[2], steep])
+
+    expected = [[np.inf, 3, 0], [np.inf, 0, 1], [0, 2, 1], [-np.inf, 0, 5]]
+    assert jax.jit(mode(bx.nested(fun)))(jnp.array([0.0, 1, 2])).tolist() == expected
+
+
+def test_a_tangent_that_is_zero_still_has_a_derivative():
+    def fun(v):
+        return jnp.sin(v[0] * v[0]) + jnp.sqrt(v[1])
+
+    hessian = jax.jit(jax.hessian(bx.nested(fun)))(jnp.zeros(2))
+    assert hessian.tolist() == [[2, 0], [0, -np.inf]]
+
+
+def test_a_fixed_point_by_custom_root():
+    def cube_root(a):
+        def newton(residual, x):
+            step = lambda x: x - residual(x) / (3 * x * x)  # noqa: E731
+            return lax.while_loop(lambda x: abs(residual(x)) > 1e-6 * a, step, x)
+
+        return lax.custom_root(lambda x: x**3 - a, 1.0, newton, lambda g, y: y / g(1.0))
+
+    a = jnp.array([1.0, 8.0])  # At 1, the loop does not run at all.
+    slope = jax.grad(bx.nested(cube_root))
+    first, second = jax.jit(jax.vmap(jax.value_and_grad(slope)))(a)
+    assert_close((first, second), (a ** (-2 / 3) / 3, -2 / 9 * a ** (-5 / 3)))
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="fun must be a function"):
         bx.nested(3)

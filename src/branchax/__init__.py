@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from branchax._lanes.kernel_choice import kernels
     from branchax._lanes.switch.api import batched_cond, batched_switch
     from branchax._lanes.vmap.api import vmap
-    from branchax._nested import nested
+    from branchax._nested.api import nested
     from branchax._scan.associative import associative_scan
     from branchax._scan.recurrence import linear_recurrence
 
@@ -47,7 +47,7 @@ _MODULES = {
     "indicators": "_indicators",
     "kernels": "_lanes.kernel_choice",
     "linear_recurrence": "_scan.recurrence",
-    "nested": "_nested",
+    "nested": "_nested.api",
     "vmap": "_lanes.vmap.api",
 }
 

@@ -317,7 +317,7 @@ def _sum_rows(codes: Int[Array, "*rows V"], table: Inexact[Array, "V K *outputs"
 
 
 def _logsumexp(terms: Array, axis: int) -> Array:
-    """Where the result is infinite, its gradient is zero, not NaN."""
+    """Where the result is not finite, its gradient is zero, so that unused totals spread no NaN."""
     peak = lax.stop_gradient(terms).max(axis, keepdims=True)
-    finite = jax.nn.logsumexp(jnp.where(jnp.isinf(peak), 0, terms), axis, keepdims=True)
-    return jnp.where(jnp.isinf(peak), peak, finite).squeeze(axis)
+    finite = jax.nn.logsumexp(jnp.where(jnp.isfinite(peak), terms, 0), axis, keepdims=True)
+    return jnp.where(jnp.isfinite(peak), finite, peak).squeeze(axis)

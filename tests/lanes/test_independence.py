@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+import branchax as bx
+from branchax import ode
 from branchax._lanes.batch_function import BatchFunction
 from branchax._lanes.independence import find_dependence
 from tests.support import assert_close, integers, normal
@@ -36,7 +38,26 @@ def counted_loop(x, ids):
     return lax.scan(lambda h, step: (jnp.tanh(h @ W + step), h), x[:, 0], x.swapaxes(0, 1))[0]
 
 
+def decayed(x):
+    return ode.solve(lambda t, y, rate: -rate * y, x[0], jnp.array([0.0, 1.0]), x[1] ** 2).ys
+
+
+def rows(x):
+    return jnp.arange(len(x))
+
+
 INDEPENDENT = {
+    "own row by position": lambda x, ids: x[rows(x), ids],
+    "own row by NumPy's position": lambda x, ids: x[np.arange(len(x)), ids, 1:],
+    "own entries": lambda x, ids: x[rows(x)[:, None], ids[:, None], jnp.arange(3)],
+    "written to its own row": lambda x, ids: x.at[rows(x), ids].add(x[:, 0]),
+    "our switch": lambda x, ids: bx.batched_switch(ids, [jnp.sin, lambda x: x @ W], x),
+    "our vmap": bx.vmap(lambda x, i: lax.cond(i > 1, lambda: x @ W, lambda: x), strategy="compact"),
+    "our recurrence": lambda x, ids: bx.linear_recurrence(0.5, x, initial=x[:, 0], axis=1),
+    "our scan": lambda x, ids: bx.associative_scan(jnp.add, jnp.tile(x, 6), axis=2),
+    "nested, in each lane": jax.vmap(bx.nested(lambda x, i: jnp.sin(x @ W) * i)),
+    "nested, on the batch": bx.nested(lambda x, ids: jnp.sin(x @ W)),
+    "our solve": lambda x, ids: jax.vmap(decayed)(x),
     "mlp": lambda x, ids: jax.nn.gelu(jax.nn.relu(x @ W) @ W).reshape(len(x), -1),
     "softmax": lambda x, ids: jax.nn.log_softmax(x) + jax.nn.logsumexp(x, -1, keepdims=True),
     "merged axes": lambda x, ids: (x.reshape(-1, 6) @ W).reshape(x.shape),
@@ -68,6 +89,19 @@ INDEPENDENT = {
 }
 
 DEPENDENT = {
+    "position": lambda x, ids: rows(x),
+    "position, as an index into a row": lambda x, ids: x[ids, rows(x)],
+    "position, twice": lambda x, ids: x[rows(x), rows(x)],
+    "the next row": lambda x, ids: x[rows(x) + 1, ids],
+    "position in a loop": lambda x, ids: lax.fori_loop(0, 2, lambda _, i: i + ids, rows(x)),
+    "written to other rows": lambda x, ids: x.at[ids, rows(x)].set(0),
+    "a recurrence over lanes": lambda x, ids: bx.linear_recurrence(0.5, x),
+    "a scan over lanes": lambda x, ids: bx.associative_scan(jnp.add, x),
+    "a mean in our switch": lambda x, ids: bx.batched_switch(
+        ids, [jnp.sin, lambda x: x - x.mean(0)], x, strategy="compact"
+    ),
+    "a mean in nested": bx.nested(lambda x, ids: x - x.mean(0)),
+    "number of lanes, in nested": lambda x, ids: jax.vmap(bx.nested(lambda y: y / len(x)))(x),
     "number of lanes": lambda x, ids: x / x.shape[0],
     "number of lanes, in an array": lambda x, ids: x * np.full(6, len(x), np.float32),
     "number of lanes, as a power": lambda x, ids: x ** len(x),

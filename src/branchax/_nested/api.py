@@ -10,10 +10,12 @@ from jax import Array
 
 from branchax._base import checks
 from branchax._lanes.lane_map import call_per_lane
+from branchax._nested import zero_tangents
 from branchax._tracing import jacobians
+from branchax._tracing.checking import show_to_checkify
 from branchax._tracing.closures import Hoister, replicated, sharded_like
 from branchax._tracing.compat import AnyJaxpr, split_consts
-from branchax._tracing.jaxprs import used_inputs
+from branchax._tracing.jaxprs import all_eqns, is_callback, used_inputs
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.sharding import call_in_shard, with_axes
 
@@ -25,13 +27,15 @@ def nested(fun: F, *, max_jacobian_size: int = jacobians.MAX_SIZE) -> F:
 
     That pass covers only the arguments and closed-over values that are being differentiated, and
     the outer derivative sees nothing but its Jacobian. So reverse mode works through
-    `lax.while_loop`, and stores nothing for its turns.
+    `lax.while_loop`, and stores nothing for its iterations.
 
-    >>> def root(a):  # Newton's iteration.
-    ...     far, step = lambda x: abs(x * x - a) > 1e-5, lambda x: (x + a / x) / 2
-    ...     return jax.lax.while_loop(far, step, a)
-    >>> round(float(jax.grad(nested(root))(4.0)), 4)
-    0.25
+    >>> def doubled_past_100(x):
+    ...     return jax.lax.while_loop(lambda x: x < 100, lambda x: 2 * x, x)
+    >>> float(jax.grad(nested(doubled_past_100))(1.0))  # Seven doublings.
+    128.0
+
+    It is the derivative of the iterations that ran. Where a loop seeks a fixed point, its
+    derivative may not have converged when it stops: wrap that loop in `lax.custom_root`.
 
     Args:
         fun: A function that can be traced, as for `jax.jit`, and differentiated in forward mode.
@@ -61,7 +65,10 @@ def _call(thunk: Callable[[], Any], limit: int) -> Any:
 
     hoister = Hoister()
     closure = hoister.trace("nested's function", arrays)
-    outputs = call_per_lane(Nested(closure.jaxpr, limit), *hoister.inputs)
+    program = Nested(closure.jaxpr, limit)
+    if not (closure.jaxpr.effects or any(map(is_callback, all_eqns(closure.jaxpr)))):
+        show_to_checkify(program.run, *hoister.inputs)
+    outputs = call_per_lane(program, *hoister.inputs)
     ((leaves, structure, is_array),) = results
     outputs = list(map(sharded_like, outputs, pick(is_array, leaves)))
     return structure.unflatten(fill(is_array, outputs, leaves))
@@ -93,7 +100,7 @@ class Nested:
         jacobians.check_size("nested", moving, self.out_avals, self.limit, "do without nested")
 
         def inner_pass(*inputs: Array) -> tuple[list[Array], list[Any]]:
-            return jacobians.push(self.run, inputs, jacobians.identity(inputs, perturbed))
+            return zero_tangents.push(self.run, inputs, jacobians.identity(inputs, perturbed))
 
         avals = [with_axes(jax.typeof(x), frozenset()) for x in primals]
         reason = f"nested {jacobians.ALWAYS_FORWARD}"
@@ -103,4 +110,8 @@ class Nested:
         results = call_per_lane(Nested(jaxpr, self.limit), *consts, *primals)
         outputs, matrices = jax.tree.unflatten(jax.tree.structure(shapes), results)
         direction = jacobians.coordinates(pick(perturbed, tangents))
-        return outputs, [j if j is None else jacobians.contract(j, direction) for j in matrices]
+        return outputs, [j if j is None else _contract(j, direction) for j in matrices]
+
+
+def _contract(jacobian: Array, direction: Array) -> Array:
+    return zero_tangents.times_slope(jacobians.along_last(direction, jacobian), jacobian).sum(-1)

@@ -1,0 +1,142 @@
+"""Derivatives in which a zero tangent times an infinite slope is zero, and not NaN.
+
+A whole Jacobian is found by pushing the identity forward, so nearly all tangents are zeros that
+stand for "this input does not move". Floating point would let one infinite slope spoil them all.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from branchax._lanes.stand_ins import any_lane
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jacobians import Columns, sparse_jvp
+from branchax._tracing.jaxprs import CALLS, CUSTOM_RULES, map_eqns, map_jaxprs
+from branchax._tracing.sharding import batch_elementwise, vary, varying_axes
+from branchax._tracing.traits import Traits, declare, elementwise
+
+# JAX batches every jaxpr that these hold, so no marked product is left behind in one.
+_CONTAINERS = (CALLS - CUSTOM_RULES) | {"cond", "custom_linear_solve", "scan", "while"}
+
+
+def push(
+    fun: Callable[..., list[Array]], primals: Sequence[Array], columns: Columns
+) -> tuple[list[Array], Columns]:
+    """Returns `fun(*primals)` and its Jacobians, given those of the primals.
+
+    The tangents are the values that `vmap` maps over the columns, so a product's batching rule is
+    what tells its tangent from its slope.
+    """
+
+    def along(tangents: list[Any]) -> Any:
+        jvp = functools.partial(sparse_jvp, fun, primals)
+        jaxpr, shapes = jax.make_jaxpr(jvp, return_shape=True)(tangents)
+        results = jaxpr_as_fun(_marked(jaxpr))(*jax.tree.leaves(tangents))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return jax.vmap(along, -1, (None, -1))(list(columns))
+
+
+def times_slope(tangent: Array, slope: Array) -> Array:
+    """Returns their product, which is zero wherever the tangent is. So too for a cotangent."""
+    return _multiply(tangent, slope, absorbs=(True, False))
+
+
+def _marked(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    def change(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive in (lax.mul_p, lax.div_p, lax.dot_general_p) and _may_be_infinite(eqn):
+            return eqn.replace(primitive=_marked_p, params={**eqn.params, "stock": eqn.primitive})
+        params = (
+            map_jaxprs(_marked, eqn.params) if eqn.primitive.name in _CONTAINERS else eqn.params
+        )
+        return eqn if params is eqn.params else eqn.replace(params=params)
+
+    return map_eqns(change, jaxpr)
+
+
+def _may_be_infinite(eqn: Any) -> bool:
+    dtypes = {x.aval.dtype for x in (*eqn.invars, *eqn.outvars)}
+    literals = [complex(x.val) for x in eqn.invars if isinstance(x, Literal)]
+    is_plain_scaling = any(0 < abs(value) < float("inf") for value in literals)
+    return len(dtypes) == 1 and jnp.issubdtype(dtypes.pop(), jnp.inexact) and not is_plain_scaling
+
+
+def _batch_marked(axis_data: Any, args: Any, dims: Any, *, stock: Primitive, **params: Any) -> Any:
+    is_tangent = [dim is not None for dim in dims]
+    if not any(is_tangent):
+        return stock.bind(*args, **params), None
+
+    def product(x: Array, y: Array) -> Array:
+        if stock is lax.dot_general_p:
+            return _dot(functools.partial(stock.bind, **params), x, y, is_tangent[0])
+        if stock is lax.div_p:
+            return times_slope(x, 1 / y) if is_tangent[0] else x / y
+        return times_slope(x, y) if is_tangent[0] else times_slope(y, x)
+
+    return jax.vmap(product, tuple(dims))(*args), 0
+
+
+def _dot(dot: Callable[[Array, Array], Array], x: Array, y: Array, is_in_x: bool) -> Array:
+    """A matrix product, to which a slope that is not finite adds only where its tangent moves."""
+    tangent, slope = (x, y) if is_in_x else (y, x)
+
+    def times(tangent: Array, slope: Array) -> Array:
+        return dot(tangent, slope) if is_in_x else dot(slope, tangent)
+
+    def with_care() -> Array:
+        is_finite, moves = jnp.isfinite(slope), (tangent != 0).astype(slope.dtype)
+        count = times(moves, (~is_finite).astype(slope.dtype))
+        signs = times(jnp.sign(tangent), jnp.where(is_finite, 0, jnp.sign(slope)))
+        # Infinities of one sign add up to that one, and any others to NaN.
+        infinite = jnp.where(abs(signs) == count, signs * jnp.inf, jnp.nan)
+        return times(tangent, jnp.where(is_finite, slope, 0)) + jnp.where(count == 0, 0, infinite)
+
+    return lax.cond(any_lane(~jnp.isfinite(slope).all()), with_care, lambda: times(tangent, slope))
+
+
+_marked_p = Primitive("marked_product")
+_marked_p.def_effectful_abstract_eval(
+    lambda *avals, stock, **params: stock.abstract_eval(*avals, **params)
+)
+batching.fancy_primitive_batchers[_marked_p] = _batch_marked
+
+
+def _multiply(x: Array, y: Array, *, absorbs: tuple[bool, bool]) -> Array:
+    """Multiplies. `absorbs` says for each factor whether its zero makes any product zero."""
+    factors = (vary(each, varying_axes([x, y])) for each in jnp.broadcast_arrays(x, y))
+    return _multiply_p.bind(*factors, absorbs=absorbs)
+
+
+def _product(x: Array, y: Array, *, absorbs: tuple[bool, bool]) -> Array:
+    is_zero = functools.reduce(jnp.logical_or, [z == 0 for z, a in zip((x, y), absorbs) if a])
+    return lax.select(is_zero, jnp.zeros_like(x), x * y)
+
+
+def _transpose(cotangent: Any, x: Any, y: Any, *, absorbs: tuple[bool, bool]) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    if ad.is_undefined_primal(x):
+        return [_multiply(cotangent, y, absorbs=absorbs), None]
+    return [None, _multiply(x, cotangent, absorbs=absorbs)]
+
+
+_multiply_p = Primitive("multiply_absorbing")
+_multiply_p.def_impl(_product)
+_multiply_p.def_abstract_eval(
+    lambda x, y, *, absorbs: x.update(weak_type=x.weak_type and y.weak_type)
+)
+ad.defjvp(
+    _multiply_p,
+    lambda dx, x, y, *, absorbs: _multiply(dx, y, absorbs=(True, absorbs[1])),
+    lambda dy, x, y, *, absorbs: _multiply(x, dy, absorbs=(absorbs[0], True)),
+)
+ad.primitive_transposes[_multiply_p] = _transpose
+batching.fancy_primitive_batchers[_multiply_p] = functools.partial(batch_elementwise, _multiply_p)
+mlir.register_lowering(_multiply_p, mlir.lower_fun(_product, multiple_results=False))
+declare(_multiply_p, Traits(axis_rule=elementwise))

@@ -1,0 +1,103 @@
+"""JAX's tools for debugging see into our primitives, and eager calls leave nothing behind."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.experimental import checkify
+
+import branchax as bx
+from tests.support import normal, stablehlo
+
+X = normal(0, 40, 4)
+
+
+def by_vmap(fun, x):
+    per_lane = lambda x: lax.cond(x[0] > 0, fun, lambda x: x, x)  # noqa: E731
+    return bx.vmap(per_lane, strategy="compact")(x)
+
+
+def by_switch(fun, x):
+    return bx.batched_cond(x[:, 0] > 0, jax.vmap(fun), lambda x: x, x, strategy="compact")
+
+
+def by_nested(fun, x):
+    return bx.nested(jax.vmap(fun))(x)
+
+
+def by_loop(fun, x):
+    per_lane = lambda x: lax.fori_loop(0, 1 + (x[0] > 0), lambda _, x: fun(x), x)  # noqa: E731
+    return bx.vmap(per_lane, strategy="compact")(x)
+
+
+def by_recurrence(fun, x):
+    return bx.linear_recurrence(0.0, x.at[0].set(jnp.inf))
+
+
+def by_scan(fun, x):
+    return bx.associative_scan(jnp.multiply, x.at[0].set(jnp.inf).at[1].set(0))
+
+
+def error_of(fun, errors):
+    jitted = jax.jit(fun)
+    jitted.trace(X)  # `checkify` gets this trace, which was made without it.
+    return jax.jit(checkify.checkify(jitted, errors))(X)[0].get()
+
+
+@pytest.mark.parametrize("call", [by_vmap, by_switch, by_nested])
+def test_checkify_finds_an_index_out_of_bounds(call):
+    def fun(x):
+        return call(lambda x: x * x[4 + (x[1] > 0)], x)
+
+    assert "out-of-bounds" in error_of(fun, checkify.index_checks)
+
+
+@pytest.mark.parametrize("call", [by_vmap, by_switch, by_recurrence, by_scan])
+def test_checkify_finds_a_nan(call):
+    assert "nan" in error_of(lambda x: call(jnp.log, x), checkify.nan_checks)
+
+
+def test_checkify_finds_a_nan_in_a_gradient():
+    gradient = jax.grad(lambda x: by_vmap(lambda x: jnp.sqrt(0 * x), x).sum())
+    assert "nan" in error_of(gradient, checkify.nan_checks)
+
+
+@pytest.mark.parametrize("call", [by_vmap, by_switch])
+def test_checkify_blames_no_branch_for_anothers_lanes(call):
+    assert error_of(lambda x: call(lambda x: x * jnp.log(x[0]), x), checkify.all_checks) is None
+
+
+def test_a_users_check_in_a_branch():
+    def checked(x):
+        checkify.check(x[1] > 0, "not positive")
+        return x
+
+    assert "not positive" in error_of(lambda x: by_switch(checked, x), checkify.user_checks)
+
+
+def test_what_checkify_is_shown_is_not_compiled():
+    text = stablehlo(lambda x: by_vmap(lambda x: by_switch(jnp.tan, x[None])[0], x), X)
+    assert text.count("stablehlo.tan") == 1
+
+
+@pytest.mark.parametrize("call", [by_vmap, by_switch, by_nested, by_loop, by_recurrence, by_scan])
+def test_debug_nans_reports_the_nan(call):
+    message = "log" if call in (by_vmap, by_switch, by_nested) else "nan"
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=message):
+        call(jnp.log, X)
+
+
+@pytest.mark.parametrize("call", [by_vmap, by_switch, by_nested, by_loop])
+def test_an_eager_call_keeps_no_array_alive(call):
+    def run():
+        w = normal(1, 4, 4)
+        call(jax.jit(lambda x: x @ w), X).block_until_ready()
+        return weakref.ref(w)
+
+    weights = run()
+    while gc.collect() and weights() is not None:  # A cache lets go only after its key has gone.
+        pass
+    assert weights() is None
