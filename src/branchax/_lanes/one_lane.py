@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, mapped_aval
 
+from branchax._base.checks import is_concrete
 from branchax._kernels.program import Unsupported
 from branchax._lanes.axis_rules import AXIS_RULES
 from branchax._tracing.compat import AnyJaxpr, scan_counts
@@ -109,11 +111,13 @@ class _Slicer:
         def read(atom: Any) -> _Part:
             return _Part(atom.val, None) if isinstance(atom, Literal) else known[atom]
 
+        constants = _Constants(jaxpr, consts)
         for eqn in jaxpr.eqns:
-            known.update(zip(eqn.outvars, self._equation(eqn, list(map(read, eqn.invars)))))
+            results = self._equation(eqn, list(map(read, eqn.invars)), constants)
+            known.update(zip(eqn.outvars, results))
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, eqn: Any, inputs: list[_Part]) -> list[_Part]:
+    def _equation(self, eqn: Any, inputs: list[_Part], constants: "_Constants") -> list[_Part]:
         name = eqn.primitive.name
         if all(x.axis is None for x in inputs):
             return [_Part(y, None) for y in _bind(eqn, [x.value for x in inputs])]
@@ -127,6 +131,13 @@ class _Slicer:
             return self._while(eqn, inputs)
         if name == "reshape":
             return [self._reshape(eqn, inputs[0])]
+        if name == "gather" and inputs[0].axis in eqn.params["dimension_numbers"].start_index_map:
+            return [self._own_rows(eqn, inputs, constants)]
+        return self._batched(eqn, inputs)
+
+    def _batched(self, eqn: Any, inputs: list[_Part]) -> list[_Part]:
+        """Handles an operation that must treat the lane axis as a plain batch."""
+        name = eqn.primitive.name
         if name not in AXIS_RULES:
             raise _refusal(eqn, "is not known to keep lanes apart")
         rule = AXIS_RULES[name]
@@ -156,11 +167,31 @@ class _Slicer:
     def _reshape(self, eqn: Any, part: _Part) -> _Part:
         """The lanes must stay the outermost part of one axis."""
         old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+        order = list(eqn.params["dimensions"] or range(len(old)))
+        before = math.prod(old[axis] for axis in order[: order.index(part.axis)])
         for axis, size in enumerate(new):
-            is_aligned = math.prod(new[:axis]) == math.prod(old[: part.axis])
-            if is_aligned and size % self._num_lanes == 0 and eqn.params["dimensions"] is None:
-                return _Part(part.value.reshape(_with(new, axis, size // self._num_lanes)), axis)
+            if math.prod(new[:axis]) == before and size % self._num_lanes == 0:
+                shape = _with(new, axis, size // self._num_lanes)
+                return _Part(part.value.transpose(order).reshape(shape), axis)
         raise _refusal(eqn, "mixes lanes")
+
+    def _own_rows(self, eqn: Any, inputs: list[_Part], constants: "_Constants") -> _Part:
+        """Handles a gather along the lanes, if it is `x[jnp.arange(len(x)), ...]`."""
+        (table, indices), numbers = inputs, eqn.params["dimension_numbers"]
+        component = numbers.start_index_map.index(table.axis)
+        positions = constants.column(eqn.invars[1], component)
+        if (
+            positions is None
+            or positions.shape != (self._num_lanes,)
+            or (positions != np.arange(self._num_lanes)).any()
+            or table.value.shape[table.axis] != 1
+            or table.axis not in numbers.collapsed_slice_dims
+            or numbers.operand_batching_dims
+            or indices.axis not in (0, None)
+        ):
+            raise _refusal(eqn, "mixes lanes")
+        (result,) = _bind(eqn, [table.value, self.along(indices, 0).at[:, component].set(0)])
+        return _Part(result, AXIS_RULES["gather"](eqn, 1, 0))
 
     def _carry_axes(
         self, eqn: JaxprEqn, body: Callable[[list[_Part]], list[_Part]], carry: list[_Part]
@@ -230,6 +261,39 @@ class _Slicer:
         start, items = list(map(self.along, carry, axes)), [x.value for x in stacks]
         final, ys = lax.scan(step, start, items, eqn.params["length"], eqn.params["reverse"])
         return list(map(_Part, [*final, *ys], [*axes, *out_axes]))
+
+
+class _Constants:
+    """Computes on demand the variables of a jaxpr that depend on none of its arguments."""
+
+    def __init__(self, jaxpr: AnyJaxpr, consts: list[Any]) -> None:
+        self._makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        self._known = {var: x for var, x in zip(jaxpr.invars, consts) if is_concrete(x)}
+
+    def column(self, atom: Any, index: int) -> np.ndarray | None:
+        """Returns `x[..., index]` if it is constant, whatever columns it is joined to."""
+        eqn = None if isinstance(atom, Literal) else self._makers.get(atom)
+        if (
+            eqn
+            and eqn.primitive.name == "concatenate"
+            and eqn.params["dimension"] == atom.aval.ndim - 1
+        ):
+            columns = [(x, k) for x in eqn.invars for k in range(x.aval.shape[-1])]
+            atom, index = columns[index]
+        value = self._value(atom)
+        return None if value is None else np.asarray(value)[..., index]
+
+    def _value(self, atom: Any) -> Any:
+        if isinstance(atom, Literal):
+            return atom.val
+        if atom not in self._known and (eqn := self._makers.get(atom)):
+            values = list(map(self._value, eqn.invars))
+            if any(x is None for x in values):
+                self._known[atom] = None
+            else:
+                with jax.ensure_compile_time_eval():
+                    self._known.update(zip(eqn.outvars, _bind(eqn, values)))
+        return self._known.get(atom)
 
 
 def _bind(eqn: JaxprEqn, values: list[Array], changes: dict[str, Any] | None = None) -> list[Array]:
