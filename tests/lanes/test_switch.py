@@ -379,3 +379,18 @@ def test_a_rebound_weight_reaches_every_lane(strategy, num_lanes):
             index, [expert, jnp.negative], np.ones((size, 256)), strategy=strategy
         )
         assert_close(y[:, 0], jnp.where(index, -1.0, scale))
+
+
+@pytest.mark.parametrize("other", ["costly", "cheap"])
+def test_two_branches_in_one_chunk_each_at_every_split(other):
+    x, weights = normal(0, 36, 1200), normal(1, 1200, 1200) / 35
+    branches = [
+        lambda x: jnp.tanh(x @ weights),
+        (lambda x: jnp.sin(x @ weights)) if other == "costly" else jnp.negative,
+    ]
+    run = jax.jit(lambda index: bx.batched_switch(index, branches, x))
+    assert count_control_flow(run, jnp.zeros(36, int)) == 1
+    results = [branch(x) for branch in branches]
+    for count in range(37):
+        index = np.random.default_rng(count).permutation(36) >= count
+        assert_close(run(index.astype(int)), jnp.where(index[:, None], *results[::-1]), 1e-4)

@@ -11,6 +11,7 @@ from branchax._tracing.traits import traits_of
 STRATEGIES = ("auto", "compact", "select")
 
 _MOST_TURNS = 32
+_RUNGS = 8  # Two branches then run 1 / _RUNGS more rows than there are lanes, in more code.
 _OPERATION = 40  # What an operation costs however few its lanes.
 _SHRINK = 4
 _MOST_STAGES = 5
@@ -91,10 +92,10 @@ def _chunk_sizes(
     jaxpr: AnyJaxpr, cost: Cost, num_lanes: int, num_branches: int, machine: Machine
 ) -> tuple[int, ...]:
     large = _fair_share(num_lanes, num_branches)
-    if not machine.small_chunks:
-        return (large,)
     # Where branches nest, several sizes at each level would multiply the code.
     is_nested = any(traits_of(eqn.primitive).multiplies_code for eqn in all_eqns(jaxpr))
+    if not machine.small_chunks:
+        return _ladder(num_lanes) if num_branches == 2 and not is_nested else (large,)
     if cost.matmul > cost.total / 2 and not is_nested:
         return _sizes_for_matmuls(large, num_lanes, num_branches, cost.total)
     worth_a_turn = 4 * _overhead_of_a_turn(jaxpr, machine) * num_lanes / max(cost.total, 1)
@@ -111,10 +112,15 @@ def _sizes_for_matmuls(
     """Matrix products are efficient only on many rows, so they get as few calls as can be."""
     if num_branches == 2 and 32 <= num_lanes <= 256 and cost > _WORTH_MORE_CODE:
         # On so few rows, a second call would mostly be a second reading of the weights.
-        quarter = _aligned(num_lanes / 4)
-        return (num_lanes, *reversed(range(quarter, num_lanes, quarter)))
+        return _ladder(num_lanes)
     small = _aligned(large / 8)
     return (large, small) if 2 * small <= large else (large,)
+
+
+def _ladder(num_lanes: int) -> tuple[int, ...]:
+    """Returns evenly spaced sizes up to the whole batch. Two branches then need one chunk each."""
+    step = _aligned(num_lanes / _RUNGS)
+    return (num_lanes, *reversed(range(step, num_lanes, step)))
 
 
 def _fair_share(num_lanes: int, num_branches: int) -> int:

@@ -55,6 +55,12 @@ def group_lanes(member: Bool[Array, "G B"]) -> tuple[Int[Array, "B"], Int[Array,
     return order, jnp.pad(rank[:, -1], (1, 0))
 
 
+def chunk_of(order: Array, start: Array, stop: Array, size: int) -> tuple[Array, Array]:
+    """Returns `size` lanes of `order[start:stop]`, padded with its last, and which are real."""
+    slots = start + jnp.arange(size, dtype=jnp.int32)
+    return take_rows(order, jnp.minimum(slots, jnp.maximum(stop - 1, 0))), slots < stop
+
+
 def in_chunks(
     visit: Callable[[S, Array, Array], S],
     state: S,
@@ -72,9 +78,7 @@ def in_chunks(
 
     def turn(carry: tuple[Array, S]) -> tuple[Array, S]:
         done, state = carry
-        slots = start + done + jnp.arange(size, dtype=jnp.int32)
-        lanes = take_rows(order, jnp.minimum(slots, jnp.maximum(stop - 1, 0)))
-        return done + size, visit(state, lanes, slots < stop)
+        return done + size, visit(state, *chunk_of(order, start + done, stop, size))
 
     most = largest(stop - start - leave)
     done, state = lax.while_loop(lambda carry: carry[0] < most, turn, (jnp.int32(0), state))

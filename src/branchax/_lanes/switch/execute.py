@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from branchax._base.checks import is_concrete
 from branchax._lanes.plan import Machine, Plan, plan_branch
-from branchax._lanes.rows import group_lanes, in_chunks, put_rows, take_rows, where_rows
+from branchax._lanes.rows import chunk_of, group_lanes, in_chunks, put_rows, take_rows, where_rows
 from branchax._lanes.stand_ins import any_lane, with_stand_ins
 from branchax._lanes.switch.branch import Branch, Role, resized
 from branchax._tracing.compat import AnyJaxpr, in_plain_primitives, split_consts
@@ -90,10 +90,18 @@ def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> lis
         outputs = run.on_all_lanes(switch.branches[k], index == k, outputs, k == on_all_lanes[0])
     if compacted := [k for k, plan in enumerate(plans) if plan.sizes]:
         order, bounds = group_lanes(index[None] == jnp.array(compacted, jnp.int32)[:, None])
+        if len(plans) == 2 and all(_covers(plans[k], len(index)) for k in compacted):
+            groups = [(switch.branches[k], plans[k]) for k in compacted]
+            return run.in_one_chunk_each(groups, order, bounds, outputs)
         for group, k in enumerate(compacted):
             span = bounds[group : group + 2]
             outputs = run.on_span(switch.branches[k], plans[k], order, span, outputs)
     return [_or_zeros(out, aval) for out, aval in zip(outputs, switch.out_avals)]
+
+
+def _covers(plan: Plan, num_lanes: int) -> bool:
+    """Whether a branch has a choice of sizes, one of which holds any number of lanes."""
+    return len(plan.sizes) > 1 and plan.sizes[0] >= num_lanes and not plan.is_exact
 
 
 class _Run:
@@ -167,6 +175,34 @@ class _Run:
             start, carry = in_chunks(visit, carry, order, (start, stop), size, leave)
             outputs = fill(own, pick(own, carry), outputs)
         return outputs
+
+    def in_one_chunk_each(
+        self, groups: Sequence[tuple[Branch, Plan]], order: Array, bounds: Array, outputs: Outputs
+    ) -> list[Array]:
+        """Runs one branch on `order[: bounds[1]]`, and any second branch on all the other lanes.
+
+        One conditional picks both sizes, so a GPU makes one trip to the host, and on a CPU the
+        branches run side by side.
+        """
+        num_lanes, buffers = len(order), list(map(_or_zeros, outputs, self.switch.out_avals))
+
+        def run(*most_lanes: int) -> list[Array]:
+            outputs = buffers
+            for group, ((branch, plan), count) in enumerate(zip(groups, most_lanes)):
+                if count:
+                    size = min(size for size in plan.sizes if size >= count)
+                    chunk = chunk_of(order, bounds[group], bounds[group + 1], size)
+                    outputs = self._on_chunk(branch, outputs, *chunk)
+            return outputs
+
+        # In case `k`, the first branch has more lanes than `limits[k - 1]`, and up to `limits[k]`.
+        # A branch with no lanes has none to pad with, so those cases stand apart.
+        limits = sorted({0, *(min(size, num_lanes - 1) for size in groups[0][1].sizes), num_lanes})
+        cases = [
+            functools.partial(run, most, num_lanes - (below + 1))
+            for below, most in zip([-1, *limits], limits)
+        ]
+        return lax.switch(jnp.sum(bounds[1] > jnp.array(limits, jnp.int32), dtype=jnp.int32), cases)
 
     def _call(self, branch: Branch, real: Array, gather: Callable[[Array], Array]) -> Outputs:
         """Calls a branch on gathered lanes, of which those not `real` are padding."""
