@@ -104,6 +104,17 @@ def count_loop_body(text, trip_count):
     )
 
 
+def count_kernels(text):
+    """Counts the lane kernels in compiled HLO text."""
+    return text.count('custom_call_target="__gpu$xla.gpu.ptx"')
+
+
+def count_launches(text):
+    """Counts the launches in compiled HLO text, with each inner loop's counted once."""
+    entry = re.search(r"^ENTRY %([\w.\-]+)", text, re.MULTILINE)[1]
+    return sum(each.kind in _LAUNCHES for each in _walk(entry, _computations(text)))
+
+
 class _Instruction(NamedTuple):
     type: str
     kind: str

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,9 @@ import mctx
 import numpy as np
 
 from benchmarks.harness import Table, compile_times, figure, main, milliseconds, race, ratio
-from benchmarks.kernels import count_work
 from benchmarks.models import init_mlp, mlp
 from branchax import mcts
+from tests.mcts.toys import on_path
 
 OUTCOMES = 32
 DISCOUNT = 0.99
@@ -106,17 +105,6 @@ class Workload:
         )
         return float(visits(*self.inputs())[:, 1:].sum(axis=1).mean()) / self.simulations
 
-    def work(self, library, platform):
-        """Leaves out the root's noise, whose sampler has loops of its own."""
-        options = {} if self.policy == "Gumbel" else {"dirichlet_fraction": 0.0}
-
-        def search(*args):
-            return self.search(library, *args, **options).action_weights
-
-        with mock.patch("jax.default_backend", return_value=platform):
-            counts = count_work(search, *self.inputs())
-        return " / ".join(figure(count / self.simulations) for count in counts)
-
     def race(self, libraries=(mcts, mctx)):
         contenders = {library: functools.partial(self.act, library) for library in libraries}
         return race({**contenders, "network": self.network_alone}, *self.inputs())
@@ -191,16 +179,27 @@ def growth():
             )
 
 
-def kernels():
-    """Counted on a CPU, whose compiler fuses much as a GPU's does."""
-    columns = "mctx", "ours for a CPU", "ours for an accelerator"
+def paths():
+    """What each way of running the search costs, whichever the default would take."""
+    columns = "one kernel ms", "a kernel a simulation ms", "plain JAX ms"
+    table = Table("Paths", "policy, lanes x actions, simulations", *columns)
+    for workload in *HEADLINE[:1], *HEADLINE[3:6], Workload("MuZero", 128, 4, 50, width=128):
+        contenders = {
+            path: on_path(path)(functools.partial(workload.act, mcts))
+            for path in ("whole", "steps", "plain")
+        }
+        table.row(workload, *map(milliseconds, race(contenders, *workload.inputs()).values()))
+
+
+def one_tree():
     table = Table(
-        "Kernels / loop turns in a simulation", "policy, lanes x actions, simulations", *columns
+        "One tree", "policy, lanes x actions, simulations", "mean depth", "us a simulation"
     )
-    for workload in HEADLINE[0], HEADLINE[5], Workload("Gumbel", 128, 4, 50):
-        plans = (mctx, "cpu"), (mcts, "cpu"), (mcts, "gpu")
-        table.row(workload, *(workload.work(library, platform) for library, platform in plans))
+    for simulations in 5_000, 50_000:
+        workload = Workload("stochastic", 1, 4, simulations, width=8)
+        seconds = workload.race((mcts,))[mcts].seconds
+        table.row(workload, f"{workload.mean_depth():.1f}", figure(1e6 * seconds / simulations))
 
 
 if __name__ == "__main__":
-    main(__doc__, [headline, other_sizes, growth, kernels])
+    main(__doc__, [headline, other_sizes, growth, paths, one_tree])

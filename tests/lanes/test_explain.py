@@ -2,7 +2,6 @@ import inspect
 
 import jax
 import jax.numpy as jnp
-import mctx
 from jax import lax
 
 import branchax as bx
@@ -58,6 +57,7 @@ def test_batched_switch_and_its_derivative():
     assert all("test_explain.py" in step.source for step in steps)
 
 
+@bx.kernels("never")
 def test_the_search():
     def explained(**options):
         return bx.explain(
@@ -68,9 +68,7 @@ def test_the_search():
     assert (selection.compacted, networks.compacted) == (True, False)
     assert "cost less" in networks.reason
     assert "toys.py" in selection.source
-    selection, networks = explained(
-        strategy="compact", qtransform=mctx.qtransform_by_parent_and_siblings
-    )
+    selection, networks = explained(strategy="compact", qtransform=mcts.Tree.qvalues)
     assert (selection.action, networks.compacted) == ("runs at every level", True)
 
 

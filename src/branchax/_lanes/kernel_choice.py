@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -27,8 +27,9 @@ BACKENDS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
 _mode = jax.make_user_context(default_value=os.environ.get("BRANCHAX_KERNELS") or "auto")
 
 
-def kernels(mode: Mode) -> contextlib.AbstractContextManager[None]:
-    """Returns a context that sets when lane kernels are used, for the code that is traced in it.
+@contextlib.contextmanager
+def kernels(mode: Mode) -> Iterator[None]:
+    """A context, or a decorator, that sets when lane kernels are used in the code that it traces.
 
     The setting is part of the key of `jax.jit`'s cache. Outside such a context, it is that of the
     environment variable `BRANCHAX_KERNELS` at import, or else "auto".
@@ -48,7 +49,8 @@ def kernels(mode: Mode) -> contextlib.AbstractContextManager[None]:
         ValueError: If `mode` is none of those.
     """
     checks.check_choice("mode", mode, _MODES)
-    return _mode(mode)
+    with _mode(mode):
+        yield
 
 
 def current_mode() -> Mode:

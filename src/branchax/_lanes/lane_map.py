@@ -200,7 +200,8 @@ def _check_context(context: Any) -> None:
 
 def _abstract_eval(*avals: Any, batch: _Batch) -> tuple[Any, Any]:
     axes = frozenset().union(*map(axes_of, avals))
-    levels, outputs = batch.levels, list(batch.program.out_avals)
+    levels = batch.levels
+    outputs: list[Any] = list(batch.program.out_avals)
     if batch.plain is not None:
         levels, outputs = levels[1:], [var.aval for var in batch.plain.outvars]
     outputs = [with_axes(aval, axes) for aval in outputs]

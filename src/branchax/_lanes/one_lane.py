@@ -184,7 +184,7 @@ class _Slicer:
             positions is None
             or positions.shape != (self._num_lanes,)
             or (positions != np.arange(self._num_lanes)).any()
-            or table.value.shape[table.axis] != 1
+            or eqn.invars[0].aval.shape[numbers.start_index_map[component]] != self._num_lanes
             or table.axis not in numbers.collapsed_slice_dims
             or numbers.operand_batching_dims
             or indices.axis not in (0, None)
