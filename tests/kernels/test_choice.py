@@ -63,8 +63,8 @@ def test_the_mode_is_part_of_the_key_of_jits_cache():
 
 
 def test_an_unknown_mode_is_refused():
-    with pytest.raises(ValueError, match=r"mode.*sometimes"):
-        bx.kernels("sometimes")
+    with pytest.raises(ValueError, match=r"mode.*sometimes"), bx.kernels("sometimes"):
+        pass
 
 
 @pytest.mark.parametrize(
