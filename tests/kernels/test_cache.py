@@ -5,8 +5,11 @@ import shlex
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
+import numpy as np
 import pytest
 
+import branchax as bx
 from branchax._kernels import cache
 from tests.support import start_python
 
@@ -116,3 +119,12 @@ def test_processes_build_at_once_and_a_later_one_builds_nothing(folder, tmp_path
     assert count_builds(2) > 0
     assert len(list(folder.iterdir())) == 1
     assert count_builds(1) == 0
+
+
+def test_threads_that_lower_one_kernel_at_once_share_it():
+    def run(_):
+        with bx.kernels("always"):
+            return jax.jit(bx.vmap(lambda x: x * 7919 + 13))(np.arange(3, dtype=np.int32)).tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, range(3))) == [[13, 7932, 15851]] * 3

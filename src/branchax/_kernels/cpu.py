@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from branchax._kernels.program import Block, Unsupported
 from branchax._kernels.translate import Kernel, Mapped, translate
 
 MAX_WORKSPACE_BYTES = 1 << 30
+_REGISTERING = threading.Lock()
 _FLAGS = (
     *("-x", "c++", "-std=c++17", "-O2", "-fpeel-loops", "-march=native", "-fopenmp-simd", "-w"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fPIC"),
@@ -40,7 +42,8 @@ def write(block: Block, mapped: Sequence[Mapped], grid: tuple[int, ...]) -> Kern
 
 def build(kernel: Kernel) -> str:
     """Returns the name of the kernel's target, which is the same in every process."""
-    return _register(kernel.source, _command())
+    with _REGISTERING:  # XLA refuses a second library under a name that it knows.
+        return _register(kernel.source, _command())
 
 
 def launch(
