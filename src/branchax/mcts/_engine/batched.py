@@ -13,10 +13,10 @@ from jax import Array, lax
 
 from branchax._lanes.loops import largest
 from branchax._lanes.rows import put_rows, take_rows
+from branchax._tracing.platform import expected_platform
 from branchax.mcts._engine import lane
 from branchax.mcts._engine.choices import Rules, renew_choices, root_action
 from branchax.mcts._engine.forest import Forest, Leaf, varying_like
-from branchax.mcts._tuning import is_cpu, unfused
 
 _STRIDE = 4  # The levels that an iteration climbs or descends.
 # In a tree this small, most paths have one node to renew, and a larger chunk would be padding.
@@ -75,14 +75,14 @@ def backward(forest: Forest, rows: Array, values: Array, depth: Array) -> tuple[
             path.append((row, value))
             value = lane.discounted(forest, row, value)
             row = roots + take_rows(forest.parent, row)
-        rows, returns = unfused(tuple(map(jnp.stack, zip(*path))))
+        rows, returns = map(jnp.stack, zip(*path))
         levels = depth[None] - climbed - jnp.arange(_STRIDE, dtype=jnp.int32)[:, None]
         # A path that ends in this iteration repeats its root, and each repeat writes the same
         # numbers. One that has ended writes nothing.
         stats = lane.counted(forest, rows, returns, levels == depth[None])
         live_rows = jnp.where(levels[:1] >= 0, rows, len(forest.visits))
-        forest = forest.with_visits(*unfused((live_rows, *stats)))
-        queue = put_rows(forest.queue, unfused(lane.queue_slot(forest, starts, levels)), rows)
+        forest = forest.with_visits(live_rows, *stats)
+        queue = put_rows(forest.queue, lane.queue_slot(forest, starts, levels), rows)
         return forest._replace(queue=queue), row, value, climbed + _STRIDE
 
     deepest = largest(depth)
@@ -95,7 +95,7 @@ def backward(forest: Forest, rows: Array, values: Array, depth: Array) -> tuple[
 def renew(forest: Forest, rules: Rules, bounds: Array) -> Forest:
     """`lane.renew` on a flattened forest. A CPU pays for each element, a GPU for each iteration."""
     num_lanes, num_nodes, num_kinds = len(forest.lane.number), forest.num_nodes, forest.num_kinds
-    if is_cpu():
+    if expected_platform() == "cpu":
         size = max((1 if num_nodes <= _FEW_NODES else 2) * num_lanes // num_kinds**2, 8)
     else:
         size = num_lanes * min(num_nodes, 32) // num_kinds

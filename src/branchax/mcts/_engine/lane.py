@@ -16,7 +16,6 @@ from branchax.mcts._engine.choices import (
     root_action,
 )
 from branchax.mcts._engine.forest import Children, Expansion, Forest, Leaf, varying_like
-from branchax.mcts._tuning import unfused
 
 _VECTOR = 8  # Narrow nodes are renewed this many at a time, to fill a SIMD register or a warp.
 
@@ -114,7 +113,7 @@ def renew(tree: Forest, rules: Rules, bounds: Array) -> Forest:
 
 def counted(forest: Forest, rows: Array, returns: Array, is_leaf: Array) -> tuple[Array, Array]:
     """Returns the visits and the mean value of nodes, after one more return through each."""
-    visits, old = unfused((take_rows(forest.visits, rows), take_rows(forest.value, rows)))
+    visits, old = take_rows(forest.visits, rows), take_rows(forest.value, rows)
     # A leaf that is evaluated again takes its new value outright.
     return visits + 1, jnp.where(is_leaf, returns, (old * visits + returns) / (visits + 1.0))
 

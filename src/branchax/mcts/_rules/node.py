@@ -15,7 +15,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from branchax._base import checks
-from branchax.mcts._tuning import unfused
 from branchax.mcts.tree import Tree
 
 
@@ -134,8 +133,6 @@ def best_action(scores: Array, invalid: Array | None = None) -> Array:
     if invalid is not None:
         scores = jnp.where(invalid, -jnp.inf, scores)
     # Two plain reductions, because XLA's argmax is not vectorised on a CPU.
-    if jnp.issubdtype(scores.dtype, jnp.floating):
-        scores = unfused(scores)
     is_best = (scores == scores.max()) | jnp.isnan(scores)
     return jnp.where(is_best, jnp.arange(len(scores), dtype=jnp.int32), len(scores)).min()
 
