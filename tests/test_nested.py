@@ -198,3 +198,14 @@ def test_bad_arguments():
         bx.nested(3)
     with pytest.raises(ValueError, match="max_jacobian_size must be at least 0"):
         bx.nested(root, max_jacobian_size=-1)
+
+
+@pytest.mark.parametrize("strategy", ["compact", "select"])
+def test_an_infinite_slope_in_a_branch_spoils_no_other_input(strategy):
+    def total(x):
+        switched = bx.batched_cond(x < 5, jnp.sqrt, jnp.square, x, strategy=strategy)
+        lane = lambda x: lax.cond(x < 5, jnp.sqrt, jnp.square, x)  # noqa: E731
+        return jnp.sum(switched + bx.vmap(lane, strategy=strategy)(x))
+
+    slopes = jax.jit(jax.grad(bx.nested(total)))(jnp.array([0.0, 1.0, 4.0, 9.0]))
+    assert slopes.tolist() == [jnp.inf, 1, 0.5, 36]

@@ -15,6 +15,8 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from branchax._lanes.stand_ins import any_lane
+from branchax._lanes.switch.execute import Switch
+from branchax._lanes.switch.primitive import switch_p
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jacobians import Columns, sparse_jvp
 from branchax._tracing.jaxprs import CALLS, CUSTOM_RULES, map_eqns, map_jaxprs
@@ -52,6 +54,8 @@ def _marked(jaxpr: AnyJaxpr) -> AnyJaxpr:
     def change(eqn: JaxprEqn) -> JaxprEqn:
         if eqn.primitive in (lax.mul_p, lax.div_p, lax.dot_general_p) and _may_be_infinite(eqn):
             return eqn.replace(primitive=_marked_p, params={**eqn.params, "stock": eqn.primitive})
+        if eqn.primitive is switch_p:
+            return eqn.replace(primitive=_marked_switch_p)
         params = (
             map_jaxprs(_marked, eqn.params) if eqn.primitive.name in _CONTAINERS else eqn.params
         )
@@ -105,6 +109,23 @@ _marked_p.def_effectful_abstract_eval(
     lambda *avals, stock, **params: stock.abstract_eval(*avals, **params)
 )
 batching.fancy_primitive_batchers[_marked_p] = _batch_marked
+
+
+def _batch_switch(axis_data: Any, args: Any, dims: Any, *, switch: Switch) -> Any:
+    """A switch hides its branches' products, so one with tangents is written out in full."""
+    if all(dim is None for dim in dims):
+        return switch_p.bind(*args, switch=switch), [None] * len(switch.out_avals)
+
+    def written_out(*args: Array) -> list[Array]:
+        return jaxpr_as_fun(_marked(jax.make_jaxpr(lambda *xs: switch(*xs))(*args)))(*args)
+
+    return jax.vmap(written_out, tuple(dims))(*args), [0] * len(switch.out_avals)
+
+
+_marked_switch_p = Primitive("marked_switch")
+_marked_switch_p.multiple_results = True
+_marked_switch_p.def_effectful_abstract_eval(switch_p.abstract_eval)
+batching.fancy_primitive_batchers[_marked_switch_p] = _batch_switch
 
 
 def _multiply(x: Array, y: Array, *, absorbs: tuple[bool, bool]) -> Array:
