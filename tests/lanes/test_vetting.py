@@ -97,6 +97,21 @@ def test_a_callback_with_a_result_is_given_one_row_at_a_time():
     assert_close(bx.batched_cond(x[:, 0] > 0, centred, jnp.negative, x), expected)
 
 
+@pytest.mark.parametrize("strategy", ["auto", "select"])
+def test_hidden_lanes_add_nothing_to_a_gradient_however_steep_their_positions(strategy):
+    @jax.jit
+    @jax.grad
+    def slope(w):
+        def growing(x):
+            return x * jnp.exp(w * jnp.arange(len(x))) + jnp.sqrt(w)
+
+        pred, x = jnp.arange(64) < 4, jnp.ones(64)
+        return bx.batched_cond(pred, growing, jnp.negative, x, strategy=strategy).sum()
+
+    np.testing.assert_allclose(slope(1.0), np.arange(4) @ np.exp(np.arange(4)) + 2, 1e-6)
+    assert np.isposinf(slope(0.0))
+
+
 @every_strategy
 def test_an_infinite_gradient_stays_infinite(strategy):
     def mapped(w):

@@ -143,7 +143,23 @@ class _Run:
         return self._call(branch, own, lambda x: x)
 
     def _with_stand_ins(self, branch: Branch, own: Array) -> Outputs:
-        return self._call(branch, own, functools.partial(with_stand_ins, own))
+        call = functools.partial(self._call, branch, own, functools.partial(with_stand_ins, own))
+        if branch.origin.plan is None:
+            return call()
+        # A stand-in's slope may depend on its position, and so dwarf those of all real lanes.
+        results = call(jnp.zeros_like)
+        ports = zip(results, self.switch.out_roles)
+        sums = [y for y, role in ports if role is Role.SHARED and y is not None]
+        if not sums or Role.COTANGENT not in self.switch.in_roles:
+            return results
+
+        def restore_infinity(exact: Array, scaled: Array) -> Array:
+            return jnp.where(jnp.isnan(exact) & jnp.isinf(scaled), scaled, exact)
+
+        has_nan = any_lane(jnp.stack([jnp.isnan(total).any() for total in sums]).any())
+        return lax.cond(
+            has_nan, lambda: jax.tree.map(restore_infinity, results, call()), lambda: results
+        )
 
     def _on_chunk(self, branch: Branch, outputs: Outputs, lanes: Array, real: Array) -> Outputs:
         results = self._call(branch, real, lambda x: take_rows(x, lanes))
@@ -204,12 +220,23 @@ class _Run:
         ]
         return lax.switch(jnp.sum(bounds[1] > jnp.array(limits, jnp.int32), dtype=jnp.int32), cases)
 
-    def _call(self, branch: Branch, real: Array, gather: Callable[[Array], Array]) -> Outputs:
-        """Calls a branch on gathered lanes, of which those not `real` are padding."""
+    def _call(
+        self,
+        branch: Branch,
+        real: Array,
+        gather: Callable[[Array], Array],
+        mute: Callable[[Array], Array] | None = None,
+    ) -> Outputs:
+        """Calls a branch on gathered lanes, of which those not `real` are padding.
+
+        `mute` makes the padding's cotangents. By default they are negligible, but not zero.
+        """
 
         def prepare(x: Array, role: Role) -> Array:
             rows = x if role is Role.SHARED else gather(x)
-            return where_rows(real, rows, _negligible(rows)) if role is Role.COTANGENT else rows
+            if role is not Role.COTANGENT:
+                return rows
+            return where_rows(real, rows, (mute or _negligible)(rows))
 
         jaxpr, shapes = self.switch.trace(branch, len(real), self.avals)
         inputs = (prepare(*port) for port in self.switch.read_by(branch, self.args))
