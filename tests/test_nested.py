@@ -179,6 +179,12 @@ def test_a_tangent_that_is_zero_still_has_a_derivative():
     assert hessian.tolist() == [[2, 0], [0, -np.inf]]
 
 
+def test_a_divisor_whose_reciprocal_is_out_of_range():
+    np.testing.assert_allclose(jax.grad(bx.nested(lambda x: jnp.log(jnp.exp(x))))(88.0), 1, 1e-6)
+    slope = jax.grad(bx.nested(lambda x: jnp.log(x * 2**-10)))(jnp.float16(2**-7))
+    assert slope == 2**7
+
+
 def test_a_fixed_point_by_custom_root():
     def cube_root(a):
         def newton(residual, x):

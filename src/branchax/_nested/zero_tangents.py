@@ -80,10 +80,17 @@ def _batch_marked(axis_data: Any, args: Any, dims: Any, *, stock: Primitive, **p
         if stock is lax.dot_general_p:
             return _dot(functools.partial(stock.bind, **params), x, y, is_tangent[0])
         if stock is lax.div_p:
-            return times_slope(x, 1 / y) if is_tangent[0] else x / y
+            return _divide(x, y) if is_tangent[0] else x / y
         return times_slope(x, y) if is_tangent[0] else times_slope(y, x)
 
     return jax.vmap(product, tuple(dims))(*args), 0
+
+
+def _divide(tangent: Array, divisor: Array) -> Array:
+    """Takes a reciprocal only of zero and NaN: that of another number can be out of range."""
+    is_plain = abs(divisor) > 0
+    quotient = tangent / jnp.where(is_plain, divisor, 1)
+    return times_slope(quotient, 1 / jnp.where(is_plain, 1, divisor))
 
 
 def _dot(dot: Callable[[Array, Array], Array], x: Array, y: Array, is_in_x: bool) -> Array:
