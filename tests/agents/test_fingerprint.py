@@ -38,6 +38,12 @@ def test_rounding_is_no_difference_but_a_small_or_late_change_is():
     assert fingerprint.differences(Doors(), taken) == ["the types of its states"]
 
 
+def test_an_option_of_the_generator_is_no_difference():
+    taken = fingerprint.take(Logistic())
+    with jax.threefry_partitionable(False):
+        assert fingerprint.differences(Logistic(), taken) == []
+
+
 @pytest.fixture(scope="module")
 def pig():
     return fingerprint.take(agents.PIG)

@@ -7,9 +7,10 @@ rounding on other hardware cannot grow from move to move into a difference.
 It cannot see a change to a rule that random play does not reach.
 """
 
+import contextlib
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -32,6 +33,14 @@ Fingerprint = dict[str, np.ndarray]
 Results = dict[str, Any]
 
 
+@contextlib.contextmanager
+def _fixed_numerics() -> Iterator[None]:
+    """Neither JAX's options nor a GPU's rough matrix products make a game another one."""
+    with jax.threefry_partitionable(True), jax.default_matmul_precision("highest"):
+        yield
+
+
+@_fixed_numerics()
 def take(env: Environment) -> Fingerprint:
     """Plays at random, and returns the game's fingerprint."""
     move = _mover(env)
@@ -46,6 +55,7 @@ def take(env: Environment) -> Fingerprint:
     return {"layout": _layout(states), **columns}
 
 
+@_fixed_numerics()
 def differences(env: Environment, fingerprint: Fingerprint) -> list[str]:
     """Returns the names of the results in which a game differs from a fingerprint."""
     like = jax.eval_shape(functools.partial(_reset, env))
