@@ -163,3 +163,14 @@ def test_two_products_that_gcc_12_would_vectorise_wrongly():
     x = 1 + 2 * np.arange(3 * 28, dtype=np.int32).reshape(3, 7, 2, 2)
     args = x, np.zeros((3, 2), np.uint16), np.ones(3, bool)
     assert_close(bx.vmap(lane)(*args), jax.jit(jax.vmap(lane))(*args))
+
+
+def test_gathers_at_zero_or_one_which_gcc_12_would_read_at_minus_one():
+    def lane(pair, i):
+        return pair.at[i].get(mode="clip", wrap_negative_indices=False), pair[(i > 2).astype(int)]
+
+    pairs, i = (
+        np.arange(6, dtype=np.int32).reshape(3, 2),
+        np.arange(63, dtype=np.int32).reshape(3, -1) % 5,
+    )
+    assert_close(bx.vmap(lane)(pairs, i), jax.jit(jax.vmap(lane))(pairs, i))

@@ -4,6 +4,13 @@
 #define LANE_FUNCTION static
 INLINE void barrier() {}
 
+// Keeps a loop that reads at this index from being vectorised. Where GCC 12 can tell that an index
+// is 0 or 1, its vectorised loop reads at 0 or -1.
+INLINE i32 opaque(i32 index) {
+  asm("" : "+r"(index));
+  return index;
+}
+
 #define FROM_LIBM(name) \
   INLINE f32 name(f32 x) { return __builtin_##name##f(x); } \
   INLINE f64 name(f64 x) { return __builtin_##name(x); }

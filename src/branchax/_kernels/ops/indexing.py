@@ -62,6 +62,8 @@ def _gather(emitter: Emitter, op: Operation) -> Array:
             _clamped(emitter, start, operand.shape[axis] - window[axis])
             for axis, start in zip(indexed, vector)
         ]
+        if indices.size > len(indexed):  # The starts can differ within one vector.
+            starts = [x if x == 0 else emitter.code.let_index(f"opaque({x})") for x in starts]
         batch = _paired(position, numbers.start_indices_batching_dims, vector_axis)
         offsets = [index[axis] for axis in numbers.offset_dims]
         inside = assemble(rank, (numbers.operand_batching_dims, batch), (window_axes, offsets))
