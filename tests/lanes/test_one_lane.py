@@ -21,6 +21,10 @@ def halve(x):
     return lax.while_loop(lambda s: s[0].sum() > 0.3, lambda s: (s[0] / 2, s[1] + 1), (abs(x), 0))
 
 
+def double(x, times):
+    return lax.while_loop(lambda s: s[0] < times, lambda s: (s[0] + 1, 2 * s[1]), (0, x))[1]
+
+
 SEPARATE = {
     "network": lambda key, x: jax.nn.softmax(jax.nn.relu(x @ W + W[0])),
     "position": lambda key, x: x + W + jnp.arange(4)[:, None] / len(x),
@@ -64,6 +68,7 @@ MIXING = {
     "interleaved": lambda key, x: x.T.reshape(2, 8).reshape(4, 4),
     "scan over lanes": lambda key, x: lax.scan(lambda c, y: (c + y, c), W[0], x)[1],
     "shared condition": lambda key, x: halve(x)[0],
+    "loop for each feature": lambda key, x: jax.vmap(double, (1, 0), 1)(x, jnp.arange(4)),
     "callback": lambda key, x: jax.pure_callback(np.sin, x, x),
 }
 
@@ -82,3 +87,22 @@ def test_each_lane_gets_its_own_result(name):
 def test_what_mixes_lanes_is_refused(name):
     with pytest.raises(Unsupported):
         TracedBatch(MIXING[name], KEY, normal(2, 4, 4)).one_lane()
+
+
+def test_a_loop_leaks_no_tracer():
+    with jax.checking_leaks():
+        TracedBatch(SEPARATE["shared loop"], KEY, normal(2, 4, 4)).one_lane()
+
+
+def test_a_lane_finds_its_own_row_in_a_shard():
+    mesh, lanes = jax.make_mesh((2,), ("lanes",)), jax.P("lanes")
+
+    @jax.shard_map(mesh=mesh, in_specs=lanes, out_specs=lanes)
+    def by_lane(x):
+        step = TracedBatch(SEPARATE["own row"], KEY, x).one_lane()
+        numbers = lax.pcast(jnp.arange(4), "lanes", to="varying")
+        return lax.map(lambda pair: step(pair[0], KEY, pair[1]), (numbers, x))
+
+    x = np.asarray(normal(2, 8, 4))
+    actual = jax.jit(by_lane)(jax.device_put(x, jax.NamedSharding(mesh, lanes)))
+    assert_close(np.asarray(actual), x.max(1) + 2 * x[:, 1])

@@ -198,13 +198,16 @@ class _Slicer:
     ) -> list[int | None]:
         """Returns the lane axis of each of a loop's carries, which an iteration may add."""
         axes = [x.axis for x in carry]
+        after: list[int | None] = []
+
+        def iterate() -> None:
+            after[:] = [y.axis for y in body(list(map(_Part, map(self.along, carry, axes), axes)))]
+
         while True:
-            results: list[_Part] = []
-            sliced = list(map(_Part, map(self.along, carry, axes), axes))
-            jax.eval_shape(lambda sliced=sliced, results=results: results.extend(body(sliced)))
-            if any(None not in (old, y.axis) and old != y.axis for old, y in zip(axes, results)):
+            jax.eval_shape(lambda: iterate())  # A new object, or JAX would reuse the last trace.
+            if any(None not in (old, new) and old != new for old, new in zip(axes, after)):
                 raise _refusal(eqn, "mixes lanes")
-            found = [y.axis if old is None else old for old, y in zip(axes, results)]
+            found = [new if old is None else old for old, new in zip(axes, after)]
             if found == axes:
                 return axes
             axes = found
@@ -222,7 +225,9 @@ class _Slicer:
 
         carry = inputs[second:]
         if is_per_lane:
-            carry = [_Part(self.along(x, 0), x.axis or 0) for x in carry]
+            if any(x.axis for x in carry):  # The `vmap` was over another axis of the same size.
+                raise _refusal(eqn, "is not known to keep lanes apart")
+            carry = [_Part(self.along(x, 0), 0) for x in carry]
         axes = self._carry_axes(eqn, body, carry)
 
         def goes_on(values: list[Array]) -> Array:
@@ -290,6 +295,8 @@ class _Constants:
             values = list(map(self._value, eqn.invars))
             if any(x is None for x in values):
                 self._known[atom] = None
+            elif eqn.primitive.name == "pvary":  # It changes only a type, and cannot run eagerly.
+                self._known.update(zip(eqn.outvars, values))
             else:
                 with jax.ensure_compile_time_eval():
                     self._known.update(zip(eqn.outvars, _bind(eqn, values)))
