@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import mctx
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import branchax as bx
 from branchax import mcts
@@ -117,6 +118,35 @@ def test_a_model_with_state_is_called_once():
     calls, toy = [], with_network(lambda x: calls.append(x) or x)
     jax.eval_shape(functools.partial(toy.call, mcts, "muzero"), *toy.inputs())
     assert len(calls) == 1
+
+
+def test_without_jit_a_model_sees_values():
+    toy = with_network(np.asarray)
+    with jax.disable_jit():
+        output = toy.call(mcts, "muzero", *toy.inputs(), 1, dirichlet_fraction=0)
+    assert (output.search_tree.node_visits[:, 0] == 2).all()
+
+
+def scaled_search(scale):
+    toy, qtransform = Toy(), mcts.NodeQTransform(lambda node: node.qvalues * scale(node))
+    return toy.call(mcts, "gumbel", *toy.inputs(), 4, qtransform=qtransform).action_weights
+
+
+def test_a_rule_can_read_the_index_of_a_named_vmap():
+    def weights(sign):
+        by_name = scaled_search(lambda node: 1 - 2 * jax.lax.axis_index("players"))
+        return by_name, scaled_search(lambda node: sign)
+
+    assert_close(*jax.jit(jax.vmap(weights, axis_name="players"))(jnp.array([1, -1])))
+
+
+def test_a_rule_can_hold_a_check():
+    def scale(node):
+        checkify.check(node.visits < 3, "A third visit")
+        return 1
+
+    error, _ = jax.jit(checkify.checkify(lambda: scaled_search(scale)))()
+    assert "A third visit" in error.get()
 
 
 def test_forward_derivatives_are_mctxs():

@@ -55,7 +55,8 @@ def kernels(mode: Mode) -> Iterator[None]:
 
 def current_mode() -> Mode:
     checks.check_choice("BRANCHAX_KERNELS", _mode.value, _MODES)
-    return _mode.value
+    # Whoever disables `jit` wants to see values in their own code, which a kernel would trace.
+    return "never" if _mode.value == "auto" and jax.config.jax_disable_jit else _mode.value
 
 
 class KernelRequest(NamedTuple):

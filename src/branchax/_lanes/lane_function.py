@@ -11,12 +11,13 @@ from typing import Any, ClassVar
 import jax
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, mapped_aval, unmapped_aval
+from jax.extend.core import JaxprEqn, jaxpr_as_fun, mapped_aval, unmapped_aval
 from jax.interpreters import partial_eval
 
 from branchax._kernels.program import Unsupported
 from branchax._lanes.kernel_choice import KernelRequest, kernels
 from branchax._lanes.lane_map import Program, call_per_lane
+from branchax._lanes.notes import Step, note
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.jacobians import sparse_jvp
 from branchax._tracing.jaxprs import (
@@ -50,6 +51,11 @@ def lane_map(
     num_lanes = leaves[0].shape[0]
     one_lane = [_lanes_share(jax.typeof(x), num_lanes) for x in leaves]
     batched, shapes = jax.make_jaxpr(lambda *xs: plain(*xs), return_shape=True)(*args)
+    if batched.effects:  # They must stay in sight of `checkify`, and of a `vmap` with an axis name.
+        reason = Unsupported("it has a side effect")
+        request.refuse(reason)
+        note(Step(request.name, num_lanes, False, "no kernel", str(reason)))
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(batched)(*leaves))
     with kernels("never"):
         single = jax.make_jaxpr(lambda *xs: fun(*jax.tree.unflatten(structure, xs)))(*one_lane)
 
