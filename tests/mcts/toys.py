@@ -27,7 +27,8 @@ def on_path(path):
     """
     kind, _, dialect = path.partition(" ")
     mode = emulated(dialect) if dialect else bx.kernels("never" if kind == "plain" else "always")
-    with mode, mock.patch.object(small_model, "MAX_LANE_COST", np.inf if kind == "whole" else -1):
+    limit = np.inf if kind == "whole" else -1
+    with mode, mock.patch.multiple(small_model, MAX_LANE_COST=limit, MAX_WASTED_DRAWS=limit):
         yield
 
 

@@ -27,6 +27,7 @@ from branchax._tracing.sharding import relabel, vary, varying_axes
 
 # For each primitive that has one, the parameter that holds the result's shape.
 _SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "slice": "limit_indices"}
+_GENERATORS = "random_bits", "random_fold_in", "random_gamma", "random_split"
 
 
 class TracedBatch:
@@ -62,7 +63,9 @@ class TracedBatch:
             raise Unsupported("the model has a side effect")
         slices = jax.tree.map(lambda x: mapped_aval(num_lanes, 0, x), operands)
         lane = jax.tree.leaves(slices)[0].update(shape=(), dtype=jnp.dtype("int32"))
-        return LaneStep(jax.make_jaxpr(run)(lane, shared, slices), self.outputs)
+        jaxpr = jax.make_jaxpr(run)(lane, shared, slices)
+        share = _draws(without_dead_code(self._jaxpr)[0]) // num_lanes
+        return LaneStep(jaxpr, self.outputs, _draws(without_dead_code(jaxpr)[0]) - share)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +74,7 @@ class LaneStep:
 
     jaxpr: AnyJaxpr
     outputs: Any  # A pytree with the results' structure.
+    wasted_draws: int  # Random numbers that are other lanes', because they come from a shared key.
 
     def __call__(self, *args: Any) -> Any:
         return _call(self.jaxpr, self.outputs, *args)
@@ -78,6 +82,17 @@ class LaneStep:
     @property
     def cost(self) -> float:
         return estimate_cost(without_dead_code(self.jaxpr)[0]).total
+
+
+def _draws(jaxpr: AnyJaxpr) -> int:
+    """Counts the random numbers and keys that a program makes, and a loop's only once."""
+
+    def count(eqn: Any) -> int:
+        if eqn.primitive.name in _GENERATORS:
+            return eqn.outvars[0].aval.size
+        return sum(map(_draws, inner_jaxprs(eqn)))
+
+    return sum(map(count, jaxpr.eqns))
 
 
 def _call(jaxpr: AnyJaxpr, like: Any, *args: Any) -> Any:

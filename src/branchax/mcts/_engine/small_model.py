@@ -16,6 +16,8 @@ from branchax.mcts._engine.request import Request
 # In nanoseconds a lane. A kernel reads all the weights for each lane, where XLA reads them once for
 # the batch, and on a CPU that outweighs what the kernel saves at about this cost.
 MAX_LANE_COST = 3000
+# Noise from one key is drawn whole in each lane. This much costs as much as a simulation.
+MAX_WASTED_DRAWS = 64
 
 
 class LaneModel(NamedTuple):
@@ -39,6 +41,8 @@ def as_lane_model(request: Request, rules: Rules, key: Array) -> tuple[Request, 
         steps = [batch.one_lane() for batch in batches]
         if (cost := max(step.cost for step in steps)) > MAX_LANE_COST:
             raise Unsupported(f"the model costs about {duration(cost)} a lane, and XLA is faster")
+        if (draws := max(step.wasted_draws for step in steps)) > MAX_WASTED_DRAWS:
+            raise Unsupported(f"each lane would draw {draws:,} random numbers of other lanes")
     except Unsupported as reason:
         note(Step("whole search", request.num_lanes, False, "no kernel", str(reason)))
         return request, None
