@@ -89,10 +89,11 @@ def with_network(network):
         (jnp.sin, "whole search", "built for a CPU"),
         (lambda x: x @ normal(0, 5, 9000) @ normal(1, 9000, 5), "search's tree", "costs about"),
         (lambda x: x + jax.random.uniform(KEY, (6, 5, 3)).sum(2), "search's tree", "draw 75"),
+        (lambda x: jnp.bfloat16(normal(0, 4000, 5))[x.argmax(1)], "search's tree", "costs about"),
         (lambda x: x - x.mean(axis=0, keepdims=True), "search's tree", "`reduce_sum` at"),
         (lambda x: jnp.fft.fft(x).real, "search's tree", "uses the type complex"),
     ],
-    ids=["small", "large", "shared noise", "batch statistics", "unsupported"],
+    ids=["small", "large", "shared noise", "cast table", "batch statistics", "unsupported"],
 )
 def test_the_model_decides_what_is_a_kernel(network, kernel, reason):
     toy = with_network(network)

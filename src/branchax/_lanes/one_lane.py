@@ -28,6 +28,10 @@ from branchax._tracing.sharding import relabel, vary, varying_axes
 # For each primitive that has one, the parameter that holds the result's shape.
 _SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "slice": "limit_indices"}
 _GENERATORS = "random_bits", "random_fold_in", "random_gamma", "random_split"
+# In nanoseconds an element, measured in kernels on a CPU, which has no half-precision arithmetic.
+_COPY_COST = 0.1
+_CAST_COSTS = {"bfloat16": 1.0, "float16": 2.0}
+_FLOAT16_READ = 0.5
 
 
 class TracedBatch:
@@ -64,8 +68,8 @@ class TracedBatch:
         slices = jax.tree.map(lambda x: mapped_aval(num_lanes, 0, x), operands)
         lane = jax.tree.leaves(slices)[0].update(shape=(), dtype=jnp.dtype("int32"))
         jaxpr = jax.make_jaxpr(run)(lane, shared, slices)
-        share = _draws(without_dead_code(self._jaxpr)[0]) // num_lanes
-        return LaneStep(jaxpr, self.outputs, _draws(without_dead_code(jaxpr)[0]) - share)
+        wasted = _total(_draws, jaxpr) - _total(_draws, self._jaxpr) / num_lanes
+        return LaneStep(jaxpr, self.outputs, round(wasted))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,18 +85,37 @@ class LaneStep:
 
     @property
     def cost(self) -> float:
-        return estimate_cost(without_dead_code(self.jaxpr)[0]).total
+        return estimate_cost(without_dead_code(self.jaxpr)[0]).total + _total(
+            _surcharge, self.jaxpr
+        )
 
 
-def _draws(jaxpr: AnyJaxpr) -> int:
-    """Counts the random numbers and keys that a program makes, and a loop's only once."""
+def _total(measure: Callable[[Any], float], jaxpr: AnyJaxpr) -> float:
+    """Sums over the live equations, inner ones included. A `while` counts as one iteration."""
+    return sum(
+        measure(eqn)
+        + eqn.params.get("length", 1) * sum(_total(measure, each) for each in inner_jaxprs(eqn))
+        for eqn in without_dead_code(jaxpr)[0].eqns
+    )
 
-    def count(eqn: Any) -> int:
-        if eqn.primitive.name in _GENERATORS:
-            return eqn.outvars[0].aval.size
-        return sum(map(_draws, inner_jaxprs(eqn)))
 
-    return sum(map(count, jaxpr.eqns))
+def _draws(eqn: Any) -> int:
+    return eqn.outvars[0].aval.size if eqn.primitive.name in _GENERATORS else 0
+
+
+def _surcharge(eqn: Any) -> float:
+    """Returns the nanoseconds that a kernel spends beyond the estimate for XLA.
+
+    XLA casts or edits a table of weights once for the batch, and a kernel does so in each lane.
+    """
+    name = eqn.primitive.name
+    if name == "convert_element_type":
+        return _CAST_COSTS.get(eqn.outvars[0].aval.dtype.name, _COPY_COST) * eqn.invars[0].aval.size
+    if name.startswith(("scatter", "dynamic_update_slice")):
+        return _COPY_COST * eqn.invars[0].aval.size
+    if name == "dot_general":
+        return sum(_FLOAT16_READ * x.aval.size for x in eqn.invars if x.aval.dtype == jnp.float16)
+    return 0
 
 
 def _call(jaxpr: AnyJaxpr, like: Any, *args: Any) -> Any:
