@@ -116,6 +116,14 @@ def test_without_a_compiler_and_for_export_the_search_is_plain(monkeypatch):
     assert_close(jax.jit(weights)(*toy.inputs()), expected, 1e-3)
 
 
+def test_a_symbolic_number_of_searches_is_exported():
+    toy, keys = Toy(), jax.random.split(KEY)
+    params, _, root = toy.inputs()
+    search = jax.jit(jax.vmap(lambda key: toy.call(mcts, "gumbel", params, key, root, 4).action))
+    exported = jax.export.export(search)(jax.export.symbolic_args_specs(keys, "n"))
+    np.testing.assert_array_equal(exported.call(keys), search(keys))
+
+
 def test_a_model_with_state_is_called_once():
     calls, toy = [], with_network(lambda x: calls.append(x) or x)
     jax.eval_shape(functools.partial(toy.call, mcts, "muzero"), *toy.inputs())

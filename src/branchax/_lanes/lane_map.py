@@ -142,10 +142,11 @@ class _Batch:
 
     def _batched(self) -> Callable[..., list[Array]]:
         fun: Callable[..., list[Array]] = self.program.run
-        levels, widest = self.levels, max(self.levels, key=lambda x: x.size, default=None)
-        if self.plain is not None:
+        if self.plain is None:
+            levels, widest = self.levels, max(self.levels, key=lambda x: x.size, default=None)
+        else:  # Compares no sizes, which may be symbolic.
             fun = lambda *args: call_in_shard(self.plain, args, frozenset())  # noqa: E731
-            levels, widest = levels[1:], None
+            levels, widest = self.levels[1:], None
         for level in levels:
             if level is widest:
                 fun = compacting_vmap(fun, _OPTIONS, level.in_axes, axis_size=level.size)
