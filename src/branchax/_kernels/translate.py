@@ -34,6 +34,7 @@ def translate(block: Block, mapped: Sequence[Mapped], rank: int, dialect: Dialec
     code, aliases = Code(dialect), _aliases(block, mapped)
     first_result = 1 + len(block.arguments)
     code.declarations.append("const i32* grid = (const i32*)buffers[0];")
+    code.declarations.append("const i32 zero = hidden_zero();")
     targets = [
         _lanes_row(code, first_result + number, value, (True,) * rank)
         for number, value in enumerate(block.results)

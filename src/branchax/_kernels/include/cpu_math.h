@@ -4,11 +4,12 @@
 #define LANE_FUNCTION static
 INLINE void barrier() {}
 
-// Keeps a loop that reads at this index from being vectorised. Where GCC 12 can tell that an index
-// is 0 or 1, its vectorised loop reads at 0 or -1.
-INLINE i32 opaque(i32 index) {
-  asm("" : "+r"(index));
-  return index;
+// Returns 0, which the compiler cannot know. Added to an index, it hides the index's range: where
+// GCC 12 can tell that one is 0 or 1, its vectorised gather reads at 0 or -1.
+INLINE i32 hidden_zero() {
+  i32 zero = 0;
+  asm("" : "+r"(zero));
+  return zero;
 }
 
 #define FROM_LIBM(name) \

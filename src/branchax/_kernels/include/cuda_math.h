@@ -3,7 +3,7 @@
 #define CONSTANT __device__ const
 #define LANE_FUNCTION INLINE
 INLINE void barrier() { if (TEAM > 1) __syncwarp(); }
-INLINE i32 opaque(i32 index) { return index; }
+INLINE i32 hidden_zero() { return 0; }
 
 // Returns the `x` of another thread in the warp. All of its threads must call this together.
 template <class T> INLINE T exchange(T x, i32 member) {

@@ -7,7 +7,7 @@ scatter skips each window that does not fit.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from branchax._kernels.arrays import Array, Index, Int, Shape, assemble, other_axes, shifted
+from branchax._kernels.arrays import Array, Index, Int, Shape, Symbol, assemble, other_axes, shifted
 from branchax._kernels.emitter import Emitter, Rule
 from branchax._kernels.program import Operation, Unsupported, Value
 
@@ -63,7 +63,7 @@ def _gather(emitter: Emitter, op: Operation) -> Array:
             for axis, start in zip(indexed, vector)
         ]
         if indices.size > len(indexed):  # The starts can differ within one vector.
-            starts = [x if x == 0 else emitter.code.let_index(f"opaque({x})") for x in starts]
+            starts = [x if x == 0 else x + Symbol("zero") for x in starts]
         batch = _paired(position, numbers.start_indices_batching_dims, vector_axis)
         offsets = [index[axis] for axis in numbers.offset_dims]
         inside = assemble(rank, (numbers.operand_batching_dims, batch), (window_axes, offsets))
