@@ -12,8 +12,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 MAX_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
 
@@ -48,7 +46,10 @@ def _checksum(key: str, binary: bytes) -> bytes:
 
 
 def _private_folder() -> Path | None:
-    parent = os.environ.get("BRANCHAX_CACHE_DIR") or platformdirs.user_cache_dir("branchax")
+    if not (parent := os.environ.get("BRANCHAX_CACHE_DIR")):
+        import platformdirs  # Only here, so that `make gpu` runs in an environment without it.
+
+        parent = platformdirs.user_cache_dir("branchax")
     folder = Path(parent) / "kernels"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
