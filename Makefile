@@ -10,8 +10,11 @@ CUDA_VENV ?= .venv-cuda
 CUDA_JAX ?= 0.12.1
 CUDA_PACKAGES = $(addsuffix ==$(CUDA_JAX),jax jax-cuda13-pjrt jax-cuda13-plugin) "cuda-bindings==13.*" \
 	cuda-pathfinder $(patsubst %,"nvidia-%==13.*",cuda-nvcc cuda-nvrtc cuda-runtime nvvm)
+# `make gpu GPU_PYTHON=python3` installs nothing. GPU_FLAGS go to benchmarks/gpu.py: try --help.
+GPU_PYTHON ?=
+GPU_EXTRAS ?= test $(if $(shell command -v nvidia-smi),cuda13)
 
-.PHONY: demo test test-cuda lint docs
+.PHONY: demo test test-cuda gpu lint docs
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/has-library
@@ -23,6 +26,10 @@ test: $(VENV)/has-test
 test-cuda:
 	$(MAKE) --no-print-directory VENV=$(CUDA_VENV) LOWEST= $(CUDA_VENV)/has-cuda-compilers
 	$(CUDA_VENV)/bin/python -m pytest -q tests/cuda
+
+gpu: $(if $(GPU_PYTHON),,$(addprefix $(VENV)/has-,$(GPU_EXTRAS)))
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(or $(GPU_PYTHON),$(VENV)/bin/python) -m benchmarks.gpu $(GPU_FLAGS)
 
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .

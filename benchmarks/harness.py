@@ -123,10 +123,14 @@ def main(description, sections, **folders):
     names = options["sections"] or list(by_name)
     if unknown := set(names) - set(by_name):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(by_name)}")
-    print(f"JAX {jax.__version__}, Python {platform.python_version()}, {_hardware()}")
+    print(setting())
     jax.jit(lambda x: x + 1)(0)  # The first contender must not pay for starting the compiler.
     for name in names:
         by_name[name](*(options[flag] for flag in inspect.signature(by_name[name]).parameters))
+
+
+def setting():
+    return f"JAX {jax.__version__}, Python {platform.python_version()}, {_hardware()}"
 
 
 def _hardware():

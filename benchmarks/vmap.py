@@ -67,22 +67,27 @@ def jumanji_resets():
         compare(table, name, rollout(step, 32), states.replace(step_count=staggered), keys)
 
 
-def pgx_resets():
-    """1024 lanes, 32 steps of random legal actions."""
-    import pgx
+def random_step(env):
+    """Returns a step of a pgx game that takes a random legal action, and resets at the end."""
     from pgx.experimental import auto_reset
-
-    env = pgx.make("sparrow_mahjong")
 
     def step(state, key):
         action_key, step_key = jax.random.split(key)
         action = jax.random.categorical(action_key, jnp.log(state.legal_action_mask))
         return auto_reset(env.step, env.init)(state, action, step_key)
 
+    return step
+
+
+def pgx_resets():
+    """1024 lanes, 32 steps of random legal actions."""
+    import pgx
+
+    env = pgx.make("sparrow_mahjong")
     table = new_table()
     keys = jax.random.split(jax.random.PRNGKey(0), 1024)
     states = jax.jit(jax.vmap(env.init))(keys)
-    compare(table, "sparrow_mahjong", rollout(step, 32), states, keys)
+    compare(table, "sparrow_mahjong", rollout(random_step(env), 32), states, keys)
 
 
 def mapping(fun):
