@@ -48,6 +48,7 @@ SEPARATE = {
     ),
     "own row": lambda key, x: x[jnp.arange(4), x.argmax(1)] + (x * 2)[np.arange(4), 1],
     "reshaped with lanes last": lambda key, x: jax.vmap(lambda x: (W @ x).reshape(2, 2), 1)(x.T),
+    "weights by rows": lambda key, x: jax.vmap(lambda x: W @ (W / W.sum() @ x) @ W.T)(x),
     "joined": lambda key, x: jnp.concatenate([x, W, jnp.ones((4, 1))], 1)[:, 2::2].cumsum(1),
     "convolution": lambda key, x: lax.conv(x[:, None], TABLE[:, :1], (1,), "SAME"),
     "scan": lambda key, x: jax.vmap(lambda x: lax.scan(lambda c, y: (c @ W + y, c), W[0], x))(x),

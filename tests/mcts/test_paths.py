@@ -88,18 +88,28 @@ def with_network(network):
     [
         (jnp.sin, "whole search", "built for a CPU"),
         (lambda x: x @ normal(0, 5, 9000) @ normal(1, 9000, 5), "search's tree", "costs about"),
-        (lambda x: x + jax.random.uniform(KEY, (6, 5, 3)).sum(2), "search's tree", "draw 75"),
-        (lambda x: jnp.bfloat16(normal(0, 4000, 5))[x.argmax(1)], "search's tree", "costs about"),
+        (lambda x: jnp.bfloat16(normal(0, 4000, 5))[x.argmax(1)], "whole search", "built for"),
         (lambda x: x - x.mean(axis=0, keepdims=True), "search's tree", "`reduce_sum` at"),
         (lambda x: jnp.fft.fft(x).real, "search's tree", "uses the type complex"),
     ],
-    ids=["small", "large", "shared noise", "cast table", "batch statistics", "unsupported"],
+    ids=["small", "large", "cast table", "batch statistics", "unsupported"],
 )
 def test_the_model_decides_what_is_a_kernel(network, kernel, reason):
     toy = with_network(network)
     steps = bx.explain(functools.partial(toy.call, mcts, "gumbel"), *toy.inputs())
     assert [step.kind for step in steps if step.kernel] == [kernel]
     assert any(reason in step.reason for step in steps if step.kind == "whole search")
+
+
+def test_noise_for_the_whole_batch_is_not_drawn_in_each_lane():
+    class Noisy(Toy):
+        def recurrent_fn(self, params, key, action, x):
+            noise = jax.random.uniform(key, (6, 5, 3)).sum(2)
+            return super().recurrent_fn(params, key, action, x + noise)
+
+    steps = bx.explain(functools.partial(Noisy().call, mcts, "gumbel"), *Noisy().inputs())
+    assert [step.kind for step in steps if step.kernel] == ["search's tree"]
+    assert "draw 75" in str(steps)
 
 
 def test_without_a_compiler_and_for_export_the_search_is_plain(monkeypatch):

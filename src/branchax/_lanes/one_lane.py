@@ -6,6 +6,7 @@ it would in the batch, even from a function that reads its position or the size 
 operation that mixes lanes, or is not known not to, raises `Unsupported`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from branchax._kernels.program import Unsupported
 from branchax._lanes.axis_rules import AXIS_RULES
 from branchax._tracing.compat import AnyJaxpr, scan_counts
 from branchax._tracing.cost import estimate_cost
+from branchax._tracing.invariants import split_invariants
 from branchax._tracing.jaxprs import CALLS, inner_jaxprs, source_line, without_dead_code
 from branchax._tracing.sharding import relabel, vary, varying_axes
 
@@ -67,7 +69,9 @@ class TracedBatch:
             raise Unsupported("the model has a side effect")
         slices = jax.tree.map(lambda x: mapped_aval(num_lanes, 0, x), operands)
         lane = jax.tree.leaves(slices)[0].update(shape=(), dtype=jnp.dtype("int32"))
-        jaxpr = jax.make_jaxpr(run)(lane, shared, slices)
+        # What depends on the weights alone is done here, once, and not in each lane at each call.
+        before, rest = split_invariants(lambda _, *args: run(*args), [], lane, shared, slices)
+        jaxpr = jax.make_jaxpr(functools.partial(rest, before()))(lane, shared, slices)
         wasted = _total(_draws, jaxpr) - _total(_draws, self._jaxpr) / num_lanes
         return LaneStep(jaxpr, self.outputs, round(wasted))
 
@@ -106,7 +110,7 @@ def _draws(eqn: Any) -> int:
 def _surcharge(eqn: Any) -> float:
     """Returns the nanoseconds that a kernel spends beyond the estimate for XLA.
 
-    XLA casts or edits a table of weights once for the batch, and a kernel does so in each lane.
+    XLA fuses a cast and edits a table in place, where a kernel may copy the whole array.
     """
     name = eqn.primitive.name
     if name == "convert_element_type":

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from branchax._lanes.loops import largest
+from branchax._tracing.invariants import split_invariants
 from branchax.ode._control import Limits, Pace, first_pace, next_pace, smallest_step
-from branchax.ode._invariants import split_invariants
 from branchax.ode._method import Field, Method, State, Trial, interpolate, pack, unpack
 from branchax.ode._records import Stats, Status
 from branchax.ode._system import Blocks, Inputs, System, nudge
