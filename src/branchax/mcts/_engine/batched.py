@@ -6,6 +6,7 @@ levels an iteration, and the lanes share one queue, so that renewing choices cos
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,15 @@ def flattened(forest: Forest) -> Forest:
 def unflattened(forest: Forest) -> Forest:
     shape = len(forest.lane.number), forest.num_nodes
     return forest.map_tables(lambda table: table.reshape(*shape, *table.shape[1:]))
+
+
+def with_root_embeddings(forest: Forest, embedding: Any) -> Forest:
+    """Makes the largest tables anew. XLA would hold flattened ones twice, before and after."""
+
+    def table(old: Array, roots: Array) -> Array:
+        return put_rows(jnp.zeros_like(old), forest.root_rows, roots)
+
+    return forest._replace(embedding=jax.tree.map(table, forest.embedding, embedding))
 
 
 def root_edges(forest: Forest, rules: Rules) -> Leaf:

@@ -175,6 +175,8 @@ def _search_step_by_step(request: Request, rules: Rules, key: Array, start: _Sta
     forest = jax.vmap(functools.partial(_first_tree, request, rules))(start)
     if request.num_simulations:  # Else the tables have no room for one, so it cannot be traced.
         flat = batched.flattened(forest)
+        if start.subtree is None:
+            flat = batched.with_root_embeddings(flat, start.root.embedding)
         flat, pending = steps.begin(flat, unmarked, key, is_reused=start.subtree is not None)
         state = SearchState(flat, varying_like(pending, flat), request.model.show)
         _, state = request.loop_fn(0, request.num_simulations, simulation, (key, state))
