@@ -105,7 +105,7 @@ def test_functions_of_the_library():
         pooled = lambda m: lax.reduce_window(m, -np.inf, lax.max, (1, 1, 2, 2), (1,) * 4, "SAME")  # noqa: E731
         return (
             [jnp.tanh(x @ weights), jax.nn.softmax(x), jax.nn.gelu(x), lax.cumlogsumexp(x)],
-            [special.erf(x), special.gammaln(x * x + 1), jnp.exp2(x), jnp.log2(x * x), jnp.cosh(x)],
+            [special.erf(x), special.gammaln(x * x + 1), jnp.cosh(x)],
             [jnp.median(x), jnp.searchsorted(jnp.sort(x), 0.5), jnp.nonzero(x > 0, size=9)],
             [
                 lax.conv(image, image[:, :, :2, :3], (1, 1), "SAME"),

@@ -112,6 +112,14 @@ def test_noise_for_the_whole_batch_is_not_drawn_in_each_lane():
     assert "draw 75" in str(steps)
 
 
+def test_a_model_that_rounds_a_logarithm_down_gets_xlas_result():
+    def exponents(x):
+        tiles = (1 << (8 + abs(7 * x).astype(int) % 20)).astype(float)
+        return x + jnp.floor(jnp.log2(tiles)) % 2
+
+    with_network(exponents).check("gumbel")
+
+
 def test_without_a_compiler_and_for_export_the_search_is_plain(monkeypatch):
     toy = Toy()
     search = functools.partial(toy.call, mcts, "gumbel")

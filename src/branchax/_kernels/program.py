@@ -14,6 +14,8 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from branchax._kernels.dtypes import DTYPES, DType
+from branchax._tracing.compat import HAS_EXACT_BASE_TWO, in_plain_primitives
+from branchax._tracing.jaxprs import find_eqn
 
 MAX_OPERATIONS = 20_000
 MAX_ELEMENTS = 2**30  # Of one lane's array, so that a 32-bit index cannot overflow.
@@ -74,6 +76,11 @@ def lower(fun: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct]) -> Blo
     It is exported, because an ordinary lowering turns large constants into extra arguments.
     """
     traced = jax.jit(fun, keep_unused=True)
+    if HAS_EXACT_BASE_TWO and (
+        eqn := find_eqn(in_plain_primitives(traced.trace(*types).jaxpr), {"exp2", "log2"})
+    ):
+        # Export writes these with `exp` and `log`, so `log2(8).astype(int)` could become 2.
+        raise Unsupported(f"`{eqn.primitive.name}` would not be exact at powers of two")
     try:
         exported = jax.export.export(traced, platforms=["cpu"])(*types)
     except (NotImplementedError, ValueError) as error:  # Export refuses callbacks and foreign code.

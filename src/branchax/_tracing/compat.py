@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import partial_eval
 
 # JAX 0.10 wraps a Jaxpr and its constants in a ClosedJaxpr; in 0.12 the two are one class.
@@ -52,3 +53,6 @@ INLINE = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 # JAX 0.10 an iteration must touch little memory. In 0.12 the loop must not be worth running on
 # several threads: it has at most 8 kernels, or no array over 128 KiB.
 FUSES_ONLY_TINY_LOOPS = jax.__version_info__ < (0, 11)
+
+# Whether XLA has `exp2` and `log2` of its own. Before, JAX wrote them with `exp` and `log`.
+HAS_EXACT_BASE_TWO = hasattr(stablehlo, "exp2")
