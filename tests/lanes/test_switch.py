@@ -273,7 +273,7 @@ def test_auto_compacts_only_where_it_pays():
     assert count_control_flow(mlps, *mlp_args(1024, 8)) == 0
     assert count_control_flow(mlps, *mlp_args(1024, 128)) > 0
     assert count_control_flow(mlps, *mlp_args(1024, 128), platform="cuda") == 0
-    assert count_control_flow(mlps, *mlp_args(1024, 1024), platform="cuda") == 2
+    assert count_control_flow(mlps, *mlp_args(1024, 1024), platform="cuda") == 1
 
 
 def test_select_adds_no_control_flow_even_to_gradients():
