@@ -65,7 +65,7 @@ class StochasticModel:
         self.root = root.replace(embedding=self._storage.from_state(root.embedding, len(actions)))
 
         # Under `jit`, a network is traced once for each size, however often it is asked for.
-        self._steps = [jax.jit(step, inline=True) for step in (self._decide, self._draw)]
+        self._steps = [jax.jit(step) for step in (self._decide, self._draw)]
         networks = self._networks(key, example_operands(key, self.root))
         machine = machine_for(expected_platform())
         self._chunk_sizes = [network.chunk_sizes(2, strategy, machine) for network in networks]
