@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import jax
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, jaxpr_as_fun, mapped_aval, unmapped_aval
+from jax.extend.core import jaxpr_as_fun, mapped_aval, unmapped_aval
 from jax.interpreters import partial_eval
 
 from branchax._kernels.program import Unsupported
@@ -24,13 +24,11 @@ from branchax._tracing.jaxprs import (
     COLLECTIVES,
     CUSTOM_RULES,
     find_eqn,
-    map_eqns,
-    map_jaxprs,
     source_line,
     without_dead_code,
 )
 from branchax._tracing.masks import fill, pick
-from branchax._tracing.sharding import as_relabeling, call_in_shard, relabel, with_axes
+from branchax._tracing.sharding import call_in_shard, keep_casts_local, relabel, with_axes
 
 
 def lane_map(
@@ -107,7 +105,7 @@ def call_as_one_lane(thunk: Callable[[], Any], request: KernelRequest) -> Any:
     if eqn := find_eqn(jaxpr, COLLECTIVES):
         request.refuse(Unsupported(f"`{eqn.primitive.name}` at {source_line(eqn)} is a collective"))
     ((structure, is_array, others),) = results
-    outputs = call_per_lane(LaneFunction(_without_casts(jaxpr), request), *inputs)
+    outputs = call_per_lane(LaneFunction(keep_casts_local(jaxpr), request), *inputs)
     return structure.unflatten(fill(is_array, outputs, others))
 
 
@@ -166,18 +164,6 @@ class LaneFunction:
         used = [any(flags) for flags in zip(*needs)]
         single, *plain = (partial_eval.dce_jaxpr(j, used_outputs, used)[0] for j in jaxprs)
         return replace(self, jaxpr=single, plain=plain[0] if plain else None), used
-
-
-def _without_casts(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """Relabels in place of each cast to varying, whose transpose would sum over shards again."""
-
-    def change(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive.name == "pvary":
-            return as_relabeling(eqn)
-        params = map_jaxprs(_without_casts, eqn.params)
-        return eqn if params is eqn.params else eqn.replace(params=params)
-
-    return map_eqns(change, jaxpr)
 
 
 def _unvarying(x: Array) -> Array:

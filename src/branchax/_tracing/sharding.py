@@ -77,19 +77,22 @@ def relabel(value: Array, axes: Axes) -> Array:
 
 def keep_sums_local(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """Replaces each sum over shards by a relabeling."""
+    return _with_relabelings("psum_invariant", jaxpr)
 
+
+def keep_casts_local(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Replaces each cast to varying, whose transpose would sum over shards, by a relabeling."""
+    return _with_relabelings("pvary", jaxpr)
+
+
+def _with_relabelings(name: str, jaxpr: AnyJaxpr) -> AnyJaxpr:
     def change(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive.name == "psum_invariant":
+        if eqn.primitive.name == name:
             return eqn.replace(primitive=_relabel_p, params={"axes": axes_of(eqn.outvars[0].aval)})
-        params = map_jaxprs(keep_sums_local, eqn.params)
+        params = map_jaxprs(lambda inner: _with_relabelings(name, inner), eqn.params)
         return eqn if params is eqn.params else eqn.replace(params=params)
 
     return map_eqns(change, jaxpr)
-
-
-def as_relabeling(eqn: JaxprEqn) -> JaxprEqn:
-    """Returns an equation that gives its operand the same type as `eqn` does, and moves no data."""
-    return eqn.replace(primitive=_relabel_p, params={"axes": axes_of(eqn.outvars[0].aval)})
 
 
 def call_in_shard(jaxpr: AnyJaxpr, inputs: Sequence[Any], axes: Axes) -> list[Array]:

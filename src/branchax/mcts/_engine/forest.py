@@ -68,6 +68,14 @@ class Expansion(NamedTuple):
     is_end: Bool[Array, ""] | None = None
 
 
+MARKS = "invalid", "is_end"  # The tables that are None unless the model fills them.
+
+
+def unmarked_by(expansion: Expansion) -> list[str]:
+    """Returns the `MARKS` that a model does not give."""
+    return [name for name in MARKS if getattr(expansion, name) is None]
+
+
 class Forest(NamedTuple):
     lane: Lane
     visits: Int[Array, "N"]

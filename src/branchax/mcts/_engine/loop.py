@@ -21,7 +21,15 @@ from branchax._lanes.notes import Step, note
 from branchax._lanes.rows import take_rows
 from branchax.mcts._engine import batched, lane, reuse
 from branchax.mcts._engine.choices import Rules, queue_kept_nodes, with_shortlists
-from branchax.mcts._engine.forest import Expansion, Forest, Lane, Leaf, varying_like
+from branchax.mcts._engine.forest import (
+    MARKS,
+    Expansion,
+    Forest,
+    Lane,
+    Leaf,
+    unmarked_by,
+    varying_like,
+)
 from branchax.mcts._engine.layout import as_tree, as_trees
 from branchax.mcts._engine.request import Request
 from branchax.mcts._engine.small_model import LaneModel, as_lane_model
@@ -30,7 +38,6 @@ from branchax.mcts._rules.selection import SelectionFn
 from branchax.mcts.records import RootFnOutput
 from branchax.mcts.subtree import Subtree
 
-_MARKS = "invalid", "is_end"  # The tables that are None unless the model fills them.
 _SELECTION_NOTES = {
     True: ("each node keeps its choice", "the rules read one node only"),
     False: ("runs at every level", "a selection function or qtransform may read the whole tree"),
@@ -158,14 +165,14 @@ def _search_step_by_step(request: Request, rules: Rules, key: Array, start: _Sta
     steps = _Steps(rules, request.model.show)
     # Only a trace of the model shows which marks it gives, and a model with state must be traced
     # once, inside `loop_fn`. So the loop carries them all, and those that go unused pass it by.
-    unmarked = list(_MARKS) if start.subtree is None else []
+    unmarked = list(MARKS) if start.subtree is None else []
 
     def simulation(index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
         nonlocal unmarked
         key, state = carry
         key, _, model_key = jax.random.split(key, 3)
         expansion = request.model.expand(model_key, *state.pending)
-        unmarked = [name for name in _MARKS if getattr(expansion, name) is None]
+        unmarked = unmarked_by(expansion)
         forest = state.forest.without(unmarked)
         node = jnp.asarray(index + request.num_kept, jnp.int32)
         forest, pending = steps.advance(forest, state.pending.leaf, expansion, node, key)

@@ -10,7 +10,7 @@ from branchax._lanes.kernel_choice import current_mode
 from branchax._lanes.notes import Step, note
 from branchax._tracing.cost import duration
 from branchax.mcts._engine.choices import Rules
-from branchax.mcts._engine.forest import Expansion, Leaf
+from branchax.mcts._engine.forest import Expansion, Leaf, unmarked_by
 from branchax.mcts._engine.request import Request
 
 # In nanoseconds a lane. A kernel reads all the weights for each lane, where XLA reads them once for
@@ -46,5 +46,4 @@ def as_lane_model(request: Request, rules: Rules, key: Array) -> tuple[Request, 
     except Unsupported as reason:
         note(Step("whole search", request.num_lanes, False, "no kernel", str(reason)))
         return request, None
-    unmarked = [name for name in ("invalid", "is_end") if getattr(batches[0].outputs, name) is None]
-    return request, LaneModel(list(steps), unmarked)
+    return request, LaneModel(list(steps), unmarked_by(batches[0].outputs))
