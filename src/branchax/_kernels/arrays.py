@@ -89,6 +89,7 @@ class Storage:
     dtype: DType  # Booleans are stored as integers.
     size: int
     is_private: bool  # Each thread of a warp has a copy of its own.
+    is_shared_result: bool = False  # Other lanes write to it too, so it must never be copied.
 
 
 @dataclass(frozen=True, eq=False)

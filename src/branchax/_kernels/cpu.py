@@ -17,7 +17,7 @@ from jax import Array
 from branchax._kernels import cache
 from branchax._kernels.dialects import CPU
 from branchax._kernels.program import Block, Unsupported
-from branchax._kernels.translate import Kernel, Mapped, translate
+from branchax._kernels.translate import Kernel, Layout, translate
 
 MAX_WORKSPACE_BYTES = 1 << 30
 _REGISTERING = threading.Lock()
@@ -33,8 +33,8 @@ def check_available() -> None:
     _describe(_command())
 
 
-def write(block: Block, mapped: Sequence[Mapped], grid: tuple[int, ...]) -> Kernel:
-    kernel = translate(block, mapped, len(grid), CPU)
+def write(block: Block, layout: Layout, grid: tuple[int, ...]) -> Kernel:
+    kernel = translate(block, layout, len(grid), CPU)
     if kernel.workspace_bytes > MAX_WORKSPACE_BYTES:
         raise Unsupported(f"a lane needs {kernel.workspace_bytes:,} bytes of working memory")
     return kernel

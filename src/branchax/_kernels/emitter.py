@@ -91,6 +91,8 @@ class Emitter:
                 self.code.line(f"{target.place(place(index))} = {source.element(index)};")
 
     def copy(self, array: Array, *, row_major: bool = False) -> Array:
+        if array.storage is not None and array.storage.is_shared_result:
+            raise Unsupported("it copies a result that all lanes write to")
         target = self.allocate(array.shape, array.dtype, row_major=row_major)
         self.write(target, array)
         return target

@@ -20,6 +20,7 @@ from branchax._tracing.jaxprs import inner_jaxprs, source_line
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.platform import expected_platform
 from branchax._tracing.sharding import spans_devices
+from branchax._tracing.traits import traits_of
 
 
 class Explanation(tuple[Step, ...]):
@@ -55,13 +56,16 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 def _steps(jaxpr: AnyJaxpr, outer_source: str) -> Iterator[Step]:
     for eqn in jaxpr.eqns:
         wants_kernel = eqn.primitive is lane_map_p and eqn.params["batch"].request is not None
-        is_listed = wants_kernel or eqn.primitive in (note_p, switch_p)
+        explain_own = traits_of(eqn.primitive).explain
+        is_listed = wants_kernel or explain_own or eqn.primitive in (note_p, switch_p)
         inner = [] if is_listed else inner_jaxprs(eqn)
         source = (source_line(eqn) or outer_source) if is_listed or inner else ""
         if eqn.primitive is note_p:
             yield eqn.params["step"]._replace(source=source)
         elif eqn.primitive is switch_p:
             yield from _switch_steps(eqn.params["switch"], [x.aval for x in eqn.invars], source)
+        elif explain_own:
+            yield from (step._replace(source=source) for step in explain_own(eqn))
         elif wants_kernel:
             yield from _kernel_steps(eqn, source)
         elif eqn.primitive.name == "shard_map":

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from branchax._base import checks
 from branchax._kernels import cpu, cuda
 from branchax._kernels.program import Unsupported, Value, lower
-from branchax._kernels.translate import Kernel, Mapped
+from branchax._kernels.translate import Kernel, Mapped, WholeArrays
 from branchax._tracing.masks import pick
 
 Mode = Literal["auto", "always", "never"]
@@ -105,12 +105,7 @@ def build_kernel(
 
     `in_types` are those of a lane's arguments. `inputs` and `outputs` are those of all the lanes'.
     """
-    if platform not in BACKENDS:
-        raise Unsupported("kernels are built only for CPUs and NVIDIA's GPUs")
-    if math.prod(grid) > _MAX_LANES:
-        raise Unsupported(f"it has more than {_MAX_LANES:,} lanes")
-    backend = BACKENDS[platform]
-    backend.check_available()
+    backend = _backend_for(platform, grid)
     block = lower(run, in_types)
     # A kernel trusts its buffers' sizes, so they are checked against the code that it is made from.
     counts = [*(math.prod(pick(axes, grid)) for axes in mapped), *[math.prod(grid)] * len(outputs)]
@@ -119,6 +114,34 @@ def build_kernel(
     kernel = backend.write(block, mapped, grid)
     backend.build(kernel)
     return BuiltKernel(backend, kernel, grid, outputs)
+
+
+def build_on_whole_arrays(
+    run: Callable[..., list[Array]],
+    inputs: Sequence[ShapedArray],
+    outputs: Sequence[ShapedArray],
+    layout: WholeArrays,
+    num_lanes: int,
+    platform: str,
+) -> BuiltKernel:
+    """As `build_kernel`, for a function `(lane, *inputs, *outputs) -> outputs`: see `layout`."""
+    backend = _backend_for(platform, (num_lanes,))
+    avals = [*inputs, *outputs]
+    block = lower(run, [jax.ShapeDtypeStruct((), "int32"), *map(_stored, avals)])
+    if not all(_fits(value, 1, aval) for value, aval in zip(block.arguments[1:], avals)):
+        raise Unsupported("it was traced with another setting of jax_enable_x64")
+    kernel = backend.write(block, layout, (num_lanes,))
+    backend.build(kernel)
+    return BuiltKernel(backend, kernel, (num_lanes,), outputs)
+
+
+def _backend_for(platform: str, grid: tuple[int, ...]) -> Any:
+    if platform not in BACKENDS:
+        raise Unsupported("kernels are built only for CPUs and NVIDIA's GPUs")
+    if math.prod(grid) > _MAX_LANES:
+        raise Unsupported(f"it has more than {_MAX_LANES:,} lanes")
+    BACKENDS[platform].check_available()
+    return BACKENDS[platform]
 
 
 def _stored(aval: ShapedArray) -> jax.ShapeDtypeStruct:

@@ -180,14 +180,15 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, batch: _Batch, platform: s
     run: Callable[..., list[Array]] = batch
     if batch.request is not None and 0 not in batch.grid:
         try:
-            _check_context(ctx.module_context)
+            check_context(ctx.module_context)
             run = functools.partial(_in_shard, batch.kernel(ctx.avals_in, platform))
         except Unsupported as reason:
             batch.request.refuse(reason)
     return mlir.lower_fun(run)(ctx, *args)
 
 
-def _check_context(context: Any) -> None:
+def check_context(context: Any) -> None:
+    """Raises `Unsupported` if the module that is being lowered cannot hold a kernel."""
     if context.lowering_parameters.for_export:
         raise Unsupported("an exported program cannot hold one")
     axes = context.axis_context

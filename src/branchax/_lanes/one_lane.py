@@ -54,16 +54,7 @@ class TracedBatch:
         num_lanes = jax.tree.leaves(operands)[0].shape[0]
 
         def run(lane: Array, shared: Array, operands: Any) -> list[Array]:
-            axis = 0 if num_lanes > 1 else None  # A batch of one is its own lane.
-            inputs = [
-                _Part(shared, None),
-                *(_Part(x[None], axis) for x in jax.tree.leaves(operands)),
-            ]
-            slicer = _Slicer(lane, num_lanes)
-            outputs = slicer.run(self._jaxpr, inputs)
-            if any(output.axis not in (0, None) for output in outputs):
-                raise Unsupported("a result does not have the lanes on its first axis")
-            return [vary(slicer.along(y, 0)[0], varying_axes([lane])) for y in outputs]
+            return run_one_lane(self._jaxpr, lane, [shared], jax.tree.leaves(operands))
 
         if self._jaxpr.effects:
             raise Unsupported("the model has a side effect")
@@ -125,6 +116,20 @@ def _surcharge(eqn: Any) -> float:
 def _call(jaxpr: AnyJaxpr, like: Any, *args: Any) -> Any:
     results = jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(like), results)
+
+
+def run_one_lane(
+    jaxpr: AnyJaxpr, lane: Array, shared: Sequence[Array], slices: Sequence[Array]
+) -> list[Array]:
+    """Returns one lane's results, from its `slices` of a jaxpr's last operands, of `[B, ...]`."""
+    num_lanes = jaxpr.in_avals[-1].shape[0]
+    axis = 0 if num_lanes > 1 else None  # A batch of one is its own lane.
+    inputs = [*(_Part(x, None) for x in shared), *(_Part(x[None], axis) for x in slices)]
+    slicer = _Slicer(lane, num_lanes)
+    outputs = slicer.run(jaxpr, inputs)
+    if any(output.axis not in (0, None) for output in outputs):
+        raise Unsupported("a result does not have the lanes on its first axis")
+    return [vary(slicer.along(y, 0)[0], varying_axes([lane])) for y in outputs]
 
 
 class _Part(NamedTuple):

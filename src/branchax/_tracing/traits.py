@@ -28,6 +28,8 @@ class Traits(NamedTuple):
     lane_identity: Callable[[JaxprEqn], Any] | None = None
     # A function of the same operands and parameters that computes it from simpler primitives.
     reference: Callable[..., Any] | None = None
+    # The steps that `explain` lists for it.
+    explain: Callable[[JaxprEqn], list[Any]] | None = None
     # It changes no lane's result, such as by counting the iterations that the slowest lane needs.
     is_bookkeeping: bool = False
     # It compiles its programs once for each of several numbers of lanes.

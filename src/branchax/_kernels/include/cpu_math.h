@@ -16,7 +16,7 @@ INLINE i32 hidden_zero() {
   INLINE f32 name(f32 x) { return __builtin_##name##f(x); } \
   INLINE f64 name(f64 x) { return __builtin_##name(x); }
 FROM_LIBM(cbrt) FROM_LIBM(ceil) FROM_LIBM(cos) FROM_LIBM(expm1) FROM_LIBM(fabs) FROM_LIBM(floor)
-FROM_LIBM(log1p) FROM_LIBM(rint) FROM_LIBM(round) FROM_LIBM(sin) FROM_LIBM(sqrt) FROM_LIBM(tan)
+FROM_LIBM(rint) FROM_LIBM(round) FROM_LIBM(sin) FROM_LIBM(sqrt) FROM_LIBM(tan)
 
 #define BINARY_FROM_LIBM(name) \
   INLINE f32 name(f32 x, f32 y) { return __builtin_##name##f(x, y); } \
@@ -25,6 +25,7 @@ BINARY_FROM_LIBM(atan2) BINARY_FROM_LIBM(copysign) BINARY_FROM_LIBM(fmod) BINARY
 
 INLINE f64 exp(f64 x) { return __builtin_exp(x); }
 INLINE f64 log(f64 x) { return __builtin_log(x); }
+INLINE f64 log1p(f64 x) { return __builtin_log1p(x); }
 INLINE f64 tanh(f64 x) { return __builtin_tanh(x); }
 INLINE i32 count_ones(u64 x) { return __builtin_popcountll(x); }
 INLINE i32 leading_zeros(u64 x) { return x ? __builtin_clzll(x) : 64; }
@@ -61,6 +62,13 @@ INLINE f32 log(f32 x) {
   y = x < 0x1p-126f ? -__builtin_inff() : y;  // XLA takes subnormals for zero.
   y = x < 0.f ? __builtin_nanf("") : y;
   return x < __builtin_inff() ? y : x;
+}
+
+INLINE f32 log1p(f32 x) {
+  // The second term puts back what the sum has rounded off.
+  f32 sum = 1.f + x, y = log(sum), corrected = y + (x - (sum - 1.f)) / sum;
+  y = fabs(y) < __builtin_inff() ? corrected : y;
+  return sum == 1.f ? x : y;
 }
 
 INLINE f32 tanh(f32 x) {
