@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 from branchax import learn
-from branchax.learn._class_indices import takes_class_index
+from branchax.learn._class_indices import Use, use_of_target
 from tests.learn.models import EXAMPLE, batch, linear
 from tests.support import assert_close
 
@@ -20,36 +20,42 @@ TABLE = np.array([0.5, 2, 7])
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [
-        (optax.softmax_cross_entropy_with_integer_labels, True),
-        (optax.losses.multiclass_hinge_loss, True),
-        (lambda y, t: -jax.nn.log_softmax(y)[t], True),
-        (lambda y, t: y[t - 1] + (y[0] - t) ** 2, True),
-        (lambda y, t: optax.softmax_cross_entropy(y, jax.nn.one_hot(t, 3)), True),
-        (lambda y, t: jnp.where(np.arange(3) == t, y, 0).sum(), True),
-        (lambda y, t: (y[0] - jnp.take(TABLE, t)) ** 2, True),
-        (lambda y, t: lax.switch(t, [jnp.sum, jnp.max], y), True),
-        (jax.checkpoint(lambda y, t: y[t]), True),
-        (optax.sigmoid_binary_cross_entropy, True),
-        (functools.partial(optax.sigmoid_focal_loss, gamma=1.0), True),
-        (lambda y, t: optax.huber_loss(y[0], t), False),
-        (lambda y, t: optax.hinge_loss(y[0], t), False),
-        (lambda y, t: -jax.scipy.stats.norm.logpdf(t, y[0], jnp.exp(y[1])), False),
-        (lambda y, t: 2 * optax.sigmoid_binary_cross_entropy(y[0], t), True),
-        (lambda y, t: optax.sigmoid_binary_cross_entropy(y[0], (t + 1) // 2), False),
-        (lambda y, t: y[t + 1], False),
-        (lambda y, t: y[t - min(-1, 0, 1)], False),
-        (lambda y, t: y[1 - t], False),
-        (lambda y, t: y[t**2], False),
-        (lambda y, t: y[jnp.digitize(t, jnp.array([-2, 2]))], False),
-        (lambda y, t: y[jax.checkpoint(lambda t: t + 1)(t)], False),
-        (lambda y, t: jnp.where(np.array([-1, 0, 1]) == t, y, 0).sum(), False),
-        (lambda y, t: jnp.where(jnp.arange(-1, 2) == t, y, 0).sum(), False),
-        (lambda y, t: lax.cond(t > 0, jnp.sum, jnp.max, y), False),
-        (lambda y, t: jnp.where(t == 0, 0, y[y.argmax()] * t), False),
+        (optax.softmax_cross_entropy_with_integer_labels, Use.CLASS),
+        (optax.losses.multiclass_hinge_loss, Use.CLASS),
+        (lambda y, t: -jax.nn.log_softmax(y)[t], Use.CLASS),
+        (lambda y, t: y[t - 1] + (y[0] - t) ** 2, Use.CLASS),
+        (lambda y, t: optax.softmax_cross_entropy(y, jax.nn.one_hot(t, 3)), Use.CLASS),
+        (lambda y, t: jnp.where(np.arange(3) == t, y, 0).sum(), Use.CLASS),
+        (lambda y, t: (y[0] - jnp.take(TABLE, t)) ** 2, Use.CLASS),
+        (lambda y, t: lax.switch(t, [jnp.sum, jnp.max], y), Use.CLASS),
+        (jax.checkpoint(lambda y, t: y[t]), Use.CLASS),
+        (lambda y, t: jnp.tile(y, 2)[jnp.arange(2) * 3 + t].sum(), Use.CLASS),
+        (lambda y, t: jnp.tile(y, 2)[np.array([0, 3]) + t].sum(), Use.CLASS),
+        (lambda y, t: y[0 + t], Use.CLASS),
+        (lambda y, t: jnp.tile(y, 3)[3 * y.argmax() + t], Use.UNCLEAR),
+        (lambda y, t: y @ (t.astype(float) == jnp.arange(3.0)), Use.CLASS),
+        (lambda y, t: lax.while_loop(lambda a: a < y[0], lambda a: a + y[t], 0.0), Use.CLASS),
+        (optax.sigmoid_binary_cross_entropy, Use.CLASS),
+        (functools.partial(optax.sigmoid_focal_loss, gamma=1.0), Use.CLASS),
+        (lambda y, t: optax.huber_loss(y[0], t), Use.NUMBER),
+        (lambda y, t: optax.hinge_loss(y[0], t), Use.NUMBER),
+        (lambda y, t: -jax.scipy.stats.norm.logpdf(t, y[0], jnp.exp(y[1])), Use.NUMBER),
+        (lambda y, t: 2 * optax.sigmoid_binary_cross_entropy(y[0], t), Use.CLASS),
+        (lambda y, t: optax.sigmoid_binary_cross_entropy(y[0], (t + 1) // 2), Use.UNCLEAR),
+        (lambda y, t: y[t + 1], Use.UNCLEAR),
+        (lambda y, t: y[t - min(-1, 0, 1)], Use.UNCLEAR),
+        (lambda y, t: y[1 - t], Use.UNCLEAR),
+        (lambda y, t: y[t**2], Use.NUMBER),
+        (lambda y, t: y[jnp.digitize(t, jnp.array([-2, 2]))], Use.NUMBER),
+        (lambda y, t: y[jax.checkpoint(lambda t: t + 1)(t)], Use.UNCLEAR),
+        (lambda y, t: jnp.where(np.array([-1, 0, 1]) == t, y, 0).sum(), Use.NUMBER),
+        (lambda y, t: jnp.where(jnp.arange(-1, 2) == t, y, 0).sum(), Use.NUMBER),
+        (lambda y, t: lax.cond(t > 0, jnp.sum, jnp.max, y), Use.NUMBER),
+        (lambda y, t: jnp.where(t == 0, 0, y[y.argmax()] * t), Use.NUMBER),
     ],
 )
 def test_which_losses_take_a_class_index(loss, expected):
-    assert takes_class_index(loss, jnp.zeros(3), jax.ShapeDtypeStruct((), jnp.int32)) is expected
+    assert use_of_target(loss, jnp.zeros(3), jax.ShapeDtypeStruct((), jnp.int32)) is expected
 
 
 def steps(model, losses):
@@ -80,6 +86,20 @@ def test_negative_integers_are_targets_unless_they_are_classes():
         report = step(X, dict.fromkeys(losses, targets))[1]
         assert report.counts == {"number": 4, "class": 2}
         assert_close(report.losses, expected)
+
+
+def test_a_negative_integer_that_could_be_either_is_refused():
+    model, targets = linear(0, 3, 3), np.array([1, -1, 0, 0])
+    by_learner, by_update = steps(model, lambda y, t: y[t.astype(int) + 1])
+    with pytest.raises(ValueError, match="could be a class or mark a missing one"):
+        by_learner(X, targets)
+    report = by_update(X, targets)[1]
+    assert report.skipped and np.isnan(report.loss)
+    losses = jax.vmap(model)(X)[np.arange(4), targets + 1]
+    assert_close(
+        by_learner(X, targets, row_weights=targets >= 0)[1].loss, losses[targets >= 0].mean()
+    )
+    assert_close(by_learner(X, targets * 1.0)[1].loss, losses.mean())
 
 
 def test_row_weights_of_any_scale_give_the_weighted_mean():

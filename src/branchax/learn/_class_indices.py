@@ -3,6 +3,9 @@
 It is an index if the traced loss selects with it: by indexing, by `lax.switch`, or by comparing it
 with the positions along an axis, as `one_hot` does. Shapes alone cannot tell: a loss that takes a
 mean and a variance has the shapes of a cross-entropy over two classes.
+
+If the loss selects with a shifted target, as in `output[target + 5]`, nothing can tell: -1 may be a
+class, or mark a missing one.
 """
 
 import enum
@@ -31,29 +34,45 @@ _INDEX_OPERANDS = {
     "scatter": slice(1, 2),
     "scatter-add": slice(1, 2),
 }
-# After these, a negative target can be a valid index, as in `logits[target + 5]`. JAX's own
-# wrapping of a negative index also passes the target on as it is, so that is still seen.
-_CAN_CHANGE_SIGN = {"abs", "add", "integer_pow", "neg", "rem", "square", "sub"}
-_CAN_CHANGE_SIGN |= {"scan", "while"}  # Such as the search in `digitize`.
+# What these make is no longer the target in any form. `digitize` searches in a loop.
+_MAKE_A_NUMBER = {"abs", "integer_pow", "square", "scan", "while"}
+# After these, a negative target can be a valid index. JAX's own wrapping of a negative index also
+# passes the target on as it is, so that is still seen.
+_SHIFTS = {"add", "neg", "rem", "sub"}
+_KEEP_VALUES = {"broadcast_in_dim", "convert_element_type", "iota", "reshape"}
+
+
+class Use(enum.Enum):
+    """What a loss takes its target for."""
+
+    NUMBER = enum.auto()
+    CLASS = enum.auto()
+    UNCLEAR = enum.auto()
 
 
 class _Role(enum.Enum):
-    """What an integer array was made from."""
+    """What an array was made from."""
 
     OTHER = enum.auto()
     TARGET = enum.auto()
+    SHIFTED = enum.auto()  # The target plus some amount.
     POSITIONS = enum.auto()  # Such as `arange(num_classes)`.
+    OFFSETS = enum.auto()  # Amounts of which the smallest is 0, such as `arange(rows) * width`.
 
 
-def takes_class_index(loss: Loss, output: Any, target: jax.ShapeDtypeStruct) -> bool:
+def use_of_target(loss: Loss, output: Any, target: jax.ShapeDtypeStruct) -> Use:
     """Traces `loss` on the shapes of one output and one integer target."""
     jaxpr, consts = without_dead_code(jax.make_jaxpr(loss)(output, target))
     others = [_Role.OTHER] * len(jax.tree.leaves(output))
-    return _follow(jaxpr, [*map(_role_of_constant, consts), *others, _Role.TARGET]) is None
+    selectors: set[_Role] = set()
+    _follow(jaxpr, [*map(_role_of_constant, consts), *others, _Role.TARGET], selectors)
+    if _Role.TARGET in selectors:
+        return Use.CLASS
+    return Use.UNCLEAR if _Role.SHIFTED in selectors else Use.NUMBER
 
 
-def _follow(jaxpr: AnyJaxpr, inputs: Sequence[_Role]) -> list[_Role] | None:
-    """Returns the roles of a jaxpr's outputs, or None as soon as it selects with the target."""
+def _follow(jaxpr: AnyJaxpr, inputs: Sequence[_Role], selectors: set[_Role]) -> list[_Role]:
+    """Returns the roles of a jaxpr's outputs, and adds those that it selects with to the set."""
     jaxpr, consts = split_consts(jaxpr)
     roles = dict(zip(jaxpr.invars, [*map(_role_of_constant, consts), *inputs]))
 
@@ -63,32 +82,57 @@ def _follow(jaxpr: AnyJaxpr, inputs: Sequence[_Role]) -> list[_Role] | None:
         return roles.get(atom, _Role.OTHER)
 
     for eqn in jaxpr.eqns:
-        if (outputs := _follow_eqn(eqn, list(map(read, eqn.invars)))) is None:
-            return None
+        operands = list(map(read, eqn.invars))
+        selectors.update(_selectors(eqn, operands))
+        outputs = [_role_of_result(eqn, operands)] * len(eqn.outvars)
+        for inner, passed in _calls(eqn, operands):
+            results = _follow(inner, passed, selectors)
+            if eqn.primitive.name in CALLS:
+                outputs = results
         for var, role in zip(eqn.outvars, outputs):
-            if jnp.issubdtype(var.aval.dtype, jnp.integer):
+            if jnp.issubdtype(var.aval.dtype, jnp.integer) or _is_kept_as_float(eqn, var):
                 roles[var] = role
     return list(map(read, jaxpr.outvars))
 
 
-def _follow_eqn(eqn: JaxprEqn, inputs: list[_Role]) -> list[_Role] | None:
+def _calls(eqn: JaxprEqn, inputs: list[_Role]) -> list[tuple[AnyJaxpr, list[_Role]]]:
+    """Returns the jaxprs that an equation runs, with the roles of their inputs."""
+    if eqn.primitive.name == "while":
+        return [(eqn.params["body_jaxpr"], inputs[eqn.params["cond_nconsts"] :])]
+    passed = inputs[1:] if eqn.primitive.name == "cond" else inputs
+    return [(inner, passed) for inner in inner_jaxprs(eqn)]
+
+
+def _selectors(eqn: JaxprEqn, inputs: list[_Role]) -> list[_Role]:
     name = eqn.primitive.name
-    if _Role.TARGET in inputs[_INDEX_OPERANDS.get(name, slice(0))]:
-        return None
-    if name in ("eq", "ne") and set(inputs) == {_Role.TARGET, _Role.POSITIONS}:
-        return None
-    if _Role.TARGET in inputs and _is_in_binary_loss(eqn):
-        return None
+    is_one_hot = name in ("eq", "ne") and _Role.POSITIONS in inputs
+    if is_one_hot or _is_in_binary_loss(eqn):
+        return inputs
+    return inputs[_INDEX_OPERANDS.get(name, slice(0))]
+
+
+def _role_of_result(eqn: JaxprEqn, inputs: list[_Role]) -> _Role:
+    name, from_zero = eqn.primitive.name, {_Role.POSITIONS, _Role.OFFSETS}
+    if name in _MAKE_A_NUMBER:
+        return _Role.OTHER
+    if _Role.TARGET in inputs:
+        # In a flat index, -1 at the first offset is out of range, so it cannot be a class.
+        is_flat_index = name == "add" and bool(from_zero.intersection(inputs))
+        is_shift = name in _SHIFTS and not (is_flat_index or _only_lowers(eqn))
+        return _Role.SHIFTED if is_shift else _Role.TARGET
+    if _Role.SHIFTED in inputs:
+        return _Role.SHIFTED
     if name == "iota":
-        return [_Role.POSITIONS]
-    for inner in inner_jaxprs(eqn):
-        outputs = _follow(inner, inputs[1:] if name == "cond" else inputs)
-        if outputs is None or name in CALLS:
-            return outputs
-    if _Role.TARGET in inputs and (name not in _CAN_CHANGE_SIGN or _only_lowers(eqn)):
-        return [_Role.TARGET] * len(eqn.outvars)
-    # Positions stay so when they are only reshaped or cast.
-    return [_Role.POSITIONS if inputs == [_Role.POSITIONS] else _Role.OTHER] * len(eqn.outvars)
+        return _Role.POSITIONS
+    if name == "mul" and from_zero.intersection(inputs):
+        return _Role.OFFSETS
+    # Positions and offsets stay so when they are only reshaped or cast.
+    return inputs[0] if len(inputs) == 1 else _Role.OTHER
+
+
+def _is_kept_as_float(eqn: JaxprEqn, var: Any) -> bool:
+    """A `one_hot` may compare floats. After any arithmetic, a float is just a number."""
+    return eqn.primitive.name in _KEEP_VALUES and jnp.issubdtype(var.aval.dtype, jnp.floating)
 
 
 def _is_in_binary_loss(eqn: JaxprEqn) -> bool:
@@ -104,7 +148,8 @@ def _only_lowers(eqn: JaxprEqn) -> bool:
 
 
 def _role_of_constant(value: Any) -> _Role:
-    is_array = checks.is_concrete(value) and np.ndim(value) > 0 and not checks.is_key(value)
-    if is_array and np.array_equal(np.ravel(value), np.arange(np.size(value))):
+    if not checks.is_concrete(value) or checks.is_key(value) or not np.size(value):
+        return _Role.OTHER
+    if np.ndim(value) and np.array_equal(np.ravel(value), np.arange(np.size(value))):
         return _Role.POSITIONS
-    return _Role.OTHER
+    return _Role.OFFSETS if np.min(value) == 0 else _Role.OTHER

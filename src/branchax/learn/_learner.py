@@ -107,7 +107,7 @@ class Learner:
                 given[path] = _with_zeros(values, size)
         rows = [_batches.padded(leaf, size) for leaf in self._example.rows(leaves, shape)]
         x = self._example.structure.unflatten(rows)
-        prepared, counts = _targets.prepare(given, weights, self._steps.with_classes(x, given))
+        prepared, counts = _targets.prepare(given, weights, self._steps.uses(x, given))
         present = {path: target for path, target in prepared.items() if counts[path]}
         report = self._step(_targets.with_finite_idle_rows(x, present.values()), present)
         no_losses: Any = dict.fromkeys(named, np.float32(0))

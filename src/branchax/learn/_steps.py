@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from branchax.learn import _class_indices, _multi_head, _stages
+from branchax.learn._class_indices import Use
 from branchax.learn._optimizer import Descent, Optimizer
 from branchax.learn._parts import Arrays, ByPart, Part
 from branchax.learn._records import Report, State
@@ -42,7 +43,7 @@ class Steps:
         self._optimizers = optimizers
         self._scales = scales
         self._weights = weights  # The first ones.
-        self._found_classes: dict[Any, bool] = {}
+        self._uses: dict[Any, Use] = {}
 
     def init(self) -> tuple[ByPart, ByPart]:
         """Returns the first weights and optimiser states."""
@@ -55,24 +56,22 @@ class Steps:
         first = self.init()
         return any(optimizer.searches_lines(*first) for optimizer in self._optimizers)
 
-    def with_classes(self, x: Any, targets: dict[str, Any]) -> frozenset[str]:
-        """Returns the heads whose targets, `[B, ...]`, are class indices that can be negative."""
+    def uses(self, x: Any, targets: dict[str, Any]) -> dict[str, Use]:
+        """Returns what the losses take those targets, `[B, ...]`, for that are signed integers."""
         signed = (path for path, values in targets.items() if values.dtype.kind == "i")
-        return frozenset(path for path in signed if self._takes_class(path, x, targets[path]))
+        return {path: self._use(path, x, targets[path]) for path in signed}
 
-    def _takes_class(self, path: str, x: Any, targets: Any) -> bool:
+    def _use(self, path: str, x: Any, targets: Any) -> Use:
         leaves, structure = jax.tree.flatten((x, targets))
         rows = [(a.shape[1:], jax.dtypes.canonicalize_dtype(a.dtype, True)) for a in leaves]
-        if (key := (path, structure, *rows)) not in self._found_classes:
+        if (key := (path, structure, *rows)) not in self._uses:
             x, target = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*row) for row in rows])
             *_, head = chain = [part for part in self._root.walk() if _below(part, [path])]
             output = jax.eval_shape(functools.partial(self._run, chain), x)
             assert head.loss is not None
             with _stages.explaining(head, output, target):
-                self._found_classes[key] = _class_indices.takes_class_index(
-                    head.loss, output, target
-                )
-        return self._found_classes[key]
+                self._uses[key] = _class_indices.use_of_target(head.loss, output, target)
+        return self._uses[key]
 
     def take(
         self, state: State, x: Any, targets: dict[str, Target], counts: dict[str, Any], axes: Axes

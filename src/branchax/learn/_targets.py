@@ -11,6 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from branchax._base import checks
+from branchax.learn._batches import name_of_targets
+from branchax.learn._class_indices import Use
+
 Axes = tuple[Any, ...]  # The named axes over which the batch is split.
 
 
@@ -31,17 +35,20 @@ class Target:
 
 
 def prepare(
-    values: dict[str, Any], row_weights: Any, classes: frozenset[str], axes: Axes = ()
+    values: dict[str, Any], row_weights: Any, uses: dict[str, Use], axes: Axes = ()
 ) -> tuple[dict[str, Target], dict[str, Any]]:
     """Returns each head's target, and how many of its elements are present on all shards.
 
     Args:
         values: By head, `[B, ...]`.
         row_weights: `[B]`, of any scale.
-        classes: The heads whose values are class indices, of which a negative one is missing.
+        uses: For the heads whose values are signed integers. A negative class is missing.
     """
     if not values:
         return {}, {}
+    classes = frozenset(path for path, use in uses.items() if use is Use.CLASS)
+    for path in (path for path, use in uses.items() if use is Use.UNCLEAR):
+        row_weights = _refusing_negatives(path, values[path], row_weights)
     weigh = _weigh_by_jax
     if isinstance(row_weights, np.ndarray) and not axes and np.isfinite(row_weights).all():
         if all(isinstance(each, np.ndarray) for each in values.values()):
@@ -50,6 +57,20 @@ def prepare(
             row_weights = row_weights / (abs(row_weights).max(initial=0) or 1)
     shares, counts = weigh(values, row_weights, classes, axes)
     return {path: Target(x, shares[path], path in classes) for path, x in values.items()}, counts
+
+
+def _refusing_negatives(path: str, values: Any, row_weights: Any) -> Any:
+    """Raises if a target is negative. If it is traced, returns weights that skip the step."""
+    is_refused = (values < 0).any(tuple(range(1, values.ndim))) & (row_weights != 0)
+    if not checks.is_concrete(is_refused):
+        return jnp.where(is_refused, jnp.nan, row_weights)
+    if is_refused.any():
+        raise ValueError(
+            f"{name_of_targets(path)} has a negative integer, and the loss computes an index from "
+            f"it, so it could be a class or mark a missing one. Pass floats, with NaN for a "
+            f"missing target, and cast them to integers in the loss."
+        )
+    return row_weights
 
 
 def _weigh(

@@ -108,8 +108,9 @@ class Update:
         if row_weights is None:
             row_weights = np.ones(num_rows)
         axes = _batch_axes(axis_name, state, (x, targets, row_weights))
-        classes = self._steps.with_classes(x, targets)
-        prepared, counts = _targets.prepare(targets, row_weights, classes, axes)
+        prepared, counts = _targets.prepare(
+            targets, row_weights, self._steps.uses(x, targets), axes
+        )
         x = _targets.with_finite_idle_rows(x, prepared.values(), axes)
         state, report = self._steps.take(state, x, prepared, counts, axes)
         return state, report._replace(counts=counts)
