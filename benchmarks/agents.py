@@ -64,8 +64,8 @@ def muzero_on_2048(checkpoint):
 
 
 class WithMctx(agents.MuZero):
-    def search(self, weights, key, states, budget, explores):
-        model, options = self.model(weights), policy_for("puct", explores)[1]
+    def search(self, params, key, states, budget, explores):
+        model, options = self.model(params), policy_for("puct", explores)[1]
         root = mctx.RootFnOutput(**model.root(self.env.observe(states)))
         invalid = ~self.env.legal_actions(states)
         policy = mctx.stochastic_muzero_policy
@@ -81,7 +81,7 @@ def self_play():
         settings = {"lanes": lanes, "search": "puct", "simulations": 50, "moves": 8}
         loops = {kind: kind(GAME_2048, **settings).self_play for kind in (WithMctx, agents.MuZero)}
         episodes = jax.tree.map(lambda x, lanes=lanes: np.array(x[:lanes]), state.episodes)
-        inputs = jax.device_put((state.learner.weights, jax.random.key(0), episodes))
+        inputs = jax.device_put((state.params, jax.random.key(0), episodes))
         results = race(loops, *inputs, seconds=8).values()
         speeds = (figure(8 * lanes / result.seconds) for result in results)
         table.row(lanes, *speeds, ratio(*results), compile_times(*results))

@@ -111,7 +111,7 @@ def reusing(simulations):
 def self_play(lanes):
     agent = agents.MuZero(agents.GAME_2048, lanes=lanes, moves=8)
     state = jax.jit(agent.init)(KEY)
-    return agent.self_play, state.learner.weights, KEY, state.episodes
+    return agent.self_play, state.params, KEY, state.episodes
 
 
 def search():

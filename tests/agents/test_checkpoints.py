@@ -51,6 +51,9 @@ def test_every_version_opens_whole(name, version, rounds):
     agent, state = agents.load(folder, agents.PIG)
     assert (agent.name, header(path)["version"]) == (name, version)
     assert checkpoints.read_run(folder).num_rounds == rounds
+    if name == "muzero":  # Version 1 holds no bins: they follow from its settings.
+        assert np.array(state.bins.centres)[[0, -1]].tolist() == [0, 120]
+        state = state._replace(bins=None)
     loaded = {
         jax.tree_util.keystr(path, simple=True, separator="/"): (
             np.asarray(jax.random.key_data(leaf)) if isinstance(leaf, jax.Array) else leaf
@@ -67,8 +70,7 @@ def test_version_1_resumes_with_its_metrics_and_is_kept(tmp_path, name, rounds):
     folder = shutil.copytree(FIXTURES / f"{name}-v1", tmp_path / "run")
     (path,) = checkpoints.in_folder(folder)
     old, before = header(path)["details"]["details"], contents(folder)
-    wider = {"max_value": 200} if name == "muzero" else {}  # A change that a resumed run allows.
-    agent = agents.AGENTS[name](agents.PIG, **old["settings"] | wider)
+    agent = agents.AGENTS[name](agents.PIG, **old["settings"])
     agents.train(agent, folder, rounds=rounds + 1, seed=old["seed"], resume=True)
     *earlier, last = logged(folder)
     assert earlier == old["metrics"] and last["round"] == rounds + 1

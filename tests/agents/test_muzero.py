@@ -12,7 +12,8 @@ KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"outcomes": "true", "search": "puct", "simulations": 24}]
+    "settings",  # The second starts with a range that is far too narrow for the prize of 1.
+    [{}, {"outcomes": "true", "search": "puct", "simulations": 24, "max_value": 0.05}],
 )
 def test_it_learns_a_model_of_chance(settings):
     agent = agents.MuZero(Doors(), **SMALL_MUZERO | settings, exploration=0.4)
@@ -24,9 +25,9 @@ def test_it_learns_a_model_of_chance(settings):
     assert (metrics["lowest_return"], metrics["highest_return"]) == pytest.approx((0, 1), abs=0.2)
 
     @jax.jit
-    def imagine(weights):
+    def imagine(params):
         """Goes on, meets each code, and names each side."""
-        model, ids = agent.model(weights), jnp.arange(4)
+        model, ids = agent.model(params), jnp.arange(4)
         root = model.root(agent.env.observe(agent.env.reset(KEY, 4)))
         chance, afterstates = model.act(None, KEY, jnp.ones(4, int), root.embedding)
         _, states = model.resolve(None, KEY, ids // 2, afterstates)
@@ -34,28 +35,38 @@ def test_it_learns_a_model_of_chance(settings):
         rewards = model.resolve(None, KEY, last.chance_logits.argmax(1), afterstates)[0].reward
         return jax.nn.softmax(chance.chance_logits[0]), rewards.reshape(2, 2)
 
-    chances, rewards = jax.device_get(imagine(state.learner.weights))
+    chances, rewards = jax.device_get(imagine(state.params))
     np.testing.assert_allclose(chances, 0.5, atol=0.2)
     assert sorted(rewards.argmax(axis=1)) == [0, 1] and (rewards.max(axis=1) > 0.85).all()
 
 
-def test_only_a_range_that_was_chosen_may_clip_returns():
-    agent = agents.MuZero(Doors(), **SMALL_MUZERO | {"min_value": -1000})
-    agent.check_round({"lowest_return": -1000, "highest_return": 5000})
-    with pytest.raises(ValueError, match="-5000 is beyond min_value, which is -1000 by default"):
-        agent.check_round({"lowest_return": -5000, "highest_return": 0})
-
-
 def test_bins_are_even_after_the_transform_and_keep_the_mean():
-    grid, targets = bins.Bins(21, -50, 4000), jnp.array([-80, -3, 0, 0.1, 700, 4000, 9000.0])
-    x = grid.centres
+    grid, targets = bins.Bins.between(-50, 4000, 21), jnp.array([-50, -3, 0, 0.1, 700, 4000])
+    x = np.float64(grid.centres)
     np.testing.assert_allclose(
-        np.diff(np.sign(x) * (np.sqrt(abs(x) + 1) - 1) + x / 1000, 2), 0, atol=1e-8
+        np.diff(np.sign(x) * (np.sqrt(abs(x) + 1) - 1) + x / 1000, 2), 0, atol=1e-4
     )
-    np.testing.assert_allclose(x[[0, -1]], [-50, 4000])
-    shares = 1 / 21 - jax.grad(lambda logits: grid.loss(logits, targets).sum())(jnp.zeros((7, 21)))
+    assert x[[0, -1]].tolist() == [-50, 4000]
+    places = grid.places(targets)
+    shares = 1 / 21 - jax.grad(lambda logits: bins.loss(logits, places).sum())(jnp.zeros((6, 21)))
     assert ((shares > 1e-5).sum(axis=1) <= 2).all()
-    np.testing.assert_allclose(shares @ x, np.clip(targets, -50, 4000), atol=0.01)
+    np.testing.assert_allclose(shares @ x, targets, atol=0.01)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1001), (-3000, 5), (-2000, 20_000)])
+def test_a_layer_predicts_alike_on_wider_bins(low, high):
+    @jax.jit
+    def means(low, high):
+        grid = bins.Bins.between(-1000, 1000, 64)
+        wider = grid.widened(low, high)
+        # For each one-hot input, a bell round one bin.
+        weight = -((jnp.arange(64)[:, None] - jnp.array([5, 31, 45, 58])) ** 2) / 8
+        moved, bias = grid.moved_layer(weight, jnp.zeros(64), wider)
+        return grid.mean(weight.T), wider.mean(moved.T + bias), wider.covers(low, high)
+
+    before, after, is_covered = means(low, high)
+    np.testing.assert_allclose(after, before, rtol=0.03, atol=1)
+    assert is_covered
 
 
 def ring_of(is_last):

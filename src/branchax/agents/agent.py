@@ -71,10 +71,6 @@ class Agent(abc.ABC):
         """
         return sharded(self.round_of_a_shard, self.mesh, (self.specs,), (self.specs, SHARED))(state)
 
-    def check_round(self, metrics: dict[str, float]) -> None:
-        """Raises a ValueError if a round's metrics show that the agent learns the wrong thing."""
-        return
-
     @abc.abstractmethod
     def player(self, state: Any, num_simulations: int) -> Player:
         """Plays its best, without exploring. With 0 simulations, it does not search."""

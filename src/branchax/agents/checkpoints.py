@@ -123,8 +123,11 @@ def check_rules(folder: Path, run: Run, env: Environment) -> None:
         )
 
 
-def read_state(folder: Path, agent: Agent) -> Any:
+def read_state(folder: Path, run: Run, agent: Agent) -> Any:
     like = jax.eval_shape(agent.init, jax.random.key(0))  # First: a live run deletes checkpoints.
+    if isinstance(agent, MuZero) and not run.fingerprint:  # In version 1 the bins never widened.
+        state = store.load_tree(_latest(folder), _KIND, like._replace(bins=None))
+        return state._replace(bins=agent.first_bins())
     return store.load_tree(_latest(folder), _KIND, like)
 
 
@@ -148,7 +151,7 @@ def load(
     agent = agent_named(run.agent)(env, **run.settings)
     if not changed_game:  # The agent has checked by now that the game's methods can be tried.
         check_rules(folder, run, env)
-    return agent, read_state(folder, agent)
+    return agent, read_state(folder, run, agent)
 
 
 def is_unused(folder: Path) -> bool:

@@ -39,10 +39,9 @@ SHARE = Range(float, 0, 1)
 POSITIVE = Range(float, 0)
 
 
-def setting(default: Any, allowed: Range | Choice, meaning: str, may_change: bool = False) -> Any:
-    """Declares a field. `may_change` lets a run be resumed with another value."""
-    about = {"allowed": allowed, "meaning": meaning, "may_change": may_change}
-    return dataclasses.field(default=default, metadata=about)
+def setting(default: Any, allowed: Range | Choice, meaning: str) -> Any:
+    """Declares a field."""
+    return dataclasses.field(default=default, metadata={"allowed": allowed, "meaning": meaning})
 
 
 @dataclasses.dataclass

@@ -1,7 +1,6 @@
 """The training loop: rounds, checkpoints, and stopping."""
 
 import contextlib
-import dataclasses
 import math
 import signal
 import time
@@ -39,7 +38,7 @@ def train(
             given, the run's own limits hold, or else two minutes.
         rounds: Stops after this many in all.
         resume: Goes on from the latest checkpoint. The game, the agent, its settings and the seed
-            must be the same, apart from MuZero's `min_value` and `max_value`.
+            must be the same.
         changed_game: Resumes although the game has another name or other rules.
         save_every: Seconds between checkpoints.
         on_round: Is called at the start, and after each round.
@@ -113,7 +112,7 @@ def _resume(agent: Agent, folder: Path, run: Run, changed_game: bool) -> Any:
         run.fingerprint = saved.fingerprint
     run.fingerprint = run.fingerprint or fingerprint.take(agent.env)
     run.metrics = saved.metrics or metrics_log.read(folder, saved.num_rounds)
-    state = checkpoints.read_state(folder, agent)
+    state = checkpoints.read_state(folder, saved, agent)
     if hosts.is_leader():
         if not saved.fingerprint:
             checkpoints.keep_first_version(folder)
@@ -123,9 +122,8 @@ def _resume(agent: Agent, folder: Path, run: Run, changed_game: bool) -> Any:
 
 def _take_up(agent: Agent, run: Run, saved: Run, folder: Path) -> None:
     ours, theirs = ({"agent": r.agent, "seed": r.seed, **r.settings} for r in (run, saved))
-    free = [each.name for each in dataclasses.fields(agent.settings) if each.metadata["may_change"]]
     for name, value in theirs.items():
-        if ours.get(name) != value and name not in free:
+        if ours.get(name) != value:
             raise ValueError(f"The run in {folder} has {name} {value!r}, not {ours.get(name)!r}.")
     run.num_rounds = saved.num_rounds
     run.seconds = saved.seconds
@@ -150,7 +148,6 @@ def _record(folder: Path, run: Run, agent: Agent, metrics: Metrics, seconds: flo
                 f"finite and any patterns below num_patterns, or start again with a lower learning "
                 f"rate. The earlier checkpoints are kept."
             )
-    agent.check_round(numbers)
     total, episodes = numbers.pop("total_score"), numbers.pop("episodes")
     line: dict[str, Any] = {
         "round": count,

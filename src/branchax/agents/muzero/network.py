@@ -11,9 +11,10 @@ from jaxtyping import Float, Int
 
 from branchax import learn
 from branchax.agents.games.environment import Environment
-from branchax.agents.muzero.bins import Bins, squashed
+from branchax.agents.muzero.bins import Bins, loss, squashed
 from branchax.agents.muzero.settings import MuZeroSettings
 
+BINNED_HEADS = ("value", "reward", "afterstate_value")
 _COMMITMENT = 0.02
 
 
@@ -118,7 +119,7 @@ def build(env: Environment, settings: MuZeroSettings, bins: Bins, key: Array) ->
         start = jnp.zeros_like(layer.weight), jnp.array(logits, layer.weight.dtype)
         return eqx.tree_at(lambda layer: (layer.weight, layer.bias), layer, start)
 
-    distances = abs(jnp.arange(bins.size) - abs(bins.centres).argmin())
+    distances = abs(jnp.arange(settings.bins) - abs(bins.centres).argmin())
     near_zero = -jnp.minimum(distances, 10)
     heads: dict[str, Any] = {
         "policy": Head(constant(jnp.zeros(env.num_actions)), "states"),
@@ -130,7 +131,16 @@ def build(env: Environment, settings: MuZeroSettings, bins: Bins, key: Array) ->
     return learn.MultiHead(trunk, heads)
 
 
-def losses(bins: Bins) -> dict[str, Any]:
+def on_wider_bins(weights: dict[str, Any], bins: Bins, wider: Bins) -> dict[str, Any]:
+    """Returns a learner's weights, changed so that its heads predict on `wider` as on `bins`."""
+    weights, leaves = dict(weights), ("layer.weight", "layer.bias")
+    for part in (f"heads/{head}" for head in BINNED_HEADS):
+        weight, bias = (weights[part][leaf] for leaf in leaves)
+        weights[part] = dict(zip(leaves, bins.moved_layer(weight, bias, wider)))
+    return weights
+
+
+def losses() -> dict[str, Any]:
     def policy(logits: Array, weights: Array) -> Array:
         return -weights * jax.nn.log_softmax(logits) * logits.shape[1]  # `learn` takes the mean.
 
@@ -139,8 +149,7 @@ def losses(bins: Bins) -> dict[str, Any]:
         commitment = ((codes - code_probs) ** 2).sum(axis=1)
         return optax.softmax_cross_entropy(logits, codes) + _COMMITMENT * commitment
 
-    numbers = dict.fromkeys(["value", "reward", "afterstate_value"], bins.loss)
-    return {"policy": policy, "chance": chance, **numbers}
+    return {"policy": policy, "chance": chance, **dict.fromkeys(BINNED_HEADS, loss)}
 
 
 def _normalised(latent: Array) -> Array:
