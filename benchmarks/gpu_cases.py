@@ -108,17 +108,25 @@ def vmap_resets(game, lanes):
     return vmap_case(rollout(random_step(env), 32), jax.jit(jax.vmap(env.init))(keys), keys)
 
 
-def scan(operator, length, width):
-    """Leaves out `lax.scan`, which on a GPU takes a launch for each element."""
-    from benchmarks.scan import product_case, recurrence_case
+def scan(operator, result, length, width, batch=0):
+    """The floor moves the scan's bytes once. `lax.scan` takes a launch or more for each element."""
+    from benchmarks.scan import differentiated, product_case, recurrence_case, under_vmap
 
     # With 10 bits, nothing would be left of a long product.
     jax.config.update("jax_default_matmul_precision", "highest")
-    _, funs, elems = (product_case if operator == "product" else recurrence_case)(length, width)
-    contenders = {"lax.associative_scan": funs["stock"]}
-    if operator == "affine":
-        contenders |= {FLOOR: lambda pair: pair[0] + pair[1], "recurrence": funs["recurrence"]}
-    return Case({**contenders, "ours": funs["ours"]}, (elems,))
+    case = (product_case if operator == "product" else recurrence_case)(length, width)
+    _, funs, elems = under_vmap(case, batch) if batch else case
+    contenders = {
+        "lax.associative_scan": funs["stock"],
+        **({"lax.scan": funs["loop"]} if length <= 4096 else {}),
+        FLOOR: lambda elems: -sum(jax.tree.leaves(elems)),
+        "plain": with_kernels("never", funs["ours"]),
+        **({"recurrence": funs["recurrence"]} if operator == "affine" else {}),
+        "ours": funs["ours"],
+    }
+    if result == "gradient":
+        contenders = {name: differentiated(fun) for name, fun in contenders.items()}
+    return Case(contenders, (elems,))
 
 
 def ode(problem, result, lanes):
@@ -190,7 +198,14 @@ FULL = {
     switch: [("value", 1024, 8, 256), ("value", 16384, 8, 1024), ("gradient", 16384, 8, 1024)],
     vmap_loop: [(128,), (1024,)],
     vmap_resets: [("sparrow_mahjong", 8192)],
-    scan: [("product", 100_000, 3), ("affine", 1_000_000, 1), ("affine", 4096, 4096)],
+    scan: [
+        *(("affine", result, 4096, 8192) for result in ("value", "gradient")),
+        *(("product", result, 500, 3) for result in ("value", "gradient")),
+        ("product", "value", 500, 8, 64),
+        ("product", "value", 100_000, 3),
+        ("affine", "value", 4096, 256),
+        ("affine", "value", 1_000_000, 1),
+    ],
     ode: [("SIR", "gradient", 1024), ("SIR", "value", 262_144), ("Robertson", "gradient", 1024)],
     indicators: [("value", 60_000), ("gradient", 60_000)],
     circuits: [(16384, 180, 32), (16384, 180, 256)],
@@ -201,7 +216,7 @@ TINY = {
     switch: [("gradient", 64, 2, 16)],
     vmap_loop: [(8,)],
     vmap_resets: [("tic_tac_toe", 8)],
-    scan: [("affine", 64, 4)],
+    scan: [("affine", "value", 64, 4)],
     ode: [("SIR", "value", 4)],
     indicators: [("gradient", 64)],
     circuits: [(64, 6, 4)],

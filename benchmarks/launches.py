@@ -1,15 +1,17 @@
-"""What a simulation of the search compiles to on an H100.
+"""What the search and the scans compile to on an H100.
 
 Run it in the environment of `make test-cuda`.
 """
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import mctx
 
 from benchmarks.gpu_compiler import compile_for_h100, count_kernels, count_launches, count_loop_body
 from benchmarks.harness import Table, main
+from benchmarks.scan import product_case, recurrence_case, under_vmap
 from benchmarks.search import OUTCOMES, Workload, step
 from branchax import mcts
 from tests.mcts.toys import on_path
@@ -62,5 +64,25 @@ def search():
         table.row(workload, *map(counts, texts), model_launches(workload))
 
 
+def scans():
+    """A gradient is that of given cotangents, and includes the scan itself."""
+    columns = "associative_scan", "linear_recurrence", "lax.associative_scan"
+    table = Table("Launches of a scan, value / gradient", "scan", *columns)
+    cases = [product_case(length, 3) for length in (100, 500, 100_000)]
+    cases += [under_vmap(product_case(500, size)) for size in (3, 8)]
+    cases += [recurrence_case(*shape) for shape in ((4096, 8192), (4096, 256), (1_000_000,))]
+    for label, contenders, elems in cases:
+        funs = map(contenders.get, ("ours", "recurrence", "stock"))
+        table.row(label, *("{} / {}".format(*scan_launches(f, elems)) if f else "" for f in funs))
+
+
+def scan_launches(fun, elems):
+    def gradient(elems, cotangents):
+        return jax.vjp(fun, elems)[1](cotangents)
+
+    programs = (fun, elems), (gradient, elems, jax.eval_shape(fun, elems))
+    return [count_launches(compile_for_h100(*program).as_text()) for program in programs]
+
+
 if __name__ == "__main__":
-    main(__doc__, [search])
+    main(__doc__, [search, scans])

@@ -60,9 +60,26 @@ def recurrence_case(*shape):
     return "affine, " + " x ".join(f"{size:,}" for size in shape), contenders, elems
 
 
+def log_sum_case(length):
+    contenders = {
+        "ours": functools.partial(bx.associative_scan, jnp.logaddexp),
+        "loop": lambda xs: lax.scan(lambda y, x: (jnp.logaddexp(y, x),) * 2, -jnp.inf, xs)[1],
+        "stock": functools.partial(lax.associative_scan, jnp.logaddexp),
+    }
+    elems = jnp.asarray(np.random.default_rng(0).normal(size=length))
+    return f"logaddexp, {length:,}", contenders, elems
+
+
+def under_vmap(case, size=64):
+    label, contenders, elems = case
+    stacked = jax.tree.map(lambda x: jnp.stack([x] * size), elems)
+    return f"{size} x ({label})", {name: jax.vmap(f) for name, f in contenders.items()}, stacked
+
+
 def standard_cases():
     yield from (product_case(length, 3) for length in (500, 100_000))
     yield from (recurrence_case(*shape) for shape in ((1000,), (1_000_000,), (4096, 256)))
+    yield from map(log_sum_case, (1000, 1_000_000))
 
 
 def microseconds(result):
@@ -136,12 +153,8 @@ def matrices():
 
 
 def batches():
-    def batched(case):
-        label, contenders, elems = case
-        stacked = jax.tree.map(lambda x: jnp.stack([x] * 64), elems)
-        return label, {name: jax.vmap(fun) for name, fun in contenders.items()}, stacked
-
-    cases = list(map(batched, [product_case(500, 3), product_case(500, 8), recurrence_case(1000)]))
+    cases = [product_case(500, 3), product_case(500, 8), recurrence_case(1000)]
+    cases = list(map(under_vmap, cases))
     compare("Under a vmap of 64, values, µs", cases)
     compare("Under a vmap of 64, gradients, µs", cases, differentiated)
 

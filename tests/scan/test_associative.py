@@ -11,8 +11,10 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import branchax as bx
-from branchax._scan.plan import SCHEDULES, choose_plan
+from branchax._scan.plan import choose_plan
 from branchax._scan.products import expand_small_products
+from branchax._scan.schedules import SCHEDULES
+from tests.scan.oracles import affine
 from tests.support import Spy, assert_close, count_control_flow, integers, normal, stablehlo
 
 # "auto" is "sequential" on a CPU, with more to go wrong.
@@ -36,10 +38,6 @@ def loop(fn, elems, reverse=False, axis=0, xp=jnp):
     for row in rows[order][1:]:
         results.append(fn(results[-1], row))
     return jax.tree.map(lambda *ys: xp.concatenate(ys, axis), *results[order]) if rows else elems
-
-
-def affine(earlier, later):
-    return later[0] * earlier[0], later[0] * earlier[1] + later[1]
 
 
 def squares(tree):
@@ -193,6 +191,26 @@ def test_infinite_slope_in_the_second_element_spares_the_first():
     assert_close(jit(jax.grad(total))(jnp.array([1.0, 0, 4])), jnp.array([5, np.inf, 1.5]))
 
 
+def test_a_sum_can_be_transposed():
+    sums = functools.partial(bx.associative_scan, jnp.add)
+    assert jax.linear_transpose(sums, jnp.ones(3))(jnp.ones(3))[0].tolist() == [3, 2, 1]
+
+
+def test_vmap_leaves_a_shared_prefix_unbatched():
+    run = jax.vmap(lambda b: bx.associative_scan(affine, (jnp.full(3, 2), b)), out_axes=(None, 0))
+    gates, states = run(jnp.eye(2, 3, dtype=int))
+    assert (gates.tolist(), states.tolist()) == ([2, 4, 8], [[1, 2, 4], [0, 1, 2]])
+
+
+def test_a_custom_rule_may_close_over_a_value_that_is_not_differentiated():
+    def slopes(x, shift):
+        add = jax.custom_jvp(lambda a, b: a + b + shift)
+        add.defjvp(lambda xs, dxs: (xs[0] + xs[1] + shift, dxs[0] + dxs[1]))
+        return jax.grad(lambda x: bx.associative_scan(add, x).sum())(x)
+
+    assert jit(slopes)(jnp.ones(3), 2.0).tolist() == [3, 2, 1]
+
+
 def test_half_precision_sum_does_not_stall():
     assert scan(jnp.add, jnp.full(4, 1, jnp.bfloat16).at[0].set(256))[-1] == 258
 
@@ -251,7 +269,8 @@ def test_shard_map_with_a_sharded_closure():
     assert jax.jit(sharded)(jnp.array([0.0, 1.0])).tolist() == [1, 2, 3, 1, 3, 5]
 
 
-def test_auto_follows_the_platform_and_the_size():
+@bx.kernels("never")
+def test_without_kernels_auto_follows_the_platform_and_the_size():
     def lowered(shape, platform, dtype=jnp.float32):
         x = jax.ShapeDtypeStruct(shape, dtype)
         text = stablehlo(functools.partial(bx.associative_scan, jnp.matmul), x, platform=platform)
@@ -259,9 +278,8 @@ def test_auto_follows_the_platform_and_the_size():
 
     assert lowered((500, 3, 3), "cpu") == (1, 0)  # One loop, with the product written out.
     assert lowered((30, 64, 64), "cpu") == (1, 1)
-    assert lowered((500, 3, 3), "cuda") == (0, 16)  # Brent-Kung, since floats round.
-    assert lowered((500, 3, 3), "cuda", jnp.int32) == (0, 9)  # Hillis-Steele.
-    assert lowered((16, 2048, 2048), "cuda") == (1, 1)
+    assert lowered((500, 16, 16), "cpu") == (0, 16)  # Brent-Kung, since a careful loop is slower.
+    assert lowered((500, 3, 3), "cuda") == (0, 16)
 
 
 def test_auto_batches_library_calls_on_a_cpu():
@@ -274,6 +292,7 @@ def test_auto_batches_library_calls_on_a_cpu():
     assert_close(scan(in_parallel, x), x / np.arange(1, 101, dtype=np.float32)[:, None, None])
 
 
+@bx.kernels("never")
 def test_code_for_a_cpu_does_not_grow_with_the_length():
     def cumsum(x):
         return bx.associative_scan(jnp.add, x)

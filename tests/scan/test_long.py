@@ -9,16 +9,14 @@ import pytest
 from jax import lax
 
 import branchax as bx
-from branchax._scan import recurrence
+from branchax._scan import kernels, recurrence
 from branchax._tracing.compat import FUSES_ONLY_TINY_LOOPS
+from tests.scan.oracles import affine
+from tests.scan.targets import as_on_a_gpu
 from tests.support import assert_close, normal
 
 LENGTH = 40_003
 COUNTS = np.arange(1, LENGTH + 1)
-
-
-def affine(earlier, later):
-    return later[0] * earlier[0], later[0] * earlier[1] + later[1]
 
 
 def assert_accurate(actual, exact, roundings=20):
@@ -41,9 +39,30 @@ SUMS = {
 }
 
 
+@pytest.mark.parametrize("mode", ["auto", "never"])
 @pytest.mark.parametrize("name", SUMS)
-def test_sums(name):
-    assert_accurate(jax.jit(SUMS[name])(jnp.full(LENGTH, 0.1)), 0.1 * COUNTS)
+def test_sums(name, mode):
+    with bx.kernels(mode):
+        assert_accurate(jax.jit(SUMS[name])(jnp.full(LENGTH, 0.1)), 0.1 * COUNTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "enough"), [("recurrence", 1), ("add", 2)], ids=["whole", "spans"]
+)
+def test_sums_on_a_gpu(name, enough, monkeypatch):
+    monkeypatch.setattr(kernels, "_ENOUGH_CHANNELS", enough)
+    with as_on_a_gpu():
+        assert_accurate(jax.jit(SUMS[name])(jnp.full(LENGTH, 0.1)), 0.1 * COUNTS)
+
+
+def test_log_sums_and_their_gradient():
+    def run(x):
+        sums, pull = jax.vjp(lambda x: bx.associative_scan(jnp.logaddexp, x, reverse=True), x)
+        return sums, pull(jnp.zeros_like(x).at[0].set(1))[0]
+
+    sums, gradient = jax.jit(run)(jnp.ones(LENGTH))
+    assert_accurate(sums, 1 + np.log(COUNTS[::-1]))
+    np.testing.assert_allclose(gradient, 1 / LENGTH, 1e-3)
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -60,11 +79,13 @@ def test_a_recurrence_and_its_gradient_in_double_precision(reverse):
     assert_accurate(gradient, 0.1 * COUNTS[::-1])
 
 
-def test_gradients_in_elements_and_closed_over_values():
+@pytest.mark.parametrize("mode", ["auto", "always"])
+def test_gradients_in_elements_and_closed_over_values(mode):
     def total(x, shift):
         return 0.1 * bx.associative_scan(lambda a, b: a + b + shift, x, reverse=True).sum()
 
-    to_x, to_shift = jax.jit(jax.grad(total, (0, 1)))(jnp.ones(2048), 0.0)
+    with bx.kernels(mode):
+        to_x, to_shift = jax.jit(jax.grad(total, (0, 1)))(jnp.ones(2048), 0.0)
     assert_accurate(to_x, 0.1 * COUNTS[:2048])
     assert_accurate(to_shift, 0.1 * COUNTS[:2047].sum())
 
@@ -102,11 +123,23 @@ def test_no_overflow_where_a_loop_has_none(fn, factors):
 
 @pytest.mark.parametrize("platform", ["cpu", None])
 def test_growing_gates_on_a_state_of_zero(platform):
-    form = recurrence._Form(reverse=False, gate_first=True, schedule="auto")
+    form = recurrence._Form(0, reverse=False, gate_first=True, schedule="auto", request=None)
     run = functools.partial(recurrence._execute, form=form, platform=platform)
     with jax.enable_x64():
         b = jnp.zeros(128).at[-2].set(1)
         assert_close(jax.jit(run)(jnp.full(128, 1e20), b, jnp.zeros(())), b.at[-1].set(1e20))
+
+
+@pytest.mark.parametrize("length", [200, 600])
+def test_growing_gates_on_a_gpu(length):
+    """In the first channel, only the tree overflows. The second has a NaN of its own."""
+    a = np.full((length, 2), [1e20, 1], np.float32)
+    b = np.zeros_like(a)
+    a[:40], b[-2, 0], b[0, 1], b[100, 1] = 1, 1, 2, np.nan
+    expected = np.where(np.arange(length)[:, None] < 100, [0, 2], [0, np.nan])
+    expected[-2:, 0] = 1, a[-1, 0]
+    with as_on_a_gpu():
+        np.testing.assert_array_equal(bx.linear_recurrence(a, b), expected)
 
 
 def test_a_widened_loop_composes():
@@ -126,6 +159,7 @@ def test_a_widened_loop_composes():
 
 @pytest.mark.skipif(FUSES_ONLY_TINY_LOOPS, reason="This JAX sets other conditions.")
 @pytest.mark.parametrize("leaves", [2, 5])
+@bx.kernels("never")
 def test_xla_compiles_the_loop_into_one_function(leaves, tmp_path):
     def combine(a, b):
         return *affine(a, b), *map(jnp.add, a[2:], b[2:])

@@ -10,7 +10,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import branchax as bx
-from branchax._scan.plan import SCHEDULES
+from branchax._scan.schedules import SCHEDULES
+from tests.scan.oracles import looped_recurrence as stock
 from tests.support import assert_close, count_control_flow, normal
 
 every_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
@@ -24,12 +25,6 @@ def numpy_loop(a, b, initial, reverse, axis):
     for t in range(len(b))[:: -1 if reverse else 1]:
         h[t] = state = a[t] * state + b[t]
     return np.moveaxis(h, 0, axis)
-
-
-def stock(a, b, initial, reverse=False):
-    a, b = jnp.broadcast_arrays(a, b)
-    initial = jnp.broadcast_to(initial, b.shape[1:])
-    return lax.scan(lambda h, ab: (ab[0] * h + ab[1],) * 2, initial, (a, b), reverse=reverse)[1]
 
 
 def ours(a, b, initial, **options):
@@ -113,6 +108,7 @@ def test_second_derivatives(outer, reverse, schedule):
     assert_close(hessian(functools.partial(ours, schedule=schedule)), hessian(stock))
 
 
+@bx.kernels("never")
 def test_gradient_is_one_more_recurrence():
     gradient = jax.grad(energy(bx.linear_recurrence), (0, 1))
     x = jnp.ones(64)

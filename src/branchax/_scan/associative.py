@@ -12,16 +12,15 @@ from jax import lax
 
 from branchax._base import checks
 from branchax._scan.loop import Combine, Leaves
-from branchax._scan.plan import SCHEDULES, Plan, choose_plan
-from branchax._scan.products import expand_small_products
-from branchax._scan.schedules import PARALLEL
-from branchax._scan.sequential import sequential, trace_step
-from branchax._scan.trees import in_direction
-from branchax._tracing.checking import show_results_to_checkify
-from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.eager import call_compiled
-from branchax._tracing.jaxprs import holds_tracers
-from branchax._tracing.sharding import axes_of, vary
+from branchax._scan.lowering import note_refusal, obstacle, request_for
+from branchax._scan.operator import Scan
+from branchax._scan.primitive import bind_scan
+from branchax._scan.schedules import SCHEDULES, scan_in_jax
+from branchax._scan.sequential import trace_step
+from branchax._tracing.checking import show_results_to_checkify, show_to_checkify
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jaxprs import COLLECTIVES, all_eqns, find_eqn, source_line
+from branchax._tracing.sharding import axes_of, keep_casts_local, vary, varying_axes
 
 
 def associative_scan(
@@ -72,17 +71,11 @@ def associative_scan(
         checks.check_alike("fn(a, b)", result, "a", a)
         return to_leaves(result)
 
-    results = _scan(combine, to_leaves(elems), bool(reverse), schedule)
+    xs = list(map(jnp.asarray, jax.tree.leaves(elems)))
+    axes = [axis % x.ndim for x in xs]
+    results = _scan(combine, xs, axes, bool(reverse), schedule)
     show_results_to_checkify(results)
-    return to_tree(results)
-
-
-def run_plan(plan: Plan, combine: Combine, reverse: bool, xs: Leaves) -> Leaves:
-    if plan.expand_products:
-        combine = expand_small_products(combine)
-    if plan.schedule == "sequential":
-        return sequential(combine, xs, reverse, plan.loop)
-    return in_direction(PARALLEL[plan.schedule], combine, xs, reverse)
+    return jax.tree.unflatten(structure, results)
 
 
 def check_axis(axis: Any, name: str, shape: tuple[int, ...]) -> None:
@@ -114,27 +107,60 @@ def _dict_keys(tree: Any) -> list[list[Any]]:
     return [[key for key in path if isinstance(key, jax.tree_util.DictKey)] for path in paths]
 
 
-def _scan(combine: Combine, xs: Leaves, reverse: bool, schedule: str) -> Leaves:
-    length = len(xs[0])
-    if length < 2:
+def _scan(combine: Combine, xs: Leaves, axes: list[int], reverse: bool, schedule: str) -> Leaves:
+    """Scans each leaf along its own axis. `combine` takes leaves that have that axis first."""
+    if xs[0].shape[axes[0]] < 2:
         return xs
-    xs, step = _settle_types(combine, xs)
+    xs, traced = _settle_types(combine, xs, axes)
+    step, consts = split_consts(traced)
+    request = request_for("associative_scan", schedule)
+    if reason := obstacle(request, list(map(jax.typeof, consts + xs))) or _unfit(step, consts, xs):
+        note_refusal(request, reason)
+        first = [0] * len(xs)
+        return _move(scan_in_jax(combine, _move(xs, axes, first), reverse, schedule), first, axes)
+    common = [min(axes)] * len(xs)
+    xs = _move(xs, axes, common)
+    scan = Scan(keep_casts_local(step), min(axes), reverse, request, kept=(True,) * len(xs))
+    ys = bind_scan(scan, [*(vary(x, varying_axes(xs)) for x in consts), *xs])
+    show_to_checkify(functools.partial(_steps_again, scan), consts, xs, ys)
+    return _move(ys, common, axes)
 
-    def run(plan: Plan, xs: Leaves) -> Leaves:
-        if holds_tracers(step) or jax.config.jax_disable_jit:
-            return run_plan(plan, combine, reverse, xs)
-        return call_compiled(lambda *xs: run_plan(plan, combine, reverse, list(xs)), *xs)
 
-    cpu, other = (choose_plan(schedule, step, length, platform) for platform in ("cpu", None))
-    if cpu == other:
-        return run(cpu, xs)
-    return lax.platform_dependent(
-        xs, cpu=functools.partial(run, cpu), default=functools.partial(run, other)
+def _unfit(step: AnyJaxpr, consts: Leaves, xs: Leaves) -> str:
+    """Returns why an operator must be traced as plain JAX, or nothing if it can be deferred."""
+    if step.effects:
+        return "it has a side effect"
+    if eqn := find_eqn(step, COLLECTIVES | {"custom_vjp_call"}):
+        return f"it has a `{eqn.primitive.name}` at {source_line(eqn)}"
+    if any(
+        x.primitive.name == "custom_jvp_call" and x.params["num_consts"] for x in all_eqns(step)
+    ):
+        return "a custom rule closes over a value, which may be gone when the rule is needed"
+    if any(varying_axes([x]) != varying_axes([*consts, *xs]) for x in xs):
+        return "only some of its arrays vary between shards"
+    if any(checks.is_key(x) or checks.is_narrow_float(x.dtype) for x in xs):
+        return "it scans keys, or floats of under 32 bits"
+    return ""
+
+
+def _steps_again(scan: Scan, consts: Leaves, xs: Leaves, ys: Leaves) -> Leaves:
+    """Applies the operator to each prefix and the element after it."""
+    ends = [(0, -1), (1, None)][:: -1 if scan.reverse else 1]
+    rows = (
+        [lax.slice_in_dim(x, *end, axis=scan.axis) for x in of] for of, end in zip((ys, xs), ends)
     )
+    return jax.vmap(functools.partial(scan.combine, consts), scan.axis)(*rows)
 
 
-def _settle_types(combine: Combine, xs: Leaves) -> tuple[Leaves, AnyJaxpr]:
+def _move(xs: Leaves, sources: list[int], destinations: list[int]) -> Leaves:
+    return list(map(jnp.moveaxis, xs, sources, destinations))
+
+
+def _settle_types(combine: Combine, xs: Leaves, axes: list[int]) -> tuple[Leaves, AnyJaxpr]:
     """Under `shard_map`, marks each leaf as varying if its scan will. Also returns one step."""
-    step = trace_step(combine, xs)
+    time_first = jax.make_jaxpr(lambda xs: _move(xs, axes, [0] * len(xs)))(xs).out_avals
+    step = trace_step(combine, time_first)
     varied = [vary(x, axes_of(y)) for x, y in zip(xs, step.out_avals)]
-    return (xs, step) if all(map(operator.is_, xs, varied)) else _settle_types(combine, varied)
+    if all(map(operator.is_, xs, varied)):
+        return xs, step
+    return _settle_types(combine, varied, axes)

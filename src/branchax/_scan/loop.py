@@ -110,12 +110,21 @@ class Fold:
         return [read_rows(x, len(x) - done - count if self.reverse else done, count) for x in xs]
 
     def _restarted(self, state: Leaves, restarts: Leaves, done: Any) -> Leaves:
-        """Where the tree has overflowed, the loop's own state may be finite, and is kept."""
         if not restarts:
             return state
         is_due = done & (BLOCK - 1) == 0
         fresh = self._read(restarts, done >> _LEVELS, 1)
-        return [jnp.where(is_due & _is_finite(new), new, old) for new, old in zip(fresh, state)]
+        return [unless_overflowed(new, old, is_due) for new, old in zip(fresh, state)]
+
+
+def unless_overflowed(by_tree: Array, by_loop: Array, is_due: Array | bool = True) -> Array:
+    """Where the tree has overflowed, the loop's own state may be finite, and is kept."""
+    return jnp.where(is_due & _is_finite(by_tree), by_tree, by_loop)
+
+
+def compose(earlier: list[Any], later: list[Any]) -> list[Any]:
+    """Joins two maps `h -> gate * h + value` into one."""
+    return [later[0] * earlier[0], later[0] * earlier[1] + later[1]]
 
 
 def block_totals(combine: Combine, xs: Leaves, reverse: bool) -> Leaves:

@@ -1,33 +1,36 @@
 """Chooses a schedule from the length, the size and cost of one step, and the platform."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from branchax._base.checks import is_narrow_float
-from branchax._lanes.plan import ACCELERATOR
+from branchax._lanes.axis_rules import AXIS_RULES
 from branchax._scan.loop import BLOCK, LONGEST_PLAIN_LOOP, Loop
-from branchax._scan.schedules import PARALLEL
 from branchax._scan.widening import can_widen
 from branchax._tracing.compat import FUSES_ONLY_TINY_LOOPS, AnyJaxpr
 from branchax._tracing.cost import estimate_cost
 from branchax._tracing.jaxprs import CALLS, all_eqns, find_eqn
-
-SCHEDULES = ("auto", "sequential", *PARALLEL)
+from branchax._tracing.traits import elementwise
 
 # On a CPU, these are calls to a library, which take microseconds however small their operands.
 _LIBRARY_CALLS = {"cholesky", "eig", "eigh", "fft", "lu", "qr", "sort", "svd", "triangular_solve"}
 _FREE = CALLS | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 # An operator that makes its floats with these only picks among its operands, and never rounds.
 _EXACT = _FREE | {"concatenate", "gather", "max", "min", "select_n", "slice", "sort"}
+_SMOOTH = {"add", "add_any", "div", "dot_general", "integer_pow", "mul", "neg", "reduce_sum", "sub"}
+_SMOOTH |= {"cos", "exp", "expm1", "log", "log1p", "logistic", "sin", "sqrt", "square", "tanh"}
+_SMOOTH |= {"complex", "conj", "convert_element_type", "imag", "real", "relabel_varying"}
+_SMOOTH |= {"broadcast_in_dim", "concatenate", "dynamic_slice", "gather", "pad", "reshape", "rev"}
+_SMOOTH |= {"select_n", "slice", "split", "squeeze", "stack", "transpose", "unstack"}
+_TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "logistic", "tanh"}
+_WORTH_A_KERNEL = 4096
 _DWARFS_A_CALL = 1e4
-_WORTH_BLOCKS = 64
+_WORTH_A_TREE = 64
+_LARGE_ROW = 1024  # In bytes.
 # These keep a loop within what XLA compiles into one function: see `FUSES_ONLY_TINY_LOOPS`.
 _SMALL_BUFFER = 128 * 1024
 _UNROLLED_BYTES = 32
-# Not measured: a kernel launch is put at a quarter of a loop's trip to the host.
-_LAUNCH = ACCELERATOR.turn / 4
 
 
 class Plan(NamedTuple):
@@ -39,20 +42,22 @@ class Plan(NamedTuple):
 def choose_plan(schedule: str, step: AnyJaxpr, length: int, platform: str | None) -> Plan:
     if schedule != "auto":
         return Plan(schedule)
-    arrays = _arrays(step)
-    is_symbolic = not all(isinstance(aval.size, int) for aval in arrays)
-    if is_symbolic or any(is_narrow_float(aval.dtype) for aval in step.out_avals):
+    is_symbolic = not all(isinstance(aval.size, int) for aval in _arrays(step))
+    if platform != "cpu" or is_symbolic or any(is_narrow_float(y.dtype) for y in step.out_avals):
         return Plan("brent_kung")  # JAX's own, which needs no sizes and rounds like a tree.
-    return (_plan_for_cpu if platform == "cpu" else _plan_for_accelerator)(step, length)
+    return _plan_for_cpu(step, length)
 
 
 def _plan_for_cpu(step: AnyJaxpr, length: int) -> Plan:
     """A loop passes over memory less often than any parallel schedule."""
     expand = find_eqn(step, {"dot_general"}) is not None
-    mostly_calls = find_eqn(step, _LIBRARY_CALLS) and _cost(step) < _DWARFS_A_CALL
-    if mostly_calls and length >= _WORTH_BLOCKS:
-        return Plan("brent_kung" if _rounds(step) else "blocked", expand_products=expand)
-    needs_care = length > LONGEST_PLAIN_LOOP and _rounds(step)
+    mostly_calls = find_eqn(step, _LIBRARY_CALLS) and estimate_cost(step).total < _DWARFS_A_CALL
+    if mostly_calls and length >= _WORTH_A_TREE:
+        return Plan("brent_kung", expand_products=expand)
+    needs_care = length > LONGEST_PLAIN_LOOP and rounds(step)
+    # A careful loop does a tree's work, and the tree hands XLA many products at once.
+    if needs_care and expand and _bytes(step.out_avals) >= _LARGE_ROW:
+        return Plan("brent_kung")
     widen = needs_care and can_widen(step)
     loop = Loop(_unroll(step), _segment(step, length), needs_care and not widen, widen)
     return Plan("sequential", loop, expand)
@@ -77,18 +82,7 @@ def _has_few_kernels(step: AnyJaxpr) -> bool:
     return len(step.out_avals) <= 2 and operations <= 3
 
 
-def _plan_for_accelerator(step: AnyJaxpr, length: int) -> Plan:
-    """Trades work for fewer launches, as long as the device has work to spare."""
-    work, levels = length * _cost(step), math.ceil(math.log2(length))
-    times = {"brent_kung": 2 * (levels * _LAUNCH + work)}
-    if not _rounds(step):  # It combines runs that JAX's scans do not, and those could overflow.
-        times["hillis_steele"] = levels * (_LAUNCH + work)
-    if not _rounds(step) or length <= LONGEST_PLAIN_LOOP:
-        times["sequential"] = length * ACCELERATOR.turn + work
-    return Plan(min(times, key=times.__getitem__))
-
-
-def _rounds(step: AnyJaxpr) -> bool:
+def rounds(step: AnyJaxpr) -> bool:
     """Whether the order of the operations can change a result."""
     return any(
         eqn.primitive.name not in _EXACT and any(map(_is_inexact, eqn.outvars))
@@ -96,12 +90,32 @@ def _rounds(step: AnyJaxpr) -> bool:
     )
 
 
+def is_smooth(step: AnyJaxpr) -> bool:
+    """Whether an operator's slopes are the same, however its operations are grouped."""
+    return all(
+        eqn.primitive.name == "jit"
+        or (eqn.primitive.name in _SMOOTH and all(map(_is_inexact, eqn.outvars)))
+        for eqn in all_eqns(step)
+        if any(map(_is_inexact, eqn.invars))
+    )
+
+
+def is_elementwise(step: AnyJaxpr) -> bool:
+    names = {eqn.primitive.name for eqn in all_eqns(step)} - CALLS - {"broadcast_in_dim"}
+    return all(AXIS_RULES.get(name) is elementwise for name in names)
+
+
+def is_transcendental(step: AnyJaxpr) -> bool:
+    return find_eqn(step, _TRANSCENDENTAL) is not None
+
+
+def is_worth_a_kernel_on_a_cpu(step: AnyJaxpr, size: int) -> bool:
+    """Whether a scan of arrays of this size takes long enough beside the call itself."""
+    return size * (16 if is_transcendental(step) else 1) >= _WORTH_A_KERNEL
+
+
 def _is_inexact(var: Any) -> bool:
     return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
-
-
-def _cost(step: AnyJaxpr) -> float:
-    return estimate_cost(step).total + ACCELERATOR.byte * _bytes(step.in_avals)
 
 
 def _arrays(step: AnyJaxpr) -> list[Any]:

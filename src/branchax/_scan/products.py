@@ -24,53 +24,81 @@ from branchax._tracing.traits import Traits, declare
 
 _MOST_MULTIPLICATIONS = 8**3
 _MOST_WRITTEN_OUT = 4  # XLA vectorises a longer sum well enough as a reduction.
+_MOST_WRITTEN_OUT_IN_A_KERNEL = 32
 
 
 def expand_small_products(combine: Combine) -> Combine:
     def expanded(left: Leaves, right: Leaves) -> Leaves:
-        return _call_expanded(combine, left, right)
+        return call_expanded(combine, left, right)
 
     return expanded
 
 
-def _call_expanded(fun: Callable[..., Any], *args: Any) -> Leaves:
-    """Returns the leaves of `fun(*args)`."""
+def call_expanded(fun: Callable[..., Any], *args: Any) -> Leaves:
+    """Returns the leaves of `fun(*args)`, with its small products expanded."""
     return jaxpr_as_fun(_expand_all(jax.make_jaxpr(fun)(*args)))(*jax.tree.leaves(args))
 
 
+def with_products_written_out(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """For a kernel on a CPU, which keeps a sum in registers if it is one expression.
+
+    The result can be evaluated, but not transformed.
+    """
+    return _replace_products(_written_out_p, _is_short, jaxpr)
+
+
 def _expand_all(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    return map_eqns(_expand, jaxpr)
+    return _replace_products(_product_p, _is_small, jaxpr)
 
 
-def _expand(eqn: JaxprEqn) -> JaxprEqn:
-    if eqn.primitive is lax.dot_general_p and _is_small(eqn):
-        return eqn.replace(primitive=_product_p)
-    params = map_jaxprs(_expand_all, eqn.params)
-    return eqn if params is eqn.params else eqn.replace(params=params)
+def _replace_products(
+    primitive: Primitive, is_wanted: Callable[[Any], bool], jaxpr: AnyJaxpr
+) -> AnyJaxpr:
+    def change(eqn: Any) -> JaxprEqn:
+        if eqn.primitive is lax.dot_general_p and _has_one_type(eqn) and is_wanted(eqn):
+            return eqn.replace(primitive=primitive)
+        params = map_jaxprs(lambda inner: map_eqns(change, inner), eqn.params)
+        return eqn if params is eqn.params else eqn.replace(params=params)
+
+    return map_eqns(change, jaxpr)
 
 
-def _is_small(eqn: JaxprEqn) -> bool:
-    avals: list[Any] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
-    # A product of narrower numbers keeps more digits than a multiplication would.
-    if len({aval.dtype for aval in avals}) > 1 or avals[0].dtype.itemsize < 4:
-        return False
-    (summed, _), (batch, _) = eqn.params["dimension_numbers"]
-    terms = math.prod(avals[0].shape[axis] for axis in summed)
-    multiplications = terms * math.prod(avals[2].shape[len(batch) :])
+def _has_one_type(eqn: Any) -> bool:
+    """A product of narrower numbers keeps more digits than a multiplication would."""
+    dtype, *others = {x.aval.dtype for x in (*eqn.invars, *eqn.outvars)}
+    return not others and dtype.itemsize >= 4
+
+
+def _is_small(eqn: Any) -> bool:
+    _, (batch, _) = eqn.params["dimension_numbers"]
+    multiplications = _num_terms(eqn) * math.prod(eqn.outvars[0].aval.shape[len(batch) :])
     return isinstance(multiplications, int) and multiplications <= _MOST_MULTIPLICATIONS
 
 
-def _multiply_and_sum(x: Array, y: Array, *, dimension_numbers: Any, **params: Any) -> Array:
+def _is_short(eqn: Any) -> bool:
+    return _num_terms(eqn) <= _MOST_WRITTEN_OUT_IN_A_KERNEL
+
+
+def _num_terms(eqn: Any) -> int:
+    (summed, _), _ = eqn.params["dimension_numbers"]
+    return math.prod(eqn.invars[0].aval.shape[axis] for axis in summed)
+
+
+def _multiply_and_sum(
+    x: Array, y: Array, *, dimension_numbers: Any, in_kernel: bool = False, **params: Any
+) -> Array:
     """Lays the terms out as `[*batch, *free axes of x, *summed, *free axes of y]`."""
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     x_free = [axis for axis in range(x.ndim) if axis not in (*x_batch, *x_summed)]
     y_free = [axis for axis in range(y.ndim) if axis not in (*y_batch, *y_summed)]
     first_summed = len(x_batch) + len(x_free)
     x_terms = lax.expand_dims(x.transpose([*x_batch, *x_free, *x_summed]), range(-len(y_free), 0))
-    y_terms = lax.expand_dims(
-        y.transpose([*y_batch, *y_summed, *y_free]), range(len(x_batch), first_summed)
-    )
-    if len(x_summed) != 1 or not 0 < x.shape[x_summed[0]] <= _MOST_WRITTEN_OUT:
+    y = y.transpose([*y_batch, *y_summed, *y_free])
+    if in_kernel:  # A kernel stores what is flattened, and can then read it by whole vectors.
+        y = lax.reshape(lax.reshape(y, (y.size,)), y.shape)
+    y_terms = lax.expand_dims(y, range(len(x_batch), first_summed))
+    most = _MOST_WRITTEN_OUT_IN_A_KERNEL if in_kernel else _MOST_WRITTEN_OUT
+    if len(x_summed) != 1 or not 0 < x.shape[x_summed[0]] <= most:
         return lax.reduce_sum(lax.mul(x_terms, y_terms), tuple(range(first_summed, x.ndim)))
     factors = (jnp.unstack(terms, axis=first_summed) for terms in (x_terms, y_terms))
     return functools.reduce(lax.add, map(lax.mul, *factors))
@@ -85,13 +113,13 @@ def _transpose(cotangent: Any, x: Any, y: Any, **params: Any) -> list[Any]:
     def product(value: Array) -> Array:
         return lax.dot_general_p.bind(*((value, fixed) if is_in_x else (fixed, value)), **params)
 
-    (result,) = _call_expanded(jax.linear_transpose(product, linear.aval), cotangent)
+    (result,) = call_expanded(jax.linear_transpose(product, linear.aval), cotangent)
     return [result, None] if is_in_x else [None, result]
 
 
 def _batch(args: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Array, int]:
     product = jax.vmap(functools.partial(lax.dot_general_p.bind, **params), tuple(dims))
-    return _call_expanded(product, *args)[0], 0
+    return call_expanded(product, *args)[0], 0
 
 
 _product_p = Primitive("small_product")
@@ -106,3 +134,8 @@ ad.primitive_transposes[_product_p] = _transpose
 batching.primitive_batchers[_product_p] = _batch
 mlir.register_lowering(_product_p, mlir.lower_fun(_multiply_and_sum, multiple_results=False))
 declare(_product_p, Traits(axis_rule=AXIS_RULES["dot_general"]))
+
+_written_out_p = Primitive("written_out_product")
+_written_out_p.def_effectful_abstract_eval(lax.dot_general_p.abstract_eval)
+_write_out = functools.partial(_multiply_and_sum, in_kernel=True)
+mlir.register_lowering(_written_out_p, mlir.lower_fun(_write_out, multiple_results=False))

@@ -1,14 +1,22 @@
-"""The parallel schedules by name, and the one that is made of loops."""
+"""The schedules by name, and scans in plain JAX that follow one."""
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from branchax._scan.loop import Combine, Leaves, Loop
-from branchax._scan.sequential import sequential
-from branchax._scan.trees import brent_kung, hillis_steele, joined, rows_of, sklansky
+from branchax._scan.plan import Plan, choose_plan
+from branchax._scan.products import call_expanded, expand_small_products
+from branchax._scan.sequential import delayed, sequential, trace_step
+from branchax._scan.sweep import Sweep
+from branchax._scan.trees import brent_kung, hillis_steele, in_direction, joined, rows_of, sklansky
+from branchax._tracing.eager import call_compiled
+from branchax._tracing.jaxprs import holds_tracers
 
 
 def blocked(combine: Combine, xs: Leaves) -> Leaves:
@@ -37,3 +45,55 @@ def blocked(combine: Combine, xs: Leaves) -> Leaves:
 
 
 PARALLEL = {run.__name__: run for run in (hillis_steele, brent_kung, sklansky, blocked)}
+SCHEDULES = ("auto", "sequential", *PARALLEL)
+
+
+def run_plan(plan: Plan, combine: Combine, reverse: bool, xs: Leaves) -> Leaves:
+    if plan.expand_products:
+        combine = expand_small_products(combine)
+    if plan.schedule == "sequential":
+        return sequential(combine, xs, reverse, plan.loop)
+    return in_direction(PARALLEL[plan.schedule], combine, xs, reverse)
+
+
+def scan_in_jax(
+    combine: Combine, xs: Leaves, reverse: bool, schedule: str, platform: str | None = None
+) -> Leaves:
+    """Scans along the first axis. With no platform given, each gets its own plan."""
+    step, length = trace_step(combine, xs), len(xs[0])
+
+    def run(plan: Plan, xs: Leaves) -> Leaves:
+        if holds_tracers(step) or jax.config.jax_disable_jit:
+            return run_plan(plan, combine, reverse, xs)
+        return call_compiled(lambda *xs: run_plan(plan, combine, reverse, list(xs)), *xs)
+
+    cpu, other = (choose_plan(schedule, step, length, platform or name) for name in ("cpu", None))
+    if cpu == other:
+        return run(cpu, xs)
+    return lax.platform_dependent(
+        xs, cpu=functools.partial(run, cpu), default=functools.partial(run, other)
+    )
+
+
+def sweep_in_jax(
+    sweep: Sweep, consts: Leaves, arrays: Leaves, reverse: bool, platform: str
+) -> Leaves:
+    """Runs a sweep along the first axis: a map over the rows, a scan, and another map."""
+    length = len(arrays[0])
+    positions = jnp.arange(length)[:: -1 if reverse else 1]
+
+    def neighbours(backwards: bool) -> Leaves:
+        return [delayed(x, x[-1:] if backwards else x[:1], backwards) for x in arrays]
+
+    def mapped(fun: Callable[..., Leaves], *rows: Any) -> Leaves:
+        return jax.vmap(functools.partial(fun, consts))(*rows)
+
+    elements = mapped(sweep.element, positions == 0, arrays, neighbours(reverse))
+    combine = functools.partial(mapped, sweep.combine)
+    plan = choose_plan("auto", trace_step(combine, elements), length, platform)
+    if not sweep.is_associative or (plan.schedule == "sequential" and length <= sweep.longest_loop):
+        plan = plan._replace(schedule="sequential", loop=Loop(segment=plan.loop.segment))
+    prefixes = run_plan(plan, combine, reverse, elements)
+    rows = positions == length - 1, arrays, neighbours(not reverse), prefixes
+    result = functools.partial(mapped, sweep.result)
+    return call_expanded(result, *rows) if plan.expand_products else result(*rows)

@@ -7,7 +7,7 @@ in quadratic time, so it has a rule of its own: another loop, or for a long scan
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -34,7 +34,7 @@ from branchax._tracing.jacobians import sparse_jvp
 _Tangents = list[Any]  # None stands for zero.
 
 # Up to here, a loop's derivative is several times faster than a tree's, and good to 5 digits.
-_LONGEST_TANGENT_LOOP = 1024
+LONGEST_TANGENT_LOOP = 1024
 
 
 def sequential(combine: Combine, xs: Leaves, reverse: bool, loop: Loop) -> Leaves:
@@ -45,15 +45,21 @@ def sequential(combine: Combine, xs: Leaves, reverse: bool, loop: Loop) -> Leave
     return _run(step, reverse, loop, consts, xs)
 
 
-def trace_step(combine: Combine, xs: Leaves) -> AnyJaxpr:
-    """Traces the operator on one pair of elements."""
-    one = [aval.update(shape=(1, *aval.shape[1:])) for aval in map(jax.typeof, xs)]
+def trace_step(combine: Combine, xs: Sequence[Any]) -> AnyJaxpr:
+    """Traces the operator on one pair of elements, given the arrays or their types."""
+    avals = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in xs]
+    one = [aval.update(shape=(1, *aval.shape[1:])) for aval in avals]
     return jax.make_jaxpr(combine)(one, one)
 
 
-def delayed(x: Array, first: Array, reverse: bool) -> Array:
-    """Returns, for each step, the `x` of the step before it."""
-    return jnp.concatenate([x[1:], first[None]] if reverse else [first[None], x[:-1]])
+def delayed(x: Array, first: Array, reverse: bool, axis: int = 0) -> Array:
+    """Returns, for each step, the `x` of the step before it. `first` has size 1 along `axis`."""
+    rest = (
+        lax.slice_in_dim(x, 1, None, axis=axis)
+        if reverse
+        else lax.slice_in_dim(x, 0, -1, axis=axis)
+    )
+    return jnp.concatenate([rest, first] if reverse else [first, rest], axis)
 
 
 def _run(step: AnyJaxpr, reverse: bool, loop: Loop, consts: Leaves, xs: Leaves) -> Leaves:
@@ -71,12 +77,17 @@ def _sweep(step: AnyJaxpr, reverse: bool, loop: Loop, consts: Leaves, xs: Leaves
     return Fold.of_operator(step, consts, reverse).run(loop, None, xs, restarts)
 
 
-def _on_many_rows(step: AnyJaxpr, consts: Leaves) -> Combine:
-    def on_one_row(left: Leaves, right: Leaves) -> Leaves:
-        operands = (x[None] for x in (*left, *right))
-        return [y[0] for y in jax.core.eval_jaxpr(step, [], *consts, *operands)]
+def on_many_rows(on_one_row: Combine) -> Combine:
+    """Extends an operator that was traced on a single row."""
 
-    return jax.vmap(on_one_row)
+    def without_axis(left: Leaves, right: Leaves) -> Leaves:
+        return [y[0] for y in on_one_row([x[None] for x in left], [x[None] for x in right])]
+
+    return jax.vmap(without_axis)
+
+
+def _on_many_rows(step: AnyJaxpr, consts: Leaves) -> Combine:
+    return on_many_rows(lambda left, right: jax.core.eval_jaxpr(step, [], *consts, *left, *right))
 
 
 @functools.partial(_sweep.defjvp, symbolic_zeros=True)
@@ -98,7 +109,7 @@ def _jvp(
         consts, xs = split_operands(step, args)
         return in_direction(brent_kung, _on_many_rows(step, consts), xs, reverse)
 
-    if loop != Loop() and len(xs[0]) > _LONGEST_TANGENT_LOOP:
+    if loop != Loop() and len(xs[0]) > LONGEST_TANGENT_LOOP:
         ys, dys = sparse_jvp(by_tree, primals, tangents)
     else:
         ys = _run(step, reverse, loop._replace(unroll=1), consts, xs)  # Unrolling would slow it.
@@ -120,7 +131,7 @@ def _tangent_loop(
     """Scans all n tangents, so that none is copied, and passes the first one through."""
     length = len(xs[0])
     first, second = (length - 1, length - 2) if reverse else (0, 1)
-    lefts = [delayed(y, y[first], reverse) for y in ys]
+    lefts = [delayed(y, y[first][None], reverse) for y in ys]
     second_x = [read_rows(x, second) for x in xs]
     combine = functools.partial(jax.core.eval_jaxpr, step, [])
 

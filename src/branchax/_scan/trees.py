@@ -45,7 +45,7 @@ def brent_kung(combine: Combine, xs: Leaves) -> Leaves:
         even = joined(
             rows_of(even, 0, 1), combine(rows_of(odd, 0, (length - 1) // 2), rows_of(even, 1))
         )
-    return list(map(_alternate, even, odd))
+    return list(map(alternate, even, odd))
 
 
 def sklansky(combine: Combine, xs: Leaves) -> Leaves:
@@ -72,8 +72,8 @@ def joined(heads: Leaves, tails: Leaves) -> Leaves:
     return [lax.concatenate(pair, 0) for pair in zip(heads, tails)]
 
 
-def _alternate(even: Array, odd: Array) -> Array:
+def alternate(even: Array, odd: Array) -> Array:
     """Returns `even[0], odd[0], even[1], ...`. There may be one more of the even."""
     if len(even) > len(odd):
-        return lax.concatenate([_alternate(even[:-1], odd), even[-1:]], 0)
+        return lax.concatenate([alternate(even[:-1], odd), even[-1:]], 0)
     return lax.collapse(lax.concatenate([lax.expand_dims(x, [1]) for x in (even, odd)], 1), 0, 2)

@@ -16,6 +16,7 @@ from jax.extend.core import Literal, Primitive
 from jax.interpreters import batching, mlir
 
 from branchax._scan.loop import Fold, Leaves, Loop
+from branchax._scan.sweep import Sweep, TracedSweep
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jaxprs import all_eqns, inner_jaxprs
@@ -26,7 +27,15 @@ _DTYPE_PARAMS = {"new_dtype", "preferred_element_type"}
 # These take no longer in double precision, and show nothing of the format but its rounding.
 _ARITHMETIC = {"add", "dot_general", "max", "min", "mul", "neg", "reduce_sum", "sub"}
 _ARITHMETIC |= {"broadcast_in_dim", "convert_element_type", "jit", "reshape", "select_n"}
-_ARITHMETIC |= {"slice", "small_product", "squeeze", "transpose"}
+_ARITHMETIC |= {
+    "add_any",
+    "dynamic_slice",
+    "slice",
+    "small_product",
+    "squeeze",
+    "transpose",
+    "written_out_product",
+}
 
 
 def can_widen(step: AnyJaxpr) -> bool:
@@ -41,6 +50,21 @@ def widened(x: Any) -> Array:
     """To be called under `jax.enable_x64`."""
     dtype = _DOUBLE.get(jax.typeof(x).dtype)
     return x if dtype is None else lax.convert_element_type(x, dtype)
+
+
+def widened_sweep(traced: TracedSweep) -> Sweep:
+    """Returns the sweep with a state in double precision, to be run under `jax.enable_x64`."""
+    sweep, step, _ = traced
+
+    def result(consts: Leaves, is_last: Array, row: Leaves, after: Leaves, wide: Leaves) -> Leaves:
+        prefix = [x.astype(like.dtype) for x, like in zip(wide, step.out_avals)]
+        return sweep.result(consts, is_last, row, after, prefix)
+
+    return sweep._replace(
+        element=lambda *args: list(map(widened, sweep.element(*args))),
+        combine=jax.jit(lambda *args: _eval_widened(step, jax.tree.leaves(args))),
+        result=result,
+    )
 
 
 def split_operands(step: AnyJaxpr, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:

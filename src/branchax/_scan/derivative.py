@@ -1,0 +1,119 @@
+"""The derivative of an associative scan, as its primitive holds it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from branchax._kernels.program import Unsupported
+from branchax._lanes.kernel_choice import KernelRequest
+from branchax._scan.kernels import Kernels
+from branchax._scan.loop import Leaves
+from branchax._scan.lowering import in_shard
+from branchax._scan.operator import Mask, Scan
+from branchax._scan.schedules import sweep_in_jax
+from branchax._scan.sequential import LONGEST_TANGENT_LOOP
+from branchax._scan.slopes import Slopes, or_zeros, pull_back
+from branchax._scan.sweep import Sweep, Types
+from branchax._tracing.jacobians import sparse_jvp
+from branchax._tracing.masks import fill, pick
+
+TOO_LONG_FOR_A_LOOP = (
+    f"the operator is not smooth, and beyond {LONGEST_TANGENT_LOOP:,} elements only a tree is "
+    "accurate"
+)
+
+
+class Derivative(NamedTuple):
+    """A linear map from the tangents of some operands to those of some prefixes, or its transpose.
+
+    Its operands are the scan's, the prefixes that are `saved`, and then those that it is linear in.
+    """
+
+    scan: Scan
+    moving: Mask  # Of the scan's operands.
+    leaves: Mask  # Of its prefixes.
+    saved: Mask
+    is_transposed: bool = False
+
+    @property
+    def request(self) -> KernelRequest:
+        return self.scan.request._replace(name=f"the derivative of {self.scan.request.name}")
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Returns the scan's operands, the saved prefixes, and the linear operands."""
+        first, second = len(self.moving), len(self.moving) + sum(self.saved)
+        return list(operands[:first]), list(operands[first:second]), list(operands[second:])
+
+    def result_types(self, primals: Types) -> list[Any]:
+        if self.is_transposed:
+            return pick(self.moving, primals)
+        return pick(self.leaves, self.scan.split(primals)[1])
+
+    def kernels(self, types: Types, platform: str) -> Kernels:
+        sweep = self._sweep(types)
+        if not sweep.is_associative and self._is_long(types):
+            raise Unsupported(TOO_LONG_FOR_A_LOOP)
+        kernels = self.scan.kernels_of(sweep, *self._arranged(types), self._reverse, platform)
+
+        def run(*operands: Array) -> Leaves:
+            consts, arrays = self._arranged(operands)
+            return self._summed(kernels.run(*consts, *arrays))
+
+        return kernels._replace(run=run)
+
+    def plain(self, platform: str, *operands: Array) -> Leaves:
+        def run(*operands: Array) -> Leaves:
+            sweep, axis = self._sweep(operands), self.scan.axis
+            # On an accelerator, each step of a loop would be a launch.
+            if not sweep.is_associative and (platform != "cpu" or self._is_long(operands)):
+                return self.reference(*operands)
+            consts, arrays = self._arranged(operands)
+            arrays = [jnp.moveaxis(x, axis, 0) for x in arrays]
+            results = sweep_in_jax(sweep, consts, arrays, self._reverse, platform)
+            return self._summed(results, time_first=True)
+
+        return in_shard(run, *operands)
+
+    def reference(self, *operands: Array) -> Leaves:
+        """Computes the same by differentiating plain JAX, which can be differentiated again."""
+        primals, _, linear = self.split(operands)
+        scan = functools.partial(self.scan._replace(kept=self.leaves).plain, None)
+        if self.is_transposed:
+            return pull_back(scan, primals, self.moving, linear)
+        ys, moved = sparse_jvp(scan, primals, fill(self.moving, linear))
+        return or_zeros(moved, ys)
+
+    def slopes(self, operands: Sequence[Any]) -> Slopes:
+        return Slopes(self.scan, self.moving, self.leaves, self.split(operands)[0])
+
+    @property
+    def _reverse(self) -> bool:
+        return self.scan.reverse != self.is_transposed
+
+    def _is_long(self, operands: Sequence[Any]) -> bool:
+        return self.split(operands)[0][-1].shape[self.scan.axis] > LONGEST_TANGENT_LOOP
+
+    def _arranged(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Returns the constants of the sweep, and its arrays."""
+        primals, saved, linear = self.split(operands)
+        consts, xs = self.scan.split(primals)
+        if self.is_transposed:
+            return consts, [*xs, *saved, *linear]
+        count = sum(self.scan.split(self.moving)[0])
+        return [*consts, *linear[:count]], [*xs, *linear[count:]]
+
+    def _summed(self, results: Leaves, time_first: bool = False) -> Leaves:
+        """A transposed sweep gives each step's share of a constant's cotangent."""
+        count = sum(self.scan.split(self.moving)[0]) if self.is_transposed else 0
+        axis = self.scan.axis
+        shares, arrays = results[:count], results[count:]
+        if time_first:
+            return [*(x.sum(0) for x in shares), *(jnp.moveaxis(x, 0, axis) for x in arrays)]
+        return [*(x.sum(min(axis, x.ndim - 1)) for x in shares), *arrays]
+
+    def _sweep(self, operands: Sequence[Any]) -> Sweep:
+        slopes = self.slopes(operands)
+        return slopes.cotangent_sweep(self.saved) if self.is_transposed else slopes.tangent_sweep()

@@ -1,0 +1,106 @@
+"""An associative scan as a primitive holds it: its operator, and how its operands are laid out."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import unmapped_aval
+from jax.interpreters import partial_eval
+
+from branchax._kernels.program import Unsupported
+from branchax._lanes.kernel_choice import KernelRequest
+from branchax._scan.kernels import Kernels, build_kernels
+from branchax._scan.loop import Leaves
+from branchax._scan.lowering import in_shard
+from branchax._scan.plan import is_worth_a_kernel_on_a_cpu
+from branchax._scan.schedules import scan_in_jax
+from branchax._scan.sequential import on_many_rows
+from branchax._scan.sweep import Sweep, Types
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.masks import pick
+from branchax._tracing.sharding import call_in_shard, keep_casts_local
+
+Mask = tuple[bool, ...]
+
+
+class Scan(NamedTuple):
+    """Its operands are the values that the operator closes over, and then the scanned arrays."""
+
+    step: AnyJaxpr  # Of those values and two elements, each with a leading axis of size 1.
+    axis: int
+    reverse: bool
+    request: KernelRequest
+    kept: Mask  # Which leaves' prefixes are results.
+
+    @property
+    def num_consts(self) -> int:
+        return len(self.step.invars) - 2 * len(self.kept)
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return list(operands[: self.num_consts]), list(operands[self.num_consts :])
+
+    def row_shape(self, x: Any) -> tuple[int, ...]:
+        return x.shape[: self.axis] + x.shape[self.axis + 1 :]
+
+    def combine(self, consts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
+        """Applies the operator to two rows, which lack the scanned axis."""
+        return [
+            y[0] for y in self._step(consts, *([x[None] for x in xs] for xs in (earlier, later)))
+        ]
+
+    def _step(self, consts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
+        return call_in_shard(self.step, [*consts, *earlier, *later], frozenset())
+
+    def depends_on(self, marked: Sequence[bool]) -> list[bool]:
+        """Returns which prefixes depend on any of the marked operands."""
+        consts, leaves = self.split(marked)
+        numbers = range(len(leaves))
+        reads = [partial_eval.dce_jaxpr(self.step, [i == k for i in numbers])[1] for k in numbers]
+        for _ in numbers:
+            leaves = [leaves[k] or any(pick(reads[k], consts + leaves * 2)) for k in numbers]
+        return leaves
+
+    def kernels(self, types: Types, platform: str) -> Kernels:
+        sweep = Sweep.of_operator(self.combine)._replace(
+            result=lambda consts, is_last, row, after, prefix: pick(self.kept, prefix)
+        )
+        return self.kernels_of(sweep, *self.split(types), self.reverse, platform)
+
+    def kernels_of(
+        self, sweep: Sweep, consts: Types, arrays: Types, reverse: bool, platform: str
+    ) -> Kernels:
+        is_optional = platform == "cpu" and self.request.mode == "auto"
+        if is_optional and not is_worth_a_kernel_on_a_cpu(self.step, max(x.size for x in arrays)):
+            raise Unsupported("on a CPU, XLA's loop is as fast for so small a scan")
+        return build_kernels(sweep, consts, arrays, self.axis, reverse, platform)
+
+    def plain(self, platform: str | None, *operands: Array) -> Leaves:
+        """Computes the results in JAX: with no platform given, for any, and differentiably."""
+
+        def run(*operands: Array) -> Leaves:
+            consts, xs = self.split(operands)
+
+            def combine(earlier: Leaves, later: Leaves) -> Leaves:
+                step = functools.partial(self._step, consts)
+                return (step if len(later[0]) == 1 else on_many_rows(step))(earlier, later)
+
+            xs = [jnp.moveaxis(x, self.axis, 0) for x in xs]
+            ys = scan_in_jax(combine, xs, self.reverse, "auto", platform)
+            return [jnp.moveaxis(y, 0, self.axis) for y in pick(self.kept, ys)]
+
+        return in_shard(run, *operands)
+
+    def mapped(self, size: int, position: int, const_axes: Sequence[int | None]) -> "Scan":
+        """Returns the scan of arrays with a new axis. Some constants may have one too."""
+        in_row = position + 1 if position <= self.axis else position
+        in_axes = [*const_axes, *[in_row] * 2 * len(self.kept)]
+        types = [
+            var.aval if axis is None else unmapped_aval(size, axis, var.aval)
+            for var, axis in zip(self.step.invars, in_axes)
+        ]
+        step = jax.vmap(functools.partial(jax.core.eval_jaxpr, self.step, []), in_axes, in_row)
+        jaxpr, _ = split_consts(jax.make_jaxpr(step)(*types))
+        return self._replace(step=keep_casts_local(jaxpr), axis=self.axis + (position <= self.axis))

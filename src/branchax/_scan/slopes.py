@@ -1,0 +1,187 @@
+"""The derivative of an associative scan as a sweep: another associative scan, in either mode.
+
+Tangents are a scan of the operator on dual numbers. Cotangents run the other way: that of prefix
+`y[t]` is its seed, plus that of `y[t + 1]` pulled back through `f(y[t], x[t + 1])`. For `f` on
+single numbers, that is a linear recurrence. Otherwise, since `f` is associative, a cotangent
+crosses a whole run of elements by being pulled back through `f(y[t], total of the run)`. So runs
+can be combined, and no Jacobian is ever formed. That needs `f` to be smooth: at a tie in `max`, the
+run's slope and its steps' slopes disagree.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from branchax._scan.loop import Leaves, compose
+from branchax._scan.operator import Mask, Scan
+from branchax._scan.plan import is_elementwise, is_smooth
+from branchax._scan.sequential import LONGEST_TANGENT_LOOP
+from branchax._scan.sweep import Sweep, Types
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jacobians import sparse_jvp
+from branchax._tracing.jaxprs import used_inputs
+from branchax._tracing.masks import fill, pick
+
+
+@dataclass(frozen=True)
+class Slopes:
+    """The derivative of a scan's `leaves` in its `moving` operands."""
+
+    scan: Scan
+    moving: Mask
+    leaves: Mask
+    types: Types  # Of the scan's operands.
+
+    @functools.cached_property
+    def reached(self) -> Mask:
+        """Which prefixes have a tangent, after any number of steps."""
+        return self._reached_from(self.moving)
+
+    @functools.cached_property
+    def carried(self) -> Mask:
+        """Which prefixes lie on a path from a moving operand to one of `leaves`."""
+        numbers = range(len(self.leaves))
+
+        def leads_on(leaf: int) -> bool:
+            alone = (False,) * self.scan.num_consts + tuple(other == leaf for other in numbers)
+            return self.leaves[leaf] or any(pick(self.leaves, self._reached_from(alone)))
+
+        return tuple(self.reached[leaf] and leads_on(leaf) for leaf in numbers)
+
+    @property
+    def is_associative(self) -> bool:
+        """Whether runs of cotangents can be combined."""
+        return self._is_a_recurrence or is_smooth(self.scan.step)
+
+    def of_one_step(self) -> AnyJaxpr:
+        moving_consts, _ = self.scan.split(self.moving)
+        return self._trace_tangents((*moving_consts, *self.reached, *self.reached))[0]
+
+    def prefixes_needed(self) -> Mask:
+        """Returns which prefixes the cotangents depend on."""
+        moving_consts, moving_xs = self.scan.split(self.moving)
+        consts, row = self._step_types
+        wanted = (*moving_consts, *self.carried, *moving_xs)
+        pull_back = functools.partial(self._pull_back, wanted)
+        jaxpr = jax.make_jaxpr(pull_back)([*consts, *row, *row], pick(self.carried, row))
+        return tuple(used_inputs(jaxpr)[len(consts) :][: len(row)])
+
+    def tangent_sweep(self) -> Sweep:
+        """Its constants and its arrays are the scan's, each followed by their tangents."""
+        count, dual = len(self.leaves), tuple(map(max, self.reached, self.leaves))
+        moving_consts, moving_xs = self.scan.split(self.moving)
+
+        def element(consts: Leaves, is_first: Array, row: Leaves, before: Leaves) -> Leaves:
+            tangents = fill(moving_xs, row[count:])
+            return [*row[:count], *or_zeros(pick(dual, tangents), pick(dual, row))]
+
+        def combine(consts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
+            consts, dconsts = self.scan.split(consts)
+            tangents = fill(
+                (*moving_consts, *dual, *dual), dconsts + earlier[count:] + later[count:]
+            )
+            ys, dys = sparse_jvp(self._step, consts + earlier[:count] + later[:count], tangents)
+            return [*ys, *or_zeros(pick(dual, dys), pick(dual, ys))]
+
+        def result(consts: Leaves, is_last: Array, row: Any, after: Any, prefix: Leaves) -> Leaves:
+            return pick(self.leaves, fill(dual, prefix[count:]))
+
+        return Sweep(element, combine, result)
+
+    def cotangent_sweep(self, saved: Mask) -> Sweep:
+        """Its arrays are the scan's, the `saved` prefixes, and the seeds. It runs the other way.
+
+        An element stands for a run of prefixes that starts at `y`. It holds what a cotangent needs
+        to cross the run, and then the cotangent of `y` from the run's own seeds.
+        """
+        count, carried = len(self.leaves), self.carried
+        first_seed = count + sum(saved)
+        crossing = 1 if self._is_a_recurrence else first_seed
+        moving_consts, moving_xs = self.scan.split(self.moving)
+        only_left = (False,) * len(moving_consts) + carried + (False,) * count
+
+        def operands(consts: Leaves, row: Leaves, following: Leaves) -> Leaves:
+            """Returns those of the step from one row's prefix, by the following row's element."""
+            prefix = or_zeros(fill(saved, row[count:first_seed]), row[:count])
+            return [*consts, *prefix, *following[:count]]
+
+        def element(consts: Leaves, is_first: Array, row: Leaves, before: Leaves) -> Leaves:
+            seeds = or_zeros(pick(carried, fill(self.leaves, row[first_seed:])), pick(carried, row))
+            if not self._is_a_recurrence:
+                return [*before[:count], *row[count:first_seed], *seeds]
+            ones = [jnp.ones_like(seeds[0])]
+            return [*self._pull_back(only_left, operands(consts, row, before), ones), *seeds]
+
+        def combine(consts: Leaves, ahead: Leaves, behind: Leaves) -> Leaves:
+            if self._is_a_recurrence:
+                return compose(ahead, behind)
+            pulled = self._pull_back(only_left, operands(consts, behind, behind), ahead[crossing:])
+            total = self.scan.combine(consts, behind[:count], ahead[:count])
+            return [*total, *behind[count:crossing], *map(lax.add, pulled, behind[crossing:])]
+
+        def result(consts: Leaves, is_last: Array, row: Any, after: Any, prefix: Leaves) -> Leaves:
+            wanted, cotangents = (*moving_consts, *(False,) * count, *moving_xs), prefix[crossing:]
+            pulled = self._pull_back(wanted, operands(consts, after, row), cotangents)
+            # The scan's first prefix is its first element, which no step has touched.
+            direct = pick(self.moving, [None] * len(consts) + fill(carried, cotangents))
+            return [lax.select(is_last, *pair) for pair in zip(or_zeros(direct, pulled), pulled)]
+
+        guarded = tuple(range(crossing, crossing + sum(carried)))
+        return Sweep(element, combine, result, self.is_associative, LONGEST_TANGENT_LOOP, guarded)
+
+    @functools.cached_property
+    def _is_a_recurrence(self) -> bool:
+        leaves = pick(self.carried, self._step_types[1])
+        is_one_real = len(leaves) == 1 and jnp.issubdtype(leaves[0].dtype, jnp.floating)
+        return is_one_real and is_elementwise(self.scan.step)
+
+    @property
+    def _step_types(self) -> tuple[Types, Types]:
+        consts, xs = self.scan.split(self.types)
+        row = [jax.ShapeDtypeStruct(self.scan.row_shape(x), x.dtype) for x in xs]
+        return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in consts], row
+
+    def _step(self, *operands: Array) -> Leaves:
+        consts, rows = self.scan.split(operands)
+        return self.scan.combine(consts, rows[: len(self.leaves)], rows[len(self.leaves) :])
+
+    def _pull_back(self, wanted: Mask, operands: Leaves, cotangents: Leaves) -> Leaves:
+        """Pulls cotangents of the `carried` leaves back to the `wanted` operands of one step."""
+        step = lambda *xs: pick(self.carried, self._step(*xs))  # noqa: E731
+        return pull_back(step, operands, wanted, cotangents)
+
+    def _reached_from(self, moving: Mask) -> Mask:
+        moving_consts, moving_xs = self.scan.split(moving)
+        reached = tuple(moving_xs)
+        while not all(reached):
+            _, moved = self._trace_tangents((*moving_consts, *reached, *reached))
+            more = tuple(old or new is not None for old, new in zip(reached, moved))
+            if more == reached:
+                break
+            reached = more
+        return reached
+
+    def _trace_tangents(self, mask: Mask) -> tuple[AnyJaxpr, list[Any]]:
+        """Returns the jaxpr of a step's tangents, and their types, with None for zero."""
+
+        def tangents(primals: Leaves, moving: Leaves) -> list[Any]:
+            return sparse_jvp(self._step, primals, fill(mask, moving))[1]
+
+        consts, row = self._step_types
+        types = [*consts, *row, *row]
+        return jax.make_jaxpr(tangents, return_shape=True)(types, pick(mask, types))
+
+
+def pull_back(fun: Callable[..., Leaves], xs: Leaves, wanted: Mask, cotangents: Leaves) -> Leaves:
+    """Returns the cotangents of the `wanted` arguments of `fun(*xs)`."""
+    _, pull = jax.vjp(lambda *moving: fun(*fill(wanted, moving, xs)), *pick(wanted, xs))
+    return list(pull(cotangents))
+
+
+def or_zeros(values: Sequence[Array | None], like: Leaves) -> Leaves:
+    return [jnp.zeros_like(x) if value is None else value for value, x in zip(values, like)]
