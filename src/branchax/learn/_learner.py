@@ -23,6 +23,8 @@ from branchax.learn._records import Report, State
 from branchax.learn._targets import Target
 from branchax.learn._update import Update
 
+_SMALL_STATE = 2**24  # Bytes.
+
 
 class _Version(NamedTuple):
     state: State
@@ -63,6 +65,9 @@ class Learner:
         self._writing = threading.Lock()
         state = self.update.init(key)
         self._version = _Version(state, state.weights)
+        arrays = jax.tree.leaves((state.weights, state.optimizer))
+        self._is_small = sum(x.nbytes for x in arrays) <= _SMALL_STATE
+        self._retired: State | None = None
 
     @property
     def state(self) -> State:
@@ -120,6 +125,9 @@ class Learner:
         with self._writing:
             state, target = self._version
             new, report = (self._fused if is_fused else self._steps.propose)(state, x, targets)
+            # Freeing a small model's many arrays is a good part of its step. So the last step's
+            # are freed here, while this one runs.
+            self._retired = state if self._is_small else None
             # This waits for the step, so JAX is also done with the caller's arrays.
             if report.skipped:
                 new = new._replace(weights={}, optimizer={})
