@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
-from branchax._tracing.jaxprs import CUSTOM_RULES, all_eqns, apply_eqn
+from branchax._tracing.jaxprs import CUSTOM_RULES, all_eqns, apply_eqn, find_eqn
 from branchax._tracing.masks import fill, pick
 
 # The rules met on the way to a jaxpr. Most call their own function, so a search must skip those.
@@ -31,7 +31,7 @@ def rule_of(eqn: JaxprEqn, enclosing: Enclosing) -> tuple[AnyJaxpr, Enclosing] |
     rule = eqn.params["bwd" if "bwd" in eqn.params else "jvp_jaxpr_fun"].debug_info
     function = getattr(eqn.params["call_jaxpr"], "jaxpr", eqn.params["call_jaxpr"]).debug_info
     name = rule.func_src_info, function.func_src_info
-    if name in enclosing or _is_jaxs_own(rule.func_filename):
+    if name in enclosing or _is_jaxs_own(rule.func_filename) or _is_relu(eqn, function):
         return None
     try:
         return _trace(eqn), enclosing | {name}
@@ -89,6 +89,12 @@ def _is_jaxs_own(filename: str | None) -> bool:
     """Whether a rule is that of a numerical function such as `relu`, and calls no user's code."""
     path = Path(filename or "")
     return path.is_relative_to(_JAX) and path.parent.name in ("nn", "numpy", "scipy")
+
+
+def _is_relu(eqn: JaxprEqn, function: Any) -> bool:
+    """Its rule is made by `defjvps`, and so has no file of its own. A user's rule would wrap it."""
+    is_named_so = function.func_name == "relu" and _is_jaxs_own(function.func_filename)
+    return is_named_so and not find_eqn(eqn.params["call_jaxpr"], CUSTOM_RULES)
 
 
 def _is_inexact(aval: Any) -> bool:

@@ -36,7 +36,7 @@ class Bins(NamedTuple):
     @classmethod
     def between(cls, low: ArrayLike, high: ArrayLike, size: int) -> "Bins":
         ends = jnp.array([low, high], float)
-        centres = _unsquashed(jnp.linspace(*squashed(ends), size))
+        centres = _unsquashed(jnp.linspace(squashed(ends[0]), squashed(ends[1]), size))
         return cls(centres.at[0].set(ends[0]).at[-1].set(ends[1]))
 
     def covers(self, low: Array, high: Array) -> Array:
