@@ -76,13 +76,17 @@ def alphazero(game, lanes, simulations, blocks, channels):
     return search_case(ours, peers, workload.model_alone, workload.inputs(), paths=[])
 
 
-def switch(result, lanes, branches, width):
+def switch(result, lanes, branches, width, first_share=None):
+    """The index is uniform, unless the first branch is given a share of the lanes."""
     from benchmarks.switch import differentiated, inputs, one_branch, ours, select
 
     contenders = {"select": select, FLOOR: one_branch, "ours": ours}
     if result == "gradient":
         contenders = {name: differentiated(fun) for name, fun in contenders.items()}
-    return Case(contenders, inputs(branches, width, lanes=lanes), tolerance=0.05)
+    shares = (
+        first_share and np.r_[first_share, [(1 - first_share) / (branches - 1)] * (branches - 1)]
+    )
+    return Case(contenders, inputs(branches, width, shares, lanes), tolerance=0.05)
 
 
 def vmap_case(program, *args):
@@ -195,7 +199,13 @@ FULL = {
         ("stochastic", 4096, 4, 50, 512, 3),
     ],
     alphazero: [("go_9x9", 1024, 32, 6, 128), ("connect_four", 256, 128, 3, 64)],
-    switch: [("value", 1024, 8, 256), ("value", 16384, 8, 1024), ("gradient", 16384, 8, 1024)],
+    switch: [
+        ("value", 1024, 8, 256),
+        ("value", 16384, 8, 1024),
+        ("gradient", 16384, 8, 1024),
+        ("value", 16384, 8, 1024, 0.8),
+        ("value", 16384, 32, 1024),
+    ],
     vmap_loop: [(128,), (1024,)],
     vmap_resets: [("sparrow_mahjong", 8192)],
     scan: [

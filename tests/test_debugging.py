@@ -1,5 +1,6 @@
 """JAX's tools for debugging see into our primitives, and eager calls leave nothing behind."""
 
+import functools
 import gc
 import weakref
 
@@ -10,7 +11,10 @@ from jax import lax
 from jax.experimental import checkify
 
 import branchax as bx
-from tests.support import normal, stablehlo
+from branchax._lanes.kernel_choice import KernelRequest
+from branchax._lanes.lane_function import lane_map
+from branchax._lanes.rows import put_rows
+from tests.support import Spy, assert_close, normal, stablehlo
 
 X = normal(0, 40, 4)
 
@@ -70,12 +74,53 @@ def test_checkify_blames_no_branch_for_anothers_lanes(call):
     assert error_of(lambda x: call(lambda x: x * jnp.log(x[0]), x), checkify.all_checks) is None
 
 
-def test_a_users_check_in_a_branch():
+def positive(column):
     def checked(x):
-        checkify.check(x[1] > 0, "not positive")
-        return x
+        checkify.check((x[..., column] > 0).all(), "not positive")
+        return x * x
 
-    assert "not positive" in error_of(lambda x: by_switch(checked, x), checkify.user_checks)
+    return checked
+
+
+@pytest.mark.parametrize("call", [by_switch, by_nested])
+def test_a_users_check(call):
+    gradient = jax.grad(lambda x: call(positive(1), x).sum())
+    assert "not positive" in error_of(gradient, checkify.user_checks)
+    with pytest.raises(checkify.JaxRuntimeError, match="not positive"):
+        call(positive(1), X)
+
+
+def test_a_users_check_in_a_branch_sees_its_own_lanes():
+    error, y = jax.jit(checkify.checkify(lambda x: by_switch(positive(0), x)))(X)
+    assert error.get() is None
+    assert_close(y, jnp.where(X[:, :1] > 0, X * X, X))
+
+
+@pytest.mark.parametrize("call", [by_switch, by_nested])
+def test_checkify_sees_past_a_callback_and_does_not_repeat_it(call):
+    def fun(x):
+        logged = lambda x: jax.jit(spy)(x) * x[4 + (x[1] > 0)]  # noqa: E731
+        return call(logged, abs(x))
+
+    spy = Spy()
+    assert "out-of-bounds" in error_of(fun, checkify.index_checks)
+    assert spy.rows.size == X.size
+
+
+def test_checkify_follows_each_lane_through_a_kernel():
+    def walk(x, steps):
+        dropped = put_rows(x, jnp.int32(9), 0.0)  # Ours, and out of range on purpose.
+        return lax.fori_loop(0, steps, lambda i, total: total + dropped[i] + 6 // (5 - i), 0.0)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def error(checks, steps):
+        request = KernelRequest("walk", "auto")
+        run = lambda: lane_map(walk, X[:2], steps, plain=jax.vmap(walk), request=request)  # noqa: E731
+        return checkify.checkify(run, checks)()[0]
+
+    assert error(checkify.index_checks, jnp.array([4, 0])).get() is None
+    assert "out-of-bounds" in error(checkify.index_checks, jnp.array([1, 5])).get()
+    assert "division by zero" in error(checkify.div_checks, jnp.array([6, 1])).get()
 
 
 def test_what_checkify_is_shown_is_not_compiled():

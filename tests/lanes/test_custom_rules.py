@@ -74,6 +74,7 @@ def test_hessian_through_a_custom_vjp():
     check(lambda vmap, w: jax.hessian(loss, 2)(vmap, identity(backward=lambda g: 2 * g), w), W)
 
 
+add_one = identity(backward=lambda g: g + 1)
 ACTIVATIONS = {
     "normalises": lambda w: identity(backward=lambda g: g / jnp.linalg.norm(g)),
     "adds": lambda w: identity(backward=lambda g: g + 1),
@@ -89,11 +90,54 @@ def test_padding_adds_nothing_through_a_backward_rule(name):
 @pytest.mark.parametrize("strategy", ["compact", "select"])
 def test_padding_adds_nothing_in_batched_switch(strategy):
     def total_of(w):
-        add_one = identity(backward=lambda g: g + 1)
         branches = (lambda x: add_one(x * w)), jnp.sin
         return bx.batched_cond(X[:, 0] > 0, *branches, X, strategy=strategy).sum()
 
     assert_close(jax.jit(jax.grad(total_of))(1.0), 2 * X[X[:, 0] > 0].sum())
+
+
+def noisy(x):
+    return x * jnp.cos(jnp.arange(len(x)))[:, None]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda w, x: add_one(x @ w),
+        lambda w, x: identity(backward=lambda g: g / abs(g))(w.T @ x.T).T,
+        jax.jit(jax.checkpoint(lambda w, x: add_one(x @ w))),
+        lambda w, x: lax.scan(lambda x, _: (add_one(x), None), x @ w, length=2)[0],
+    ],
+    ids=["adds", "normalises columns", "checkpoint", "scan"],
+)
+def test_a_rule_on_the_full_batch_counts_only_its_own_rows(layer):
+    def switched(w, x):
+        return bx.batched_cond(X[:, 0] > 0, lambda x: noisy(layer(w, x)), jnp.sin, x)
+
+    def mapped(w, x):
+        def per_lane(i, pred, x):
+            return lax.cond(pred, lambda x: layer(w, x[None])[0] * jnp.cos(i), jnp.sin, x)
+
+        return jax.vmap(per_lane)(jnp.arange(len(x)), X[:, 0] > 0, x)
+
+    assert_close(*(jax.jit(jax.grad(total(f), (0, 1)))(W, X) for f in (switched, mapped)), 1e-4)
+
+
+def test_a_rule_that_sums_other_rows_into_a_weight_gives_nan():
+    @jax.jit
+    def gradient(pred, offset):
+        product = jax.custom_vjp(lambda w, x, offset: x @ w)
+        product.defvjp(
+            lambda w, x, offset: (x @ w, (x, offset)),
+            lambda saved, g: (saved[0].T @ (g + saved[1]), None, None),
+        )
+        cond = lambda w: bx.batched_cond(pred, lambda x: product(w, x, offset), jnp.sin, X)  # noqa: E731
+        return jax.grad(lambda w: cond(w).sum())(W)
+
+    some, every = X[:, 0] > 0, jnp.ones(len(X), bool)
+    assert jnp.isnan(gradient(some, 1.0)).all()
+    assert_close(gradient(some, 0.0), X[some].T @ jnp.ones_like(X[some]))
+    assert_close(gradient(every, 1.0), X.T @ jnp.full_like(X, 2))
 
 
 clipped = identity(backward=lambda g: jnp.clip(g, -0.1, 0.1))

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import branchax as bx
+from branchax._lanes.plan import ACCELERATOR
+from branchax._lanes.switch.execute import Switch
 from tests.support import Spy, assert_close, count_control_flow, integers, normal, stablehlo
 
 STRATEGIES = ["auto", "compact", "select"]
@@ -274,6 +277,37 @@ def test_auto_compacts_only_where_it_pays():
     assert count_control_flow(mlps, *mlp_args(1024, 128)) > 0
     assert count_control_flow(mlps, *mlp_args(1024, 128), platform="cuda") == 0
     assert count_control_flow(mlps, *mlp_args(1024, 1024), platform="cuda") == 1
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_accelerators_plan_at_every_skew(is_nested):
+    def loss(switch, weights, index, x):
+        def root(w, x):  # It is NaN on the last branch's lanes, which are negative.
+            return jnp.sqrt(x) @ w
+
+        def inner(x):
+            return switch(x.argmax(axis=1), [jnp.sin, jnp.cos], x)
+
+        branches = [functools.partial(root, w) for w in weights]
+        return jnp.sum(switch(index, [*branches, inner if is_nested else jnp.sin], x) ** 2)
+
+    def gradient(switch):
+        return jax.jit(jax.value_and_grad(functools.partial(loss, switch), (0, 2)))
+
+    def plans(switch, num_lanes, avals, machine, plans=Switch.plans):
+        return plans(switch, num_lanes, avals, ACCELERATOR)
+
+    weights, x = list(normal(0, 2, 2, 2)), abs(normal(1, 90, 2))
+    ours, reference = map(gradient, both("compact"))
+    splits = [(30, 30), (48, 0), (49, 41), (57, 33), (0, 65), (80, 9), (90, 0), (0, 0), (1, 89)]
+    with mock.patch.object(Switch, "plans", plans):
+        for first, second in splits:
+            index = np.repeat([0, 1, 2], [first, second, 90 - first - second])
+            index = np.random.default_rng(first).permutation(index)
+            args = weights, index, jnp.where(index[:, None] == 2, -x, x)
+            assert_close(ours(*args), reference(*args), 1e-4)
+        if not is_nested:
+            assert count_control_flow(ours, *args) == 2  # The switch, and its derivative.
 
 
 def test_select_adds_no_control_flow_even_to_gradients():

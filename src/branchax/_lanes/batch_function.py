@@ -19,7 +19,7 @@ class BatchFunction:
         self.name, self.num_lanes, self._operands = name, num_lanes, operands
         # A new object, or JAX would hand out earlier traces at the sizes that it has seen, and
         # some lanes would get what the function closed over then.
-        self._fun = functools.partial(fun)
+        self.fun = functools.partial(fun)
         self.traces: dict[int, AnyJaxpr] = {}
         self.outputs = self._trace(num_lanes)
 
@@ -65,5 +65,5 @@ class BatchFunction:
         avals = jax.tree.map(
             lambda x: jax.typeof(x).update(shape=(size, *x.shape[1:])), self._operands
         )
-        self.traces[size], outputs = jax.make_jaxpr(self._fun, return_shape=True)(*avals)
+        self.traces[size], outputs = jax.make_jaxpr(self.fun, return_shape=True)(*avals)
         return outputs

@@ -107,7 +107,7 @@ def _kernel_steps(eqn: JaxprEqn, source: str) -> Iterator[Step]:
 def _switch_steps(switch: Switch, in_avals: list[Any], source: str) -> Iterator[Step]:
     (num_lanes,), avals = in_avals[0].shape, in_avals[1:]
     machine = machine_for(expected_platform())
-    plans = [switch.plan(branch, num_lanes, avals, machine) for branch in switch.branches]
+    plans = switch.plans(num_lanes, avals, machine)
     for plan, group in itertools.groupby(range(len(plans)), key=plans.__getitem__):
         first, *others = group
         which = f"branches {first} to {others[-1]}" if others else f"branch {first}"

@@ -18,17 +18,25 @@ from branchax._kernels.program import Unsupported
 from branchax._lanes.kernel_choice import KernelRequest, kernels
 from branchax._lanes.lane_map import Program, call_per_lane
 from branchax._lanes.notes import Step, note
+from branchax._tracing.checking import show_to_checkify, with_our_drops_unchecked
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.jacobians import sparse_jvp
 from branchax._tracing.jaxprs import (
     COLLECTIVES,
     CUSTOM_RULES,
     find_eqn,
+    is_staging,
     source_line,
     without_dead_code,
 )
 from branchax._tracing.masks import fill, pick
-from branchax._tracing.sharding import call_in_shard, keep_casts_local, relabel, with_axes
+from branchax._tracing.sharding import (
+    call_in_shard,
+    has_explicit_mesh,
+    keep_casts_local,
+    relabel,
+    with_axes,
+)
 
 
 def lane_map(
@@ -65,8 +73,22 @@ def lane_map(
     mesh_axis = next(filter(None, (jax.typeof(x).sharding.spec[0] for x in leaves)), None)
     lanes = num_lanes, in_axes, mesh_axis
     program = LaneFunction(single, request, batched)
+    _show_lane_by_lane(single, list(shared.values()), leaves)
     outputs = call_per_lane(program, *shared.values(), *leaves, lanes=lanes)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _show_lane_by_lane(jaxpr: AnyJaxpr, shared: list[Array], leaves: list[Array]) -> None:
+    """Under `vmap`, `checkify` would refuse a loop, and blame a branch that a lane did not take."""
+    shapes = [(len(leaves[0]), *var.aval.shape) for var in jaxpr.invars[len(shared) :]]
+
+    def run(*args: Array) -> None:
+        lanes = list(map(lax.reshape, args[len(shared) :], shapes))
+        lax.map(lambda lane: jax.core.eval_jaxpr(shown, [], *args[: len(shared)], *lane), lanes)
+
+    if is_staging() and not has_explicit_mesh(leaves):
+        shown = with_our_drops_unchecked(jaxpr)
+        show_to_checkify(run, *shared, *leaves, runs=[jaxpr])
 
 
 def _lanes_share(aval: Any, num_lanes: int) -> Any:

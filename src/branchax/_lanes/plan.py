@@ -1,17 +1,26 @@
 """Chooses the batch sizes that a branch or a loop runs at."""
 
+import enum
 import math
 from typing import NamedTuple
 
-from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
 from branchax._tracing.cost import Cost, duration, estimate_cost
-from branchax._tracing.jaxprs import all_eqns, used_inputs, without_dead_code
+from branchax._tracing.jaxprs import (
+    FOREIGN_CALLS,
+    OPEN_ENDED,
+    all_eqns,
+    find_eqn,
+    used_inputs,
+    without_dead_code,
+)
 from branchax._tracing.traits import traits_of
 
 STRATEGIES = ("auto", "compact", "select")
 
 _MOST_TURNS = 32
 _RUNGS = 8  # Two branches then run 1 / _RUNGS more rows than there are lanes, in more code.
+_TOP_UPS = 3  # How many sizes a branch's second chunk can have. Each is a copy of its code.
 _OPERATION = 40  # What an operation costs however few its lanes.
 _SHRINK = 4
 _MOST_STAGES = 5
@@ -23,23 +32,32 @@ class Machine(NamedTuple):
 
     turn: float  # One turn of a loop, with its gather and scatter kernels.
     byte: float  # Moving one byte into or out of a chunk.
-    small_chunks: bool
+    waits_for_host: bool  # Whether it does so at each conditional, and each turn of a loop.
 
 
-CPU = Machine(turn=4e3, byte=0.12, small_chunks=True)
+CPU = Machine(turn=4e3, byte=0.12, waits_for_host=False)
 # Not measured. A trip to the host is put at 20 microseconds, in which an accelerator is taken to
 # do 100 times a CPU core's work.
-ACCELERATOR = Machine(turn=2e6, byte=0.12, small_chunks=False)
+ACCELERATOR = Machine(turn=2e6, byte=0.12, waits_for_host=True)
 
 
 def machine_for(platform: str) -> Machine:
     return CPU if platform == "cpu" else ACCELERATOR
 
 
+class Chunking(enum.Enum):
+    """How a branch's lanes are cut into chunks."""
+
+    LOOPS = "a loop for each size, and the last chunk is padded"
+    EXACT = "a loop for each size, and no chunk is padded"
+    ONE_CHUNK = "one of the sizes; a conditional picks it for both of two branches"
+    TOPPED_UP = "the smallest size; one conditional adds what makes up a larger one, if need be"
+
+
 class Plan(NamedTuple):
     sizes: tuple[int, ...]  # Of a branch's chunks, largest first. With none, it runs on all lanes.
     reason: str
-    is_exact: bool = False  # No chunk is padded.
+    chunking: Chunking = Chunking.LOOPS
 
 
 class Stage(NamedTuple):
@@ -66,12 +84,14 @@ def plan_branch(
     num_branches: int,
     strategy: str,
     machine: Machine,
+    beside_nested: bool = False,
 ) -> Plan:
     """Chooses between running a branch on all lanes and running it on chunks of its own.
 
     Args:
         jaxpr: The branch, traced on all lanes.
         lane_bytes: The bytes that compaction would move for each input, then each output.
+        beside_nested: Whether any branch of the same switch `is_nested`.
     """
     if strategy == "select":
         return Plan((), "strategy='select', or the batch is sharded")
@@ -84,37 +104,57 @@ def plan_branch(
     estimate = f"it costs about {duration(cost.total)}, or {duration(compacted)} compacted"
     if cost.total == 0 or (strategy == "auto" and cost.total <= compacted):
         return Plan((), estimate)
-    sizes = _chunk_sizes(jaxpr, cost, num_lanes, num_branches, machine)
-    return Plan(sizes, estimate if strategy == "auto" else "strategy='compact'")
+    if machine.waits_for_host:
+        sizes, chunking = _for_one_trip(jaxpr, num_lanes, num_branches, beside_nested)
+    else:
+        sizes, chunking = _for_a_cpu(jaxpr, cost, num_lanes, num_branches, machine)
+    return Plan(sizes, estimate if strategy == "auto" else "strategy='compact'", chunking)
 
 
-def _chunk_sizes(
+def is_nested(jaxpr: AnyJaxpr) -> bool:
+    """Whether a branch holds a switch. Several sizes at each level would multiply the code."""
+    return any(traits_of(eqn.primitive).multiplies_code for eqn in all_eqns(jaxpr))
+
+
+def needs_own_lanes(jaxpr: AnyJaxpr) -> bool:
+    """Whether running a branch on another's lanes could be noticed, or might never end."""
+    return bool(jaxpr.effects or find_eqn(in_plain_primitives(jaxpr), FOREIGN_CALLS | OPEN_ENDED))
+
+
+def _for_one_trip(
+    jaxpr: AnyJaxpr, num_lanes: int, num_branches: int, beside_nested: bool
+) -> tuple[tuple[int, ...], Chunking]:
+    """Returns sizes among which one conditional can choose for all branches."""
+    few_sizes = beside_nested or is_nested(jaxpr)
+    if num_branches == 2 and not few_sizes:
+        return _ladder(num_lanes), Chunking.ONE_CHUNK
+    # Any branch that overflows its first chunk may cost all of them a second.
+    first = _fair_share(num_lanes, num_branches, deviations=3)
+    if needs_own_lanes(jaxpr):  # A first chunk would run even if the branch had no lane.
+        return (first,), Chunking.LOOPS
+    count = 1 if few_sizes else _TOP_UPS
+    between = (_aligned(first * (num_lanes / first) ** (i / count)) for i in range(1, count))
+    sizes = {first, *(min(size, num_lanes) for size in between), num_lanes}
+    return tuple(sorted(sizes, reverse=True)), Chunking.TOPPED_UP
+
+
+def _for_a_cpu(
     jaxpr: AnyJaxpr, cost: Cost, num_lanes: int, num_branches: int, machine: Machine
-) -> tuple[int, ...]:
-    large = _fair_share(num_lanes, num_branches)
-    # Where branches nest, several sizes at each level would multiply the code.
-    is_nested = any(traits_of(eqn.primitive).multiplies_code for eqn in all_eqns(jaxpr))
-    if not machine.small_chunks:
-        return _ladder(num_lanes) if num_branches == 2 and not is_nested else (large,)
-    if cost.matmul > cost.total / 2 and not is_nested:
-        return _sizes_for_matmuls(large, num_lanes, num_branches, cost.total)
-    worth_a_turn = 4 * _overhead_of_a_turn(jaxpr, machine) * num_lanes / max(cost.total, 1)
-    return (min(large, _aligned(max(num_lanes / _MOST_TURNS, worth_a_turn))),)
+) -> tuple[tuple[int, ...], Chunking]:
+    large = _fair_share(num_lanes, num_branches, deviations=2)
+    if cost.matmul <= cost.total / 2 or is_nested(jaxpr):
+        worth_a_turn = 4 * _overhead_of_a_turn(jaxpr, machine) * num_lanes / max(cost.total, 1)
+        return (min(large, _aligned(max(num_lanes / _MOST_TURNS, worth_a_turn))),), Chunking.LOOPS
+    # Matrix products are efficient only on many rows, so they get as few calls as can be.
+    if num_branches == 2 and 32 <= num_lanes <= 256 and cost.total > _WORTH_MORE_CODE:
+        # On so few rows, a second call would mostly be a second reading of the weights.
+        return _ladder(num_lanes), Chunking.ONE_CHUNK
+    small = _aligned(large / 8)
+    return (large, small) if 2 * small <= large else (large,), Chunking.LOOPS
 
 
 def _overhead_of_a_turn(jaxpr: AnyJaxpr, machine: Machine) -> float:
     return machine.turn + _OPERATION * sum(1 for _ in all_eqns(jaxpr))
-
-
-def _sizes_for_matmuls(
-    large: int, num_lanes: int, num_branches: int, cost: float
-) -> tuple[int, ...]:
-    """Matrix products are efficient only on many rows, so they get as few calls as can be."""
-    if num_branches == 2 and 32 <= num_lanes <= 256 and cost > _WORTH_MORE_CODE:
-        # On so few rows, a second call would mostly be a second reading of the weights.
-        return _ladder(num_lanes)
-    small = _aligned(large / 8)
-    return (large, small) if 2 * small <= large else (large,)
 
 
 def _ladder(num_lanes: int) -> tuple[int, ...]:
@@ -123,11 +163,11 @@ def _ladder(num_lanes: int) -> tuple[int, ...]:
     return (num_lanes, *reversed(range(step, num_lanes, step)))
 
 
-def _fair_share(num_lanes: int, num_branches: int) -> int:
-    """Returns a size that holds a branch's lanes 49 times in 50, if the index is uniform."""
+def _fair_share(num_lanes: int, num_branches: int, deviations: int) -> int:
+    """Returns a branch's mean number of lanes under a uniform index, plus standard deviations."""
     mean = num_lanes / num_branches
     deviation = math.sqrt(mean * (1 - 1 / num_branches))
-    return min(num_lanes, _aligned(mean + 2 * deviation))
+    return min(num_lanes, _aligned(mean + deviations * deviation))
 
 
 def _aligned(size: float) -> int:

@@ -12,10 +12,10 @@ from branchax._base import checks
 from branchax._lanes.lane_map import call_per_lane
 from branchax._nested import zero_tangents
 from branchax._tracing import jacobians
-from branchax._tracing.checking import show_to_checkify
+from branchax._tracing.checking import show_to_checkify, without_checks
 from branchax._tracing.closures import Hoister, replicated, sharded_like
 from branchax._tracing.compat import AnyJaxpr, split_consts
-from branchax._tracing.jaxprs import all_eqns, is_callback, used_inputs
+from branchax._tracing.jaxprs import used_inputs
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.sharding import call_in_shard, with_axes
 
@@ -65,9 +65,8 @@ def _call(thunk: Callable[[], Any], limit: int) -> Any:
 
     hoister = Hoister()
     closure = hoister.trace("nested's function", arrays)
-    program = Nested(closure.jaxpr, limit)
-    if not (closure.jaxpr.effects or any(map(is_callback, all_eqns(closure.jaxpr)))):
-        show_to_checkify(program.run, *hoister.inputs)
+    show_to_checkify(Nested(closure.jaxpr, limit).run, *hoister.inputs, runs=[closure.jaxpr])
+    program = Nested(without_checks(closure.jaxpr), limit)
     outputs = call_per_lane(program, *hoister.inputs)
     ((leaves, structure, is_array),) = results
     outputs = list(map(sharded_like, outputs, pick(is_array, leaves)))

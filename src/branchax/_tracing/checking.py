@@ -3,27 +3,59 @@
 It has no public way to be taught a primitive, and passes over any that it does not know. But it
 checks dead code too. So beside such a primitive goes a call of plain JAX that does the same, and
 whose results are dropped. Unless `checkify` has made it live, JAX removes it before compiling.
+
+A `checkify.check` must be in that call alone, because one left in the primitive cannot be compiled.
 """
 
+import functools
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
+from jax.interpreters import batching, mlir
 
-from branchax._tracing.jaxprs import FOR_CHECKIFY, is_staging
+from branchax._tracing.compat import AnyJaxpr, with_eqns
+from branchax._tracing.jaxprs import (
+    FOR_CHECKIFY,
+    all_eqns,
+    inner_jaxprs,
+    is_callback,
+    is_for_checkify,
+    is_staging,
+    map_eqns,
+    map_jaxprs,
+)
+
+_JAX, _BRANCHAX = (
+    f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1])
+)
 
 
-def show_to_checkify(fun: Callable[..., Any], *args: Any) -> None:
-    """Stages `fun(*args)` as dead code. It must have no effects."""
+def show_to_checkify(fun: Callable[..., Any], *args: Any, runs: Sequence[AnyJaxpr] = ()) -> None:
+    """Stages `fun(*args)` as dead code, without its prints and other callbacks.
+
+    Args:
+        runs: The user's code that `fun` runs. Any other code in it must have no effects. Nothing is
+            staged unless all of it `can_be_shown`.
+    """
+    if not (is_staging() or any(map(has_checks, runs))):
+        return
+    if any(map(_is_noticed, runs)):
+        silent = _without(_is_silent_callback, jax.make_jaxpr(fun)(*args))
+        if _is_noticed(silent):
+            return
+        fun = jaxpr_as_fun(silent)
 
     def call(*args: Any) -> None:
         fun(*args)
 
-    if is_staging():
-        call.__name__ = FOR_CHECKIFY
-        jax.jit(call)(*map(lax.stop_gradient, args))
+    call.__name__ = FOR_CHECKIFY
+    (jax.jit(call) if is_staging() else call)(*map(lax.stop_gradient, args))
 
 
 def show_results_to_checkify(results: Sequence[Array]) -> None:
@@ -32,3 +64,80 @@ def show_results_to_checkify(results: Sequence[Array]) -> None:
         for y in results:
             if jnp.issubdtype(y.dtype, jnp.inexact):
                 lax.add(y, y)
+
+
+def can_be_shown(jaxpr: AnyJaxpr) -> bool:
+    """False if it needs a callback's result, or has an effect that cannot be left out."""
+    return not _is_noticed(_without(_is_silent_callback, jaxpr))
+
+
+def has_checks(jaxpr: AnyJaxpr) -> bool:
+    """Whether it calls `checkify.check`, at any depth."""
+    return bool(jaxpr.effects) and any(map(_is_check, all_eqns(jaxpr)))
+
+
+def without_checks(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Returns a jaxpr without the checks that `show_to_checkify` takes over."""
+    return _without(_is_check, jaxpr) if has_checks(jaxpr) and can_be_shown(jaxpr) else jaxpr
+
+
+def with_our_drops_unchecked(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Hides branchax's own scatters, which skip a row by giving it an index out of range."""
+
+    def hidden(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive is lax.scatter_p and _is_ours(eqn):
+            return eqn.replace(primitive=_unchecked_scatter_p)
+        params = map_jaxprs(with_our_drops_unchecked, eqn.params)
+        return eqn if params is eqn.params else eqn.replace(params=params)
+
+    return map_eqns(hidden, jaxpr)
+
+
+def _is_ours(eqn: JaxprEqn) -> bool:
+    traceback: Any = eqn.source_info.traceback
+    files = (frame.file_name for frame in traceback.frames) if traceback else ()
+    return next((file for file in files if not file.startswith(_JAX)), "").startswith(_BRANCHAX)
+
+
+def _is_check(eqn: JaxprEqn) -> bool:
+    """That includes a call that shows checks, which is all that gives such a call effects."""
+    return eqn.primitive.name == "check" or (is_for_checkify(eqn.params) and bool(eqn.effects))
+
+
+def _is_silent_callback(eqn: JaxprEqn) -> bool:
+    return is_callback(eqn) and not eqn.outvars
+
+
+def _is_noticed(jaxpr: AnyJaxpr) -> bool:
+    """Whether running it a second time could be noticed."""
+    return any(
+        is_callback(eqn) or (eqn.effects and not (_is_check(eqn) or inner_jaxprs(eqn)))
+        for eqn in all_eqns(jaxpr)
+    )
+
+
+def _without(is_dropped: Callable[[JaxprEqn], bool], jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Drops equations that have no results, at every depth that is held in parameters."""
+    dropped = {effect for eqn in all_eqns(jaxpr) if is_dropped(eqn) for effect in eqn.effects}
+
+    def pruned(jaxpr: AnyJaxpr) -> AnyJaxpr:
+        eqns = [
+            eqn.replace(params=map_jaxprs(pruned, eqn.params), effects=eqn.effects - dropped)
+            for eqn in jaxpr.eqns
+            if not is_dropped(eqn)
+        ]
+        return with_eqns(jaxpr, eqns, effects=jaxpr.effects - dropped)
+
+    return pruned(jaxpr)
+
+
+def _batch_scatter(args: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Array, int]:
+    mapped = jax.vmap(functools.partial(lax.scatter_p.bind, **params), tuple(dims))
+    return jaxpr_as_fun(with_our_drops_unchecked(jax.make_jaxpr(mapped)(*args)))(*args)[0], 0
+
+
+_unchecked_scatter_p = Primitive("unchecked_scatter")
+_unchecked_scatter_p.def_impl(lax.scatter_p.bind)
+_unchecked_scatter_p.def_effectful_abstract_eval(lax.scatter_p.abstract_eval)
+batching.primitive_batchers[_unchecked_scatter_p] = _batch_scatter
+mlir.register_lowering(_unchecked_scatter_p, mlir.lower_fun(lax.scatter_p.bind, False))

@@ -26,11 +26,11 @@ def split_consts(jaxpr: AnyJaxpr) -> tuple[AnyJaxpr, list[Any]]:
     return bare, list(consts)
 
 
-def with_eqns(jaxpr: AnyJaxpr, eqns: list[core.JaxprEqn]) -> AnyJaxpr:
-    """Returns the same kind of jaxpr with other equations."""
+def with_eqns(jaxpr: AnyJaxpr, eqns: list[core.JaxprEqn], **changes: Any) -> AnyJaxpr:
+    """Returns the same kind of jaxpr with other equations, and any other `changes`."""
     if _ONE_JAXPR_CLASS or isinstance(jaxpr, core.Jaxpr):
-        return jaxpr.replace(eqns=eqns)
-    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns))
+        return jaxpr.replace(eqns=eqns, **changes)
+    return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=eqns, **changes))
 
 
 def in_plain_primitives(jaxpr: AnyJaxpr) -> AnyJaxpr:

@@ -16,7 +16,9 @@ from branchax._lanes.plan import STRATEGIES
 from branchax._lanes.rows import where_rows
 from branchax._lanes.switch.branch import Absent, Branch, Role, Trace, Traced
 from branchax._lanes.switch.execute import Switch
+from branchax._lanes.switch.own_rows import with_rules_on_own_rows
 from branchax._lanes.switch.primitive import apply_switch
+from branchax._lanes.switch.user_checks import run_checks, with_checks_taken_out
 from branchax._lanes.switch.vetting import Placement, place
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.jaxprs import COLLECTIVES, find_eqn, has_symbolic_shape, source_line
@@ -117,10 +119,16 @@ def _switch(
         if not len(index):
             shapes = functions[0].outputs
             return jax.tree.map(lambda y: jnp.zeros((0, *y.shape[1:]), y.dtype), shapes)
+        as_given, functions = functions, [with_checks_taken_out(f, operands) for f in functions]
         placements = [
-            place(function, function.chunk_sizes(len(functions), strategy), strategy, can_move)
-            for function in functions
+            place(f, f.chunk_sizes(len(functions), strategy), strategy, can_move) for f in functions
         ]
+    for k, (function, placement) in enumerate(zip(functions, placements)):
+        if function is not as_given[k]:
+            run_checks(as_given[k], index == k, operands, placement)
+        if placement.hides_rows_from_rules:
+            jaxpr = with_rules_on_own_rows(function.jaxpr, placement.twin, index == k)
+            function.traces[function.num_lanes] = jaxpr
     outputs = bind_switch("batched_switch", index, functions, operands, strategy, placements)
     for k, (function, placement) in enumerate(zip(functions, placements)):
         if placement.is_outside:

@@ -267,6 +267,11 @@ class Stacked(Derived):
         return jax.vmap(inner, self.in_axes, list(self.out_axes), axis_size=self.count)(*args)
 
 
+def runnable_size(branch: Branch, num_lanes: int) -> int:
+    """Returns the smallest chunk that holds so many lanes, and that the branch can run on."""
+    return min(granule * -(-num_lanes // granule) for granule in branch.granules)
+
+
 def resized(aval: Any, role: Role, size: int) -> Any:
     """Returns the type of an argument or output at another number of lanes."""
     return aval if role is Role.SHARED else aval.update(shape=(size, *aval.shape[1:]))

@@ -3,24 +3,26 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from branchax._base.checks import is_concrete
-from branchax._lanes.plan import Machine, Plan, plan_branch
+from branchax._lanes.plan import Chunking, Machine, Plan, is_nested, needs_own_lanes, plan_branch
 from branchax._lanes.rows import chunk_of, group_lanes, in_chunks, put_rows, take_rows, where_rows
 from branchax._lanes.stand_ins import any_lane, with_stand_ins
-from branchax._lanes.switch.branch import Branch, Role, resized
-from branchax._tracing.compat import AnyJaxpr, in_plain_primitives, split_consts
-from branchax._tracing.jaxprs import FOREIGN_CALLS, OPEN_ENDED, find_eqn, without_dead_code
+from branchax._lanes.switch.branch import Branch, Role, resized, runnable_size
+from branchax._lanes.switch.cases import for_two_branches, top_ups
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jaxprs import without_dead_code
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.sharding import axes_of, keep_sums_local, vary
 
 # The outputs so far. None stands for zeros that no branch has touched.
 Outputs = list[Any]
+Mute = Callable[[Array], Array]  # Makes the cotangents of padding from those of real lanes.
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,10 +44,7 @@ class Switch:
     def __call__(self, index: Array, *args: Array) -> list[Array]:
         """Computes the switch without moving lanes. No branch meets a lane that is not its own."""
         run = _Run(self, args, is_guarded=True)
-        outputs: Outputs = [None] * len(self.out_avals)
-        for k, branch in enumerate(self.branches):
-            outputs = run.on_all_lanes(branch, index == k, outputs, k == 0)
-        return [_or_zeros(out, aval) for out, aval in zip(outputs, self.out_avals)]
+        return run.with_zeros(run.on_all_lanes(index, range(len(self.branches))))
 
     def read_by(self, branch: Branch, args: Sequence[Any]) -> list[tuple[Any, Role]]:
         return pick(branch.reads, list(zip(args, self.in_roles)))
@@ -55,9 +54,16 @@ class Switch:
         sized = (resized(aval, role, size) for aval, role in self.read_by(branch, avals))
         return jax.make_jaxpr(_at_size(branch, size), return_shape=True)(*sized)
 
-    def plan(self, branch: Branch, num_lanes: int, avals: Sequence[Any], machine: Machine) -> Plan:
-        if branch.origin.plan is not None:
-            return branch.origin.plan
+    def plans(self, num_lanes: int, avals: Sequence[Any], machine: Machine) -> list[Plan]:
+        nests = any(is_nested(self.trace(branch, num_lanes, avals)[0]) for branch in self.branches)
+        return [
+            branch.origin.plan or self._plan(branch, num_lanes, avals, machine, nests)
+            for branch in self.branches
+        ]
+
+    def _plan(
+        self, branch: Branch, num_lanes: int, avals: Sequence[Any], machine: Machine, nests: bool
+    ) -> Plan:
         jaxpr, shapes = self.trace(branch, num_lanes, avals)
         ports = [*self.read_by(branch, avals), *zip(shapes, self.out_roles)]
         lane_bytes = [
@@ -66,9 +72,9 @@ class Switch:
             if x is not None
         ]
         wished = plan_branch(
-            jaxpr, lane_bytes, num_lanes, len(self.branches), self.strategy, machine
+            jaxpr, lane_bytes, num_lanes, len(self.branches), self.strategy, machine, nests
         )
-        possible = {min(g * -(-size // g) for g in branch.granules) for size in wished.sizes}
+        possible = {runnable_size(branch, size) for size in wished.sizes}
         return wished._replace(sizes=tuple(sorted(possible, reverse=True)))
 
 
@@ -81,27 +87,32 @@ def _at_size(branch: Branch, size: int) -> Callable[..., Outputs]:
 
 def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> list[Array]:
     run = _Run(switch, args)
-    plans = [switch.plan(branch, len(index), run.avals, machine) for branch in switch.branches]
-    outputs: Outputs = [None] * len(switch.out_avals)
-
+    plans = switch.plans(len(index), run.avals, machine)
     # Branches on all lanes go first: their results are the buffers that chunks are written into.
-    on_all_lanes = [k for k, plan in enumerate(plans) if not plan.sizes]
-    for k in on_all_lanes:
-        outputs = run.on_all_lanes(switch.branches[k], index == k, outputs, k == on_all_lanes[0])
+    outputs = run.on_all_lanes(index, [k for k, plan in enumerate(plans) if not plan.sizes])
     if compacted := [k for k, plan in enumerate(plans) if plan.sizes]:
         order, bounds = group_lanes(index[None] == jnp.array(compacted, jnp.int32)[:, None])
-        if len(plans) == 2 and all(_covers(plans[k], len(index)) for k in compacted):
-            groups = [(switch.branches[k], plans[k]) for k in compacted]
-            return run.in_one_chunk_each(groups, order, bounds, outputs)
-        for group, k in enumerate(compacted):
-            span = bounds[group : group + 2]
-            outputs = run.on_span(switch.branches[k], plans[k], order, span, outputs)
-    return [_or_zeros(out, aval) for out, aval in zip(outputs, switch.out_avals)]
+        groups = [
+            _Group(switch.branches[k], plans[k], bounds[i], bounds[i + 1])
+            for i, k in enumerate(compacted)
+        ]
+        if all(group.plan.chunking is Chunking.ONE_CHUNK for group in groups):
+            return run.in_one_chunk_each(groups, order, outputs)
+        is_topped_up = [group.plan.chunking is Chunking.TOPPED_UP for group in groups]
+        for group in pick([not flag for flag in is_topped_up], groups):
+            outputs = run.in_loops(group, order, outputs)
+        if any(is_topped_up):
+            return run.topped_up(pick(is_topped_up, groups), order, outputs)
+    return run.with_zeros(outputs)
 
 
-def _covers(plan: Plan, num_lanes: int) -> bool:
-    """Whether a branch has a choice of sizes, one of which holds any number of lanes."""
-    return len(plan.sizes) > 1 and plan.sizes[0] >= num_lanes and not plan.is_exact
+class _Group(NamedTuple):
+    """A branch whose lanes are `order[start:stop]`."""
+
+    branch: Branch
+    plan: Plan
+    start: Array
+    stop: Array
 
 
 class _Run:
@@ -111,9 +122,46 @@ class _Run:
         self.switch, self.args, self.is_guarded = switch, args, is_guarded
         self.avals = [jax.typeof(x) for x in args]
 
-    def on_all_lanes(self, branch: Branch, own: Array, outputs: Outputs, first: bool) -> Outputs:
-        """Runs a branch on the full batch and keeps the lanes that are its `own`."""
-        results = self._dense_results(branch, own)
+    def with_zeros(self, outputs: Outputs) -> list[Array]:
+        return list(map(_or_zeros, outputs, self.switch.out_avals))
+
+    def on_all_lanes(self, index: Array, numbers: Sequence[int]) -> Outputs:
+        """Runs the branches with these numbers on the full batch, and keeps each one's lanes."""
+        fixed = [k for k in numbers if self.switch.branches[k].origin.plan is not None]
+
+        def run_fixed(mute: Mute) -> Outputs:
+            outputs: Outputs = [None] * len(self.switch.out_avals)
+            for k in fixed:
+                outputs = self._add_branch(outputs, k, index == k, mute, k == fixed[0])
+            return outputs
+
+        # In these, a stand-in's slope may depend on its position, and dwarf those of real lanes.
+        outputs = self._keeping_infinities(run_fixed)
+        others = [k for k in numbers if k not in fixed]
+        for k in others:
+            outputs = self._add_branch(
+                outputs, k, index == k, _negligible, k == (fixed or others)[0]
+            )
+        return outputs
+
+    def _keeping_infinities(self, run: Callable[[Mute], Outputs]) -> Outputs:
+        """Runs with zero cotangents on the padding, and again if that makes a sum NaN."""
+        outputs = run(jnp.zeros_like)
+        ports = zip(outputs, self.switch.out_roles)
+        sums = [y for y, role in ports if role is Role.SHARED and y is not None]
+        if not sums or Role.COTANGENT not in self.switch.in_roles:
+            return outputs
+
+        def restore(exact: Array, scaled: Array) -> Array:
+            return jnp.where(jnp.isnan(exact) & jnp.isinf(scaled), scaled, exact)
+
+        has_nan = any_lane(jnp.stack([jnp.isnan(total).any() for total in sums]).any())
+        return lax.cond(
+            has_nan, lambda: jax.tree.map(restore, outputs, run(_negligible)), lambda: outputs
+        )
+
+    def _add_branch(self, outputs: Outputs, k: int, own: Array, mute: Mute, first: bool) -> Outputs:
+        results = self._dense_results(self.switch.branches[k], own, mute)
 
         def merge(old: Any, new: Any, role: Role, aval: Any) -> Any:
             if role is Role.SHARED:
@@ -124,60 +172,46 @@ class _Run:
 
         return list(map(merge, outputs, results, self.switch.out_roles, self.switch.out_avals))
 
-    def _dense_results(self, branch: Branch, own: Array) -> Outputs:
+    def _dense_results(self, branch: Branch, own: Array, mute: Mute) -> Outputs:
         jaxpr, shapes = self.switch.trace(branch, len(own), self.avals)
-        if (
-            self.is_guarded
-            or jaxpr.effects
-            or find_eqn(in_plain_primitives(jaxpr), FOREIGN_CALLS | OPEN_ENDED)
-        ):
+        hide = functools.partial(with_stand_ins, own)
+        run = functools.partial(self._call, branch, own, hide, mute)
+        if self.is_guarded or needs_own_lanes(jaxpr):
             # With no lane of its own to copy, the branch must not run at all.
             nothing = self._buffers([None] * len(shapes), shapes)
-            run = functools.partial(self._with_stand_ins, branch, own)
             if is_concrete(has_lanes := any_lane(own)):  # Then `debug_nans` can name the operation.
                 return run() if has_lanes else nothing
             return lax.cond(has_lanes, run, lambda: nothing)
         # Other lanes' results are discarded, so only a sum over lanes could show them.
         if Role.SHARED in self.switch.out_roles:
-            return self._with_stand_ins(branch, own)
-        return self._call(branch, own, lambda x: x)
+            return run()
+        return self._call(branch, own, lambda x: x, mute)
 
-    def _with_stand_ins(self, branch: Branch, own: Array) -> Outputs:
-        call = functools.partial(self._call, branch, own, functools.partial(with_stand_ins, own))
-        if branch.origin.plan is None:
-            return call()
-        # A stand-in's slope may depend on its position, and so dwarf those of all real lanes.
-        results = call(jnp.zeros_like)
-        ports = zip(results, self.switch.out_roles)
-        sums = [y for y, role in ports if role is Role.SHARED and y is not None]
-        if not sums or Role.COTANGENT not in self.switch.in_roles:
-            return results
-
-        def restore_infinity(exact: Array, scaled: Array) -> Array:
-            return jnp.where(jnp.isnan(exact) & jnp.isinf(scaled), scaled, exact)
-
-        has_nan = any_lane(jnp.stack([jnp.isnan(total).any() for total in sums]).any())
-        return lax.cond(
-            has_nan, lambda: jax.tree.map(restore_infinity, results, call()), lambda: results
-        )
-
-    def _on_chunk(self, branch: Branch, outputs: Outputs, lanes: Array, real: Array) -> Outputs:
-        results = self._call(branch, real, lambda x: take_rows(x, lanes))
+    def _on_chunk(
+        self,
+        branch: Branch,
+        outputs: Outputs,
+        lanes: Array,
+        real: Array,
+        may_be_empty: bool = False,
+    ) -> Outputs:
+        results = self._call(branch, real, lambda x: take_rows(x, lanes), _negligible)
 
         def merge(old: Any, new: Any, role: Role) -> Any:
             if role is Role.SHARED or old is None:
-                return old if new is None else old + new
+                if new is None:
+                    return old
+                return old + (jnp.where(real[0], new, 0) if may_be_empty else new)
             # Padding repeats the last lane, but with other cotangents: it must not land.
             rows = jnp.where(real, lanes, len(old))
             return put_rows(old, rows, jnp.zeros((), old.dtype) if new is None else new)
 
         return list(map(merge, outputs, results, self.switch.out_roles))
 
-    def on_span(
-        self, branch: Branch, plan: Plan, order: Array, span: Array, outputs: Outputs
-    ) -> Outputs:
-        """Runs a branch on `order[span[0] : span[1]]`, in chunks of falling sizes."""
-        (start, stop), visit = span, functools.partial(self._on_chunk, branch)
+    def in_loops(self, group: _Group, order: Array, outputs: Outputs) -> Outputs:
+        """Runs a branch on its lanes, in chunks of falling sizes."""
+        branch, plan, start, stop = group
+        visit = functools.partial(self._on_chunk, branch)
         for size, smaller in zip(plan.sizes, [*plan.sizes[1:], 0]):
             shapes = self.switch.trace(branch, size, self.avals)[1]
             # Carrying the other branches' sums too would make the code grow as their square.
@@ -186,57 +220,59 @@ class _Run:
             carry = fill(own, pick(own, self._buffers(outputs, shapes)))
             # The next size takes a remainder that fits it, or is under half of this one.
             leave = max(smaller, size // 2) if smaller else 0
-            if plan.is_exact:
+            if plan.chunking is Chunking.EXACT:
                 leave = size - 1
             start, carry = in_chunks(visit, carry, order, (start, stop), size, leave)
             outputs = fill(own, pick(own, carry), outputs)
         return outputs
 
     def in_one_chunk_each(
-        self, groups: Sequence[tuple[Branch, Plan]], order: Array, bounds: Array, outputs: Outputs
+        self, groups: list[_Group], order: Array, outputs: Outputs
     ) -> list[Array]:
-        """Runs one branch on `order[: bounds[1]]`, and any second branch on all the other lanes.
+        """Runs one branch on the first lanes of `order`, and any second branch on all the others.
 
         One conditional picks both sizes, so a GPU makes one trip to the host, and on a CPU the
         branches run side by side.
         """
-        num_lanes, buffers = len(order), list(map(_or_zeros, outputs, self.switch.out_avals))
+        cases = for_two_branches([group.plan.sizes for group in groups], len(order), groups[0].stop)
+        run = functools.partial(
+            self._one_chunk_each, groups, order, self.with_zeros(outputs), False
+        )
+        return cases.apply(run)
 
-        def run(*most_lanes: int) -> list[Array]:
-            outputs = buffers
-            for group, ((branch, plan), count) in enumerate(zip(groups, most_lanes)):
-                if count:
-                    size = min(size for size in plan.sizes if size >= count)
-                    chunk = chunk_of(order, bounds[group], bounds[group + 1], size)
-                    outputs = self._on_chunk(branch, outputs, *chunk)
-            return outputs
+    def topped_up(self, groups: list[_Group], order: Array, outputs: Outputs) -> list[Array]:
+        """Runs a chunk of each branch, and then in one conditional the lanes that did not fit."""
+        firsts = [group.plan.sizes[-1] for group in groups]
+        outputs = self._one_chunk_each(groups, order, self.with_zeros(outputs), True, firsts)
+        rest = [group._replace(start=group.start + size) for group, size in zip(groups, firsts)]
+        counts = jnp.stack([group.stop - group.start for group in rest])
+        cases = top_ups([group.plan.sizes for group in groups], counts)
+        return cases.apply(functools.partial(self._one_chunk_each, rest, order, outputs, True))
 
-        # In case `k`, the first branch has more lanes than `limits[k - 1]`, and up to `limits[k]`.
-        # A branch with no lanes has none to pad with, so those cases stand apart.
-        limits = sorted({0, *(min(size, num_lanes - 1) for size in groups[0][1].sizes), num_lanes})
-        cases = [
-            functools.partial(run, most, num_lanes - (below + 1))
-            for below, most in zip([-1, *limits], limits)
-        ]
-        return lax.switch(jnp.sum(bounds[1] > jnp.array(limits, jnp.int32), dtype=jnp.int32), cases)
+    def _one_chunk_each(
+        self,
+        groups: list[_Group],
+        order: Array,
+        outputs: Outputs,
+        may_be_empty: bool,
+        sizes: Sequence[int],
+    ) -> Outputs:
+        for (branch, _, start, stop), size in zip(groups, sizes):
+            if size:
+                lanes, real = chunk_of(order, start, stop, runnable_size(branch, size))
+                outputs = self._on_chunk(branch, outputs, lanes, real, may_be_empty)
+        return outputs
 
     def _call(
-        self,
-        branch: Branch,
-        real: Array,
-        gather: Callable[[Array], Array],
-        mute: Callable[[Array], Array] | None = None,
+        self, branch: Branch, real: Array, gather: Callable[[Array], Array], mute: Mute
     ) -> Outputs:
-        """Calls a branch on gathered lanes, of which those not `real` are padding.
-
-        `mute` makes the padding's cotangents. By default they are negligible, but not zero.
-        """
+        """Calls a branch on gathered lanes, of which those not `real` are padding."""
 
         def prepare(x: Array, role: Role) -> Array:
             rows = x if role is Role.SHARED else gather(x)
             if role is not Role.COTANGENT:
                 return rows
-            return where_rows(real, rows, (mute or _negligible)(rows))
+            return where_rows(real, rows, mute(rows))
 
         jaxpr, shapes = self.switch.trace(branch, len(real), self.avals)
         inputs = (prepare(*port) for port in self.switch.read_by(branch, self.args))

@@ -30,10 +30,8 @@ from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jaxprs import (
     CUSTOM_RULES,
-    all_eqns,
     find_eqn,
     holds_tracers,
-    is_callback,
     is_staging,
 )
 from branchax._tracing.masks import fill, pick
@@ -50,9 +48,8 @@ def _abstract_eval(*avals: Any, switch: Switch) -> tuple[Any, Any]:
 
 def apply_switch(switch: Switch, index: Array, *args: Array) -> list[Array]:
     """Binds the primitive for branches that `checkify` has not been shown yet."""
-    eqns = (eqn for jaxpr in _jaxprs(switch, index, args) for eqn in all_eqns(jaxpr))
-    if is_staging() and not switch.effects and not any(map(is_callback, eqns)):
-        show_to_checkify(switch, index, *args)
+    if is_staging():
+        show_to_checkify(switch, index, *args, runs=_jaxprs(switch, index, args))
     return switch_p.bind(index, *args, switch=switch)
 
 

@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from branchax._lanes.batch_function import BatchFunction
 from branchax._lanes.independence import Claim, try_to_prove
-from branchax._lanes.plan import Plan
+from branchax._lanes.plan import Chunking, Plan
 from branchax._lanes.switch.custom_rules import CUSTOM_BACKWARD
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.derivative_rules import eqns_with_rules, rule_on_shared_value
@@ -29,6 +29,8 @@ _EXACT_CHUNKS = 4  # The ratio between the sizes of chunks that have no padding.
 class Placement(NamedTuple):
     plan: Plan | None = None  # If set, it overrides the strategy.
     is_outside: bool = False  # The branch runs as plain JAX, on the operands as they are.
+    hides_rows_from_rules: bool = False  # It has a `custom_vjp`, and runs on the full batch.
+    twin: AnyJaxpr | None = None  # Then its trace at another size, if it works row by row.
 
 
 def place(
@@ -42,10 +44,12 @@ def place(
     """
     eqns = list(eqns_with_rules(function.jaxpr))
     names, is_promised = {eqn.primitive.name for eqn in eqns}, strategy == "compact"
+    has_loop = bool(names & OPEN_ENDED)
     if collective := next((eqn for eqn in eqns if eqn.primitive.name in COLLECTIVES), None):
         return _outside(function, f"a derivative rule calls {_cite(collective)}")
     if check := next((eqn for eqn in eqns if eqn.primitive.name == "check"), None):
-        return _outside(function, f"{_cite(check)} must be where `checkify` finds it")
+        reason = f"{_cite(check)} must be where `checkify` finds it"
+        return _on_all_lanes(function, reason, has_loop)._replace(is_outside=True)
 
     callbacks = [eqn for eqn in eqns if is_callback(eqn)] if can_move else []
     if callbacks:
@@ -57,27 +61,28 @@ def place(
         for size in several:
             function.trace_at(size)
     elif failure := try_to_prove(function, several, Claim.INDEPENDENT):
-        return _on_all_lanes(function, str(failure), has_loop=bool(names & OPEN_ENDED))
+        return _on_all_lanes(function, str(failure), has_loop)
 
     resized = [jaxpr for size, jaxpr in function.traces.items() if size != function.num_lanes]
     if resized and (eqn := rule_on_shared_value(function.jaxpr, resized[0])):
         reason = f"{_cite(eqn)} has a backward rule for a value that all lanes share"
-        return _on_all_lanes(function, reason, has_loop=bool(names & OPEN_ENDED))
+        return _on_all_lanes(function, reason, has_loop)
     return _without_padding(function, callbacks, sizes, is_promised) if callbacks else Placement()
 
 
 def _on_all_lanes(function: BatchFunction, reason: str, has_loop: bool) -> Placement:
     """Other branches' lanes are hidden from it, unless that could change its results."""
     failure = try_to_prove(function, (), Claim.ROW_BY_ROW)
-    # Where the proof can tell nothing, the larger risk for a loop is that it never ends.
-    if failure and (failure.mixes_lanes or not has_loop):
+    if failure and failure.mixes_lanes:
         return _outside(function, reason)
+    twin = None if failure else function.traces.get(2 * function.num_lanes)
+    function.keep_full_trace_only()
+    # Where the proof can tell nothing, the larger risk for a loop is that it never ends.
+    is_outside = bool(failure) and not has_loop
     # A switch sums a replicated weight's gradient over shards last, which a rule would notice.
     has_rule = any(eqn.primitive.name == "custom_vjp_call" for eqn in all_eqns(function.jaxpr))
-    if has_rule and varying_axes(function.jaxpr.in_avals):
-        return _outside(function, reason)
-    function.keep_full_trace_only()
-    return Placement(Plan((), reason))
+    is_outside |= has_rule and bool(varying_axes(function.jaxpr.in_avals))
+    return Placement(Plan((), reason), is_outside, has_rule, twin)
 
 
 def _outside(function: BatchFunction, reason: str) -> Placement:
@@ -100,7 +105,7 @@ def _without_padding(
     reason = f"{_cite(callbacks[0])} must see no other rows"
     if not is_promised and any(eqn.outvars for eqn in callbacks):
         sizes, reason = (1,), f"{reason}, and may mix those that it sees"
-    return Placement(Plan(sizes, reason, is_exact=True))
+    return Placement(Plan(sizes, reason, Chunking.EXACT))
 
 
 def _exact_sizes(num_lanes: int) -> tuple[int, ...]:
