@@ -21,10 +21,10 @@ def new_table(title="Branches and loops", workaround="lax.map"):
     return Table(title, "workload", *columns, "same results", "compile s, jax.vmap / ours")
 
 
-def compare(table, name, program, *args, ours=bx.vmap, workaround=None, tolerance=1e-3):
+def compare(table, name, program, *args, workaround=None, tolerance=1e-3):
     """`program` takes a way to map a function over lanes, then the arguments."""
     workaround = workaround or functools.partial(program, lane_by_lane)
-    contenders = {mapper: functools.partial(program, mapper) for mapper in (jax.vmap, ours)}
+    contenders = {mapper: functools.partial(program, mapper) for mapper in (jax.vmap, bx.vmap)}
     stock, ours, other = race({**contenders, "workaround": workaround}, *args).values()
     pairs = zip(jax.tree.leaves(ours.output), jax.tree.leaves(stock.output))
     close = [np.isclose(x, y, tolerance, tolerance).ravel() for x, y in pairs]
@@ -121,21 +121,41 @@ def loops():
     compare(table, "filling a 16 kB carry, 256 lanes", mapping(fill_buffer), turns)
 
 
-def solves():
+def van_der_pol(mu):
     import diffrax
 
-    def van_der_pol(mu):
-        term = diffrax.ODETerm(
-            lambda t, y, mu: jnp.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
-        )
-        settings = {"stepsize_controller": diffrax.PIDController(1e-5, 1e-5), "max_steps": 100_000}
-        start = jnp.array([2.0, 0.0])
-        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 20, None, start, mu, **settings).ys
+    term = diffrax.ODETerm(lambda t, y, mu: jnp.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]]))
+    settings = {"stepsize_controller": diffrax.PIDController(1e-5, 1e-5), "max_steps": 100_000}
+    start = jnp.array([2.0, 0.0])
+    return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 20, None, start, mu, **settings).ys
 
+
+def newton(target):
+    """Solves `x + 0.5 * roll(x) ** 3 = target` by Newton's method, from `target`."""
+
+    def residual(x):
+        return x + 0.5 * jnp.roll(x, 1) ** 3 - target
+
+    def step(state):
+        count, x = state
+        return count + 1, x - jnp.linalg.solve(jax.jacfwd(residual)(x), residual(x))
+
+    def goes_on(state):
+        count, x = state
+        return (count < 50) & (abs(residual(x)).max() > 1e-5)
+
+    return lax.while_loop(goes_on, step, (0, target))[1]
+
+
+def newton_targets(lanes):
+    return jax.random.uniform(jax.random.key(0), (lanes, 3), maxval=10)
+
+
+def solves():
     table = new_table()
     mu = jnp.exp(1.5 * jax.random.normal(jax.random.key(0), (1024,)))
-    ours = functools.partial(bx.vmap, equinox_loops=True)
-    compare(table, "Van der Pol, 1024 lanes", mapping(van_der_pol), mu, ours=ours)
+    compare(table, "Van der Pol, 1024 lanes", mapping(van_der_pol), mu)
+    compare(table, "Newton in 3 unknowns, 4096 lanes", mapping(newton), newton_targets(4096))
 
 
 def experts():

@@ -215,3 +215,20 @@ def test_an_infinite_slope_in_a_branch_spoils_no_other_input(strategy):
 
     slopes = jax.jit(jax.grad(bx.nested(total)))(jnp.array([0.0, 1.0, 4.0, 9.0]))
     assert slopes.tolist() == [jnp.inf, 1, 0.5, 36]
+
+
+def test_a_batch_and_its_jacobians_are_one_kernel():
+    gradient, x = jax.vmap(jax.value_and_grad(bx.nested(root))), jnp.linspace(1, 50, 1000)
+    (step,) = bx.explain(gradient, x)
+    assert (step.kind, step.action) == ("nested", "one kernel")
+    assert_close(jax.jit(gradient)(x), (jnp.sqrt(x), 0.5 / jnp.sqrt(x)), 1e-4)
+    assert "too little" in bx.explain(gradient, x[:2])[0].reason
+
+
+def test_an_infinite_slope_stays_apart_in_a_kernel_of_vmap():
+    def total(v):
+        return bx.vmap(lambda x: root(x * v[1]) + jnp.sqrt(v[0] * x))(jnp.ones(4000)).mean()
+
+    v = jnp.array([0.0, 4.0])
+    assert bx.explain(total, v)[0].kernel
+    np.testing.assert_allclose(jax.jit(jax.grad(bx.nested(total)))(v), [np.inf, 0.25], 1e-3)

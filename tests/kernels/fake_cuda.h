@@ -21,6 +21,7 @@
 namespace kernel {
 UNARY(cbrt) UNARY(ceil) UNARY(cos) UNARY(exp) UNARY(expm1) UNARY(fabs) UNARY(floor) UNARY(log)
 UNARY(log1p) UNARY(rint) UNARY(round) UNARY(sin) UNARY(sqrt) UNARY(tan) UNARY(tanh)
+UNARY(exp2) UNARY(log2)
 BINARY(atan2) BINARY(copysign) BINARY(fmod) BINARY(pow)
 }  // namespace kernel
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }

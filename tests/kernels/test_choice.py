@@ -149,7 +149,7 @@ def with_callback(x):
 @pytest.mark.parametrize(
     ("fun", "reason"),
     [
-        (lambda x: jnp.linalg.cholesky(jnp.diag(x * x)), "library routine"),
+        (lambda x: jnp.linalg.eigvalsh(jnp.diag(x * x)), "library routine"),
         (lambda x: jnp.abs(x + 1j), "the type complex"),
         (lambda x: x.astype(jnp.float8_e5m2).astype(x.dtype), "the type f8E5M2"),
         (lambda x: jnp.sum(jnp.tile(x, 3000) > 0, dtype=x.dtype), "more than 16,384 floats"),

@@ -17,6 +17,7 @@ def model(x, w):
     return lax.cond(w[0, 0] > 0, jnp.sin, jnp.cos, x)
 
 
+@bx.kernels("never")
 def test_each_branch_and_loop_has_its_line_and_its_reason():
     fun, w = jax.jit(bx.vmap(model, (0, None))), jnp.eye(256)
     assert "note" not in str(fun.trace(X, w).jaxpr), "and this trace must not be reused"
@@ -34,6 +35,7 @@ def test_each_branch_and_loop_has_its_line_and_its_reason():
     assert str(steps).count("on 512 lanes") == 3, "both branches of a cond share one heading"
 
 
+@bx.kernels("never")
 def test_the_default_device_decides_the_plan(monkeypatch):
     def is_compacted():
         steps = bx.explain(bx.vmap(lambda x, w: model(x, w), (0, None)), X, jnp.eye(256))

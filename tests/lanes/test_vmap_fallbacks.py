@@ -1,8 +1,7 @@
-"""What cannot be kept equal takes JAX's own rule, and Equinox's loops shrink only if asked."""
+"""What cannot be kept equal takes JAX's own rule."""
 
 import functools
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,48 +97,3 @@ def test_a_branch_inside_one_that_is_left_is_still_compacted():
     ours = bx.vmap(fun, axis_name="lanes", strategy="compact")
     assert {step.compacted for step in bx.explain(ours, X)} == {False, True}
     assert_close(jax.jit(ours)(X), jax.vmap(fun, axis_name="lanes")(X))
-
-
-STIFFNESS = jnp.exp(normal(1, 7))
-with_option = functools.partial(bx.vmap, strategy="compact", equinox_loops=True)
-
-
-def oscillator(stiffness, max_steps=500, **options):
-    def field(t, y, mu):
-        return jnp.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
-
-    term, start = diffrax.ODETerm(field), jnp.array([2.0, 0.0])
-    options |= {"stepsize_controller": diffrax.PIDController(1e-3, 1e-3), "max_steps": max_steps}
-    return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 2, 0.1, start, stiffness, **options)
-
-
-def test_diffrax_is_left_alone_by_default():
-    steps = bx.explain(bx.vmap(oscillator, strategy="compact"), STIFFNESS)
-    assert not any(step.compacted for step in steps)
-    assert any("equinox_loops=True" in step.reason for step in steps)
-
-
-def test_diffrax_with_saved_points_and_lanes_that_run_out_of_steps():
-    def solve(stiffness):
-        saveat = diffrax.SaveAt(ts=jnp.linspace(0, 2, 5))
-        solution = oscillator(stiffness, max_steps=46, saveat=saveat, throw=False)
-        return solution.ys, solution.stats["num_steps"], solution.result
-
-    assert any(step.compacted for step in bx.explain(with_option(solve), STIFFNESS))
-    expected = jax.jit(jax.vmap(solve))(STIFFNESS)
-    assert expected[1].min() < 46 == expected[1].max()
-    assert_close(jax.jit(with_option(solve))(STIFFNESS), expected, 1e-3)
-
-
-def test_a_failed_diffrax_solve_still_raises():
-    with pytest.raises(Exception, match="maximum number of solver steps"):
-        jax.block_until_ready(with_option(lambda mu: oscillator(mu, max_steps=30).ys)(STIFFNESS))
-
-
-@pytest.mark.parametrize(
-    ("derivative", "adjoint"),
-    [(jax.grad, diffrax.RecursiveCheckpointAdjoint()), (jax.jacfwd, diffrax.ForwardMode())],
-)
-def test_derivatives_of_a_diffrax_solve(derivative, adjoint):
-    fun = derivative(lambda mu: oscillator(mu, adjoint=adjoint).ys[0, 0])
-    assert_close(jax.jit(with_option(fun))(STIFFNESS), jax.jit(jax.vmap(fun))(STIFFNESS), 1e-3)

@@ -26,6 +26,8 @@ _FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math", "-fno-exceptions", "-fPIC"),
     # Only the loops that are marked are vectorised. GCC 12 gets some of the other ones wrong.
     *("-fno-tree-vectorize", "-ftree-slp-vectorize"),
+    # Or a loop that copies becomes a `memcpy`, whose narrow stores stall the wide loads after them.
+    "-fno-builtin",
 )
 
 

@@ -14,8 +14,9 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from branchax._kernels.dtypes import DTYPES, DType
-from branchax._tracing.compat import HAS_EXACT_BASE_TWO, in_plain_primitives
-from branchax._tracing.jaxprs import find_eqn
+from branchax._kernels.substitutes import OWN_OPERATIONS, substituted
+from branchax._tracing.equinox import raises_an_error
+from branchax._tracing.jaxprs import all_eqns, without_dead_code
 
 MAX_OPERATIONS = 20_000
 MAX_ELEMENTS = 2**30  # Of one lane's array, so that a 32-bit index cannot overflow.
@@ -73,16 +74,17 @@ class Block:
 def lower(fun: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct]) -> Block:
     """Returns the body of `fun`, with one argument for each of `types`.
 
-    It is exported, because an ordinary lowering turns large constants into extra arguments.
+    If `fun` holds a check that can raise an error, the body has one more result: whether the lane
+    gave up there. Its other results are then undefined.
     """
-    traced = jax.jit(fun, keep_unused=True)
-    if HAS_EXACT_BASE_TWO and (
-        eqn := find_eqn(in_plain_primitives(traced.trace(*types).jaxpr), {"exp2", "log2"})
-    ):
-        # Export writes these with `exp` and `log`, so `log2(8).astype(int)` could become 2.
-        raise Unsupported(f"`{eqn.primitive.name}` would not be exact at powers of two")
+    jaxpr, consts = without_dead_code(jax.make_jaxpr(fun)(*types))
+    flags = [False] if any(map(raises_an_error, all_eqns(jaxpr))) else []
+    allowed = list(map(jax.export.DisabledSafetyCheck.custom_call, OWN_OPERATIONS))
     try:
-        exported = jax.export.export(traced, platforms=["cpu"])(*types)
+        with substituted(jaxpr, consts) as run:
+            lane = jax.jit(lambda *args: [*run(*args), *flags], keep_unused=True)
+            # An ordinary lowering would turn large constants into extra arguments.
+            exported = jax.export.export(lane, platforms=["cpu"], disabled_checks=allowed)(*types)
     except (NotImplementedError, ValueError) as error:  # Export refuses callbacks and foreign code.
         raise Unsupported(f"JAX cannot export it: {str(error).splitlines()[0]}") from error
     with mlir.make_ir_context() as context:
@@ -131,7 +133,9 @@ class _Reader:
         if name in _IDENTITIES:
             return operands
         if name == "custom_call":
-            raise Unsupported(f"it calls the library routine {op.attributes['call_target_name']}")
+            if (target := op.attributes["call_target_name"].value) not in OWN_OPERATIONS:
+                raise Unsupported(f"it calls the library routine {target}")
+            name = OWN_OPERATIONS[target]
         self._num_operations += 1
         if self._num_operations > MAX_OPERATIONS:
             raise Unsupported(f"it has more than {MAX_OPERATIONS:,} operations")

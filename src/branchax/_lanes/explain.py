@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from branchax._kernels.program import Unsupported
+from branchax._lanes.blocks import BLOCK_SIZE
 from branchax._lanes.lane_map import SHARDED, lane_map_p
 from branchax._lanes.notes import Step, explaining, note_p, report
 from branchax._lanes.plan import machine_for
@@ -18,7 +19,7 @@ from branchax._lanes.switch.primitive import switch_p
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jaxprs import inner_jaxprs, source_line
 from branchax._tracing.masks import fill, pick
-from branchax._tracing.platform import expected_platform
+from branchax._tracing.platform import expected_platform, lowering_platform
 from branchax._tracing.sharding import spans_devices
 from branchax._tracing.traits import traits_of
 
@@ -91,16 +92,18 @@ def _steps_in_shard(params: dict[str, Any], source: str) -> list[Step]:
 
 def _kernel_steps(eqn: JaxprEqn, source: str) -> Iterator[Step]:
     batch, avals = eqn.params["batch"], [x.aval for x in eqn.invars]
-    name, num_lanes, platform = batch.request.name, math.prod(batch.grid), expected_platform()
+    name, num_lanes, platform = batch.request.name, math.prod(batch.grid), lowering_platform()
     try:
         if spans_devices(avals):
             raise Unsupported(SHARDED)
-        kernel = batch.kernel(avals, "cuda" if platform == "gpu" else platform).kernel
+        kernel, verdict = batch.kernel(avals, platform).kernel, batch.verdict(platform)
     except Unsupported as reason:
         yield Step(name, num_lanes, False, "no kernel", str(reason), source)
         yield from (step for inner in inner_jaxprs(eqn) for step in _steps(inner, source))
     else:
         target = f"built for {kernel.dialect.description}"
+        if verdict is not None:
+            target += f", {BLOCK_SIZE} lanes at a time" * verdict.in_blocks + f"; {verdict.reason}"
         yield Step(name, num_lanes, False, "one kernel", target, source, kernel.source)
 
 

@@ -64,6 +64,8 @@ class KernelRequest(NamedTuple):
 
     name: str  # What the kernel is for.
     mode: Mode
+    only_if_faster: bool = False  # It is refused unless its estimated cost is below XLA's.
+    is_vmap: bool = False  # It stands for a `vmap` of ours, whose promises the plain path keeps.
 
     def refuse(self, reason: Unsupported) -> None:
         """Raises if the user has ruled out the plain path."""
@@ -79,6 +81,8 @@ class BuiltKernel:
     kernel: Kernel
     grid: tuple[int, ...]
     outputs: Sequence[ShapedArray]
+    # Whether it has a last output more, which tells the lanes that ended at a failed check.
+    may_give_up: bool = False
 
     def __call__(self, *args: Array) -> list[Array]:
         """Runs on arguments that hold their lanes one after another, and returns such results."""
@@ -107,13 +111,15 @@ def build_kernel(
     """
     backend = _backend_for(platform, grid)
     block = lower(run, in_types)
+    if may_give_up := len(block.results) > len(outputs):
+        outputs = [*outputs, ShapedArray(grid, bool)]
     # A kernel trusts its buffers' sizes, so they are checked against the code that it is made from.
     counts = [*(math.prod(pick(axes, grid)) for axes in mapped), *[math.prod(grid)] * len(outputs)]
     if not all(map(_fits, [*block.arguments, *block.results], counts, [*inputs, *outputs])):
         raise Unsupported("it was traced with another setting of jax_enable_x64")
     kernel = backend.write(block, mapped, grid)
     backend.build(kernel)
-    return BuiltKernel(backend, kernel, grid, outputs)
+    return BuiltKernel(backend, kernel, grid, outputs, may_give_up)
 
 
 def build_on_whole_arrays(
@@ -135,12 +141,17 @@ def build_on_whole_arrays(
     return BuiltKernel(backend, kernel, (num_lanes,), outputs)
 
 
-def _backend_for(platform: str, grid: tuple[int, ...]) -> Any:
+def check_platform(platform: str) -> None:
+    """Raises `Unsupported` unless kernels can be built for it here."""
     if platform not in BACKENDS:
         raise Unsupported("kernels are built only for CPUs and NVIDIA's GPUs")
+    BACKENDS[platform].check_available()
+
+
+def _backend_for(platform: str, grid: tuple[int, ...]) -> Any:
     if math.prod(grid) > _MAX_LANES:
         raise Unsupported(f"it has more than {_MAX_LANES:,} lanes")
-    BACKENDS[platform].check_available()
+    check_platform(platform)
     return BACKENDS[platform]
 
 

@@ -111,24 +111,34 @@ def _taking(shared: dict[int, Any], jaxpr: AnyJaxpr, consts: list[Any]) -> AnyJa
     return jaxpr.replace(invars=[*leading, *jaxpr.invars[len(consts) :]], debug_info=names)
 
 
+class ArrayResults:
+    """Calls a function for the JAX arrays among its results. Others, such as a string, pass by."""
+
+    def __init__(self, thunk: Callable[[], Any]) -> None:
+        self._thunk = thunk
+
+    def __call__(self) -> list[Array]:
+        leaves, self._structure = jax.tree.flatten(self._thunk())
+        self._is_array = [isinstance(leaf, Array) for leaf in leaves]
+        self._others = fill(self._is_array, [None] * len(leaves), leaves)
+        arrays = pick(self._is_array, leaves)
+        self.types = list(map(jax.typeof, arrays))
+        return arrays
+
+    def restore(self, arrays: Sequence[Array]) -> Any:
+        """Returns the results of the last call, with these in place of its arrays."""
+        return self._structure.unflatten(fill(self._is_array, arrays, self._others))
+
+
 def call_as_one_lane(thunk: Callable[[], Any], request: KernelRequest) -> Any:
     """Returns `thunk()` as a program, which each enclosing `vmap` then adds lanes to."""
-    results: list[Any] = []
-
-    def arrays() -> list[Array]:
-        leaves, structure = jax.tree.flatten(thunk())
-        is_array = [isinstance(leaf, Array) for leaf in leaves]
-        results.append((structure, is_array, fill(is_array, [None] * len(leaves), leaves)))
-        return pick(is_array, leaves)
-
+    results = ArrayResults(thunk)
     # Whatever is inside is part of this kernel, and needs none of its own.
     with kernels("never"):
-        jaxpr, inputs = split_consts(jax.make_jaxpr(arrays)())
+        jaxpr, inputs = split_consts(jax.make_jaxpr(results)())
     if eqn := find_eqn(jaxpr, COLLECTIVES):
         request.refuse(Unsupported(f"`{eqn.primitive.name}` at {source_line(eqn)} is a collective"))
-    ((structure, is_array, others),) = results
-    outputs = call_per_lane(LaneFunction(keep_casts_local(jaxpr), request), *inputs)
-    return structure.unflatten(fill(is_array, outputs, others))
+    return results.restore(call_per_lane(LaneFunction(keep_casts_local(jaxpr), request), *inputs))
 
 
 @dataclass(frozen=True)

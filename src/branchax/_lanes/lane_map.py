@@ -22,15 +22,18 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
 from branchax._kernels.program import Unsupported
+from branchax._lanes.blocks import KernelInBlocks, build_in_blocks
 from branchax._lanes.kernel_choice import BuiltKernel, KernelRequest, build_kernel
+from branchax._lanes.kernel_cost import Verdict, weigh
 from branchax._lanes.vmap.compacting import compacting_vmap
 from branchax._lanes.vmap.intercept import Options
+from branchax._lanes.vmap.obstacles import find_kernel_obstacle
 from branchax._tracing.checking import show_results_to_checkify
 from branchax._tracing.closures import replicated, sharded_like
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jacobians import sparse_jvp
-from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn, has_symbolic_shape
+from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn, has_symbolic_shape, without_dead_code
 from branchax._tracing.masks import pick
 from branchax._tracing.sharding import (
     axes_of,
@@ -43,7 +46,8 @@ from branchax._tracing.sharding import (
 from branchax._tracing.traits import Traits, declare
 
 SHARDED = "XLA may split the lanes over devices; under shard_map, each device would run the kernel"
-_OPTIONS = Options("auto", equinox_loops=False)
+_OPTIONS = Options("auto")
+_FEW_SHARED_TANGENTS = 64
 
 
 class Program(Protocol):
@@ -127,7 +131,12 @@ class _Batch:
 
     @property
     def request(self) -> KernelRequest | None:
-        return self.program.request if isinstance(self.program, KernelProgram) else None
+        request = self.program.request if isinstance(self.program, KernelProgram) else None
+        return None if request is None or request.mode == "never" else request
+
+    @property
+    def is_vmap(self) -> bool:
+        return self.request is not None and self.request.is_vmap
 
     @property
     def plain(self) -> AnyJaxpr | None:
@@ -147,19 +156,20 @@ class _Batch:
         else:  # Compares no sizes, which may be symbolic.
             fun = lambda *args: call_in_shard(self.plain, args, frozenset())  # noqa: E731
             levels, widest = self.levels[1:], None
-        for level in levels:
-            if level is widest:
+        for number, level in enumerate(levels):
+            if level is widest or (number == 0 and self.is_vmap):
                 fun = compacting_vmap(fun, _OPTIONS, level.in_axes, axis_size=level.size)
             else:
                 fun = jax.vmap(fun, level.in_axes, axis_size=level.size)
         return fun
 
-    def kernel(self, avals: Sequence[Any], platform: str) -> BuiltKernel:
+    def kernel(self, avals: Sequence[Any], platform: str) -> BuiltKernel | KernelInBlocks:
         """Returns the kernel for arguments of these types, or raises `Unsupported`."""
         if any(jaxpr.effects for jaxpr in self.program.jaxprs):
             raise Unsupported("it has a side effect")
         if has_symbolic_shape(avals):
             raise Unsupported("a shape is symbolic")
+        verdict = self.verdict(platform)
         mapped = [
             tuple(level.in_axes[number] is not None for level in reversed(self.levels))
             for number in range(len(avals))
@@ -167,7 +177,24 @@ class _Batch:
         outputs, _ = _abstract_eval(*avals, batch=self)
         (jaxpr,) = self.program.jaxprs
         in_types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars]
-        return build_kernel(self.program.run, in_types, avals, outputs, mapped, self.grid, platform)
+        build = build_in_blocks if verdict and verdict.in_blocks else build_kernel
+        return build(self.program.run, in_types, avals, outputs, mapped, self.grid, platform)
+
+    def verdict(self, platform: str) -> Verdict | None:
+        """Weighs a kernel that is wanted only if it is faster, and raises `Unsupported` if not."""
+        if self.request is None or not self.request.only_if_faster:
+            return None
+        jaxpr, consts = without_dead_code(self.program.jaxprs[0])
+        axes = zip(*(level.in_axes for level in self.levels))
+        mapped = [False] * len(consts) + [0 in each for each in axes]
+        mapped += [False] * (len(jaxpr.invars) - len(mapped))
+        verdict = weigh(jaxpr, mapped, self.grid, platform)
+        if not verdict.is_faster:
+            raise Unsupported(verdict.reason)
+        # `vmap` has looked for these when tracing.
+        if not self.is_vmap and (obstacle := find_kernel_obstacle(jaxpr)):
+            raise Unsupported(obstacle)
+        return verdict
 
 
 @standard_promotion()
@@ -181,10 +208,19 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, batch: _Batch, platform: s
     if batch.request is not None and 0 not in batch.grid:
         try:
             check_context(ctx.module_context)
-            run = functools.partial(_in_shard, batch.kernel(ctx.avals_in, platform))
+            run = functools.partial(_run_kernel, batch.kernel(ctx.avals_in, platform), batch)
         except Unsupported as reason:
             batch.request.refuse(reason)
     return mlir.lower_fun(run)(ctx, *args)
+
+
+def _run_kernel(kernel: BuiltKernel | KernelInBlocks, batch: _Batch, *args: Array) -> list[Array]:
+    outputs = _in_shard(kernel, *args)
+    if not kernel.may_give_up:
+        return outputs
+    # A kernel cannot raise an error. The plain path fails the same check, and can.
+    *results, gave_up = outputs
+    return jax.lax.cond(gave_up.any(), lambda: batch(*args), lambda: results)
 
 
 def check_context(context: Any) -> None:
@@ -246,15 +282,26 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: _Batch) ->
     rule = batch.program.jvp
     for level in batch.levels:
         rule = jax.vmap(rule, (list(level.in_axes),) * 2, axis_size=level.size)
-    if batch.plain is not None:  # Mapping the program would lose what its plain path gains.
-        rule = functools.partial(sparse_jvp, batch)
     moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
+    # Mapping the program would lose what its plain path gains.
+    if batch.plain is not None or _moves_shared_weights(batch, moving):
+        rule = functools.partial(sparse_jvp, batch)
     args = jax.tree.map(_as_array, (list(primals), moving))
     if batch.is_split:
         args = jax.tree.map(_on_the_mesh, args)
     outputs, moved = rule(*args)
     zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
     return outputs, [zero if t is None else t for t, zero in zip(moved, zeros)]
+
+
+def _moves_shared_weights(batch: _Batch, tangents: Sequence[Any]) -> bool:
+    """Whether a cotangent for each lane of what all lanes share would be a lot to store."""
+    if not batch.is_vmap:
+        return False
+    inputs = zip(batch.program.jaxprs[0].invars, tangents)
+    sizes = [0 if tangent is None else var.aval.size for var, tangent in inputs]
+    shared = ([axis is None for axis in level.in_axes] for level in batch.levels)
+    return any(sum(pick(flags, sizes)) > _FEW_SHARED_TANGENTS for flags in shared)
 
 
 def _as_array(x: Any) -> Any:

@@ -37,7 +37,10 @@ def report(steps: Iterable[Step]) -> str:
     """Lists steps, with one heading for those in a row that are about the same thing."""
     lines = []
     for heading, group in groupby(steps, lambda s: f"{s.source}: {s.kind} on {s.lanes} lanes"):
-        lines += [heading, *(f"    {step.action}: {step.reason}" for step in group)]
+        lines += [
+            heading.removeprefix(": "),
+            *(f"    {step.action}: {step.reason}" for step in group),
+        ]
     return "\n".join(lines)
 
 

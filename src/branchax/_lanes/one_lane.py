@@ -22,7 +22,7 @@ from branchax._base.checks import is_concrete
 from branchax._kernels.program import Unsupported
 from branchax._lanes.axis_rules import AXIS_RULES
 from branchax._tracing.compat import AnyJaxpr, scan_counts
-from branchax._tracing.cost import estimate_cost
+from branchax._tracing.cost import estimate_kernel_cost, sum_over_eqns
 from branchax._tracing.invariants import split_invariants
 from branchax._tracing.jaxprs import CALLS, inner_jaxprs, source_line, without_dead_code
 from branchax._tracing.sharding import relabel, vary, varying_axes
@@ -30,10 +30,6 @@ from branchax._tracing.sharding import relabel, vary, varying_axes
 # For each primitive that has one, the parameter that holds the result's shape.
 _SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "slice": "limit_indices"}
 _GENERATORS = "random_bits", "random_fold_in", "random_gamma", "random_split"
-# In nanoseconds an element, measured in kernels on a CPU, which has no half-precision arithmetic.
-_COPY_COST = 0.1
-_CAST_COSTS = {"bfloat16": 1.0, "float16": 2.0}
-_FLOAT16_READ = 0.5
 
 
 class TracedBatch:
@@ -63,7 +59,7 @@ class TracedBatch:
         # What depends on the weights alone is done here, once, and not in each lane at each call.
         before, rest = split_invariants(lambda _, *args: run(*args), [], lane, shared, slices)
         jaxpr = jax.make_jaxpr(functools.partial(rest, before()))(lane, shared, slices)
-        wasted = _total(_draws, jaxpr) - _total(_draws, self._jaxpr) / num_lanes
+        wasted = sum_over_eqns(_draws, jaxpr) - sum_over_eqns(_draws, self._jaxpr) / num_lanes
         return LaneStep(jaxpr, self.outputs, round(wasted))
 
 
@@ -80,37 +76,11 @@ class LaneStep:
 
     @property
     def cost(self) -> float:
-        return estimate_cost(without_dead_code(self.jaxpr)[0]).total + _total(
-            _surcharge, self.jaxpr
-        )
-
-
-def _total(measure: Callable[[Any], float], jaxpr: AnyJaxpr) -> float:
-    """Sums over the live equations, inner ones included. A `while` counts as one iteration."""
-    return sum(
-        measure(eqn)
-        + eqn.params.get("length", 1) * sum(_total(measure, each) for each in inner_jaxprs(eqn))
-        for eqn in without_dead_code(jaxpr)[0].eqns
-    )
+        return estimate_kernel_cost(self.jaxpr)
 
 
 def _draws(eqn: Any) -> int:
     return eqn.outvars[0].aval.size if eqn.primitive.name in _GENERATORS else 0
-
-
-def _surcharge(eqn: Any) -> float:
-    """Returns the nanoseconds that a kernel spends beyond the estimate for XLA.
-
-    XLA fuses a cast and edits a table in place, where a kernel may copy the whole array.
-    """
-    name = eqn.primitive.name
-    if name == "convert_element_type":
-        return _CAST_COSTS.get(eqn.outvars[0].aval.dtype.name, _COPY_COST) * eqn.invars[0].aval.size
-    if name.startswith(("scatter", "dynamic_update_slice")):
-        return _COPY_COST * eqn.invars[0].aval.size
-    if name == "dot_general":
-        return sum(_FLOAT16_READ * x.aval.size for x in eqn.invars if x.aval.dtype == jnp.float16)
-    return 0
 
 
 def _call(jaxpr: AnyJaxpr, like: Any, *args: Any) -> Any:

@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar, cast
 
 import jax
 from jax import Array
 
 from branchax._base import checks
+from branchax._lanes.kernel_choice import KernelRequest, current_mode
+from branchax._lanes.lane_function import ArrayResults, LaneFunction
 from branchax._lanes.lane_map import call_per_lane
 from branchax._nested import zero_tangents
 from branchax._tracing import jacobians
 from branchax._tracing.checking import show_to_checkify, without_checks
 from branchax._tracing.closures import Hoister, replicated, sharded_like
-from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.compat import split_consts
 from branchax._tracing.jaxprs import used_inputs
-from branchax._tracing.masks import fill, pick
-from branchax._tracing.sharding import call_in_shard, with_axes
+from branchax._tracing.masks import pick
+from branchax._tracing.sharding import with_axes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,42 +55,21 @@ def nested(fun: F, *, max_jacobian_size: int = jacobians.MAX_SIZE) -> F:
 
 
 def _call(thunk: Callable[[], Any], limit: int) -> Any:
-    """Leaves of the result that are not JAX arrays, such as a string, pass by."""
-    results: list[Any] = []
-
-    def arrays() -> list[Array]:
-        leaves, structure = jax.tree.flatten(thunk())
-        is_array = [isinstance(leaf, Array) for leaf in leaves]
-        untraced = [jax.typeof(x) if flag else x for x, flag in zip(leaves, is_array)]
-        results.append((untraced, structure, is_array))
-        return list(map(replicated, pick(is_array, leaves)))
-
-    hoister = Hoister()
-    closure = hoister.trace("nested's function", arrays)
-    show_to_checkify(Nested(closure.jaxpr, limit).run, *hoister.inputs, runs=[closure.jaxpr])
-    program = Nested(without_checks(closure.jaxpr), limit)
-    outputs = call_per_lane(program, *hoister.inputs)
-    ((leaves, structure, is_array),) = results
-    outputs = list(map(sharded_like, outputs, pick(is_array, leaves)))
-    return structure.unflatten(fill(is_array, outputs, leaves))
+    results, hoister = ArrayResults(thunk), Hoister()
+    closure = hoister.trace("nested's function", lambda: list(map(replicated, results())))
+    mode = current_mode()
+    request = KernelRequest("nested", mode, only_if_faster=mode == "auto")
+    program = Nested(closure.jaxpr, request, limit=limit)
+    show_to_checkify(program.run, *hoister.inputs, runs=[closure.jaxpr])
+    outputs = call_per_lane(replace(program, jaxpr=without_checks(closure.jaxpr)), *hoister.inputs)
+    return results.restore(list(map(sharded_like, outputs, results.types)))
 
 
 @dataclass(frozen=True)
-class Nested:
-    jaxpr: AnyJaxpr
-    limit: int
-    takes_split_lanes: ClassVar[bool] = True
+class Nested(LaneFunction):
+    """A function of one lane whose derivative is a product with its Jacobian."""
 
-    @property
-    def out_avals(self) -> list[Any]:
-        return [with_axes(var.aval, frozenset()) for var in self.jaxpr.outvars]
-
-    @property
-    def jaxprs(self) -> list[AnyJaxpr]:
-        return [self.jaxpr]
-
-    def run(self, *inputs: Array) -> list[Array]:
-        return call_in_shard(self.jaxpr, inputs, frozenset())
+    limit: int = field(kw_only=True)
 
     def jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
         used = used_inputs(self.jaxpr)
@@ -106,7 +87,7 @@ class Nested:
         with jacobians.forward_mode_only(reason, "move it out of the nested function"):
             traced, shapes = jax.make_jaxpr(inner_pass, return_shape=True)(*avals)
         jaxpr, consts = split_consts(traced)
-        results = call_per_lane(Nested(jaxpr, self.limit), *consts, *primals)
+        results = call_per_lane(replace(self, jaxpr=jaxpr), *consts, *primals)
         outputs, matrices = jax.tree.unflatten(jax.tree.structure(shapes), results)
         direction = jacobians.coordinates(pick(perturbed, tangents))
         return outputs, [j if j is None else _contract(j, direction) for j in matrices]

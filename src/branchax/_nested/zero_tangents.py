@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from branchax._lanes.lane_map import lane_map_p
 from branchax._lanes.stand_ins import any_lane
-from branchax._lanes.switch.execute import Switch
 from branchax._lanes.switch.primitive import switch_p
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jacobians import Columns, sparse_jvp
@@ -56,6 +56,8 @@ def _marked(jaxpr: AnyJaxpr) -> AnyJaxpr:
             return eqn.replace(primitive=_marked_p, params={**eqn.params, "stock": eqn.primitive})
         if eqn.primitive is switch_p:
             return eqn.replace(primitive=_marked_switch_p)
+        if eqn.primitive is lane_map_p and eqn.params["batch"].is_vmap:
+            return eqn.replace(primitive=_marked_vmap_p)
         params = (
             map_jaxprs(_marked, eqn.params) if eqn.primitive.name in _CONTAINERS else eqn.params
         )
@@ -118,21 +120,29 @@ _marked_p.def_effectful_abstract_eval(
 batching.fancy_primitive_batchers[_marked_p] = _batch_marked
 
 
-def _batch_switch(axis_data: Any, args: Any, dims: Any, *, switch: Switch) -> Any:
-    """A switch hides its branches' products, so one with tangents is written out in full."""
-    if all(dim is None for dim in dims):
-        return switch_p.bind(*args, switch=switch), [None] * len(switch.out_avals)
+def _marked_version(primitive: Primitive) -> Primitive:
+    """For a primitive that hides its products. If it has tangents, it is written out in full."""
 
-    def written_out(*args: Array) -> list[Array]:
-        return jaxpr_as_fun(_marked(jax.make_jaxpr(lambda *xs: switch(*xs))(*args)))(*args)
+    def batch(axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
+        def written_out(*args: Array) -> list[Array]:
+            (program,) = params.values()
+            return jaxpr_as_fun(_marked(jax.make_jaxpr(lambda *xs: program(*xs))(*args)))(*args)
 
-    return jax.vmap(written_out, tuple(dims))(*args), [0] * len(switch.out_avals)
+        if all(dim is None for dim in dims):
+            outputs = primitive.bind(*args, **params)
+            return outputs, [None] * len(outputs)
+        outputs = jax.vmap(written_out, tuple(dims))(*args)
+        return outputs, [0] * len(outputs)
+
+    marked = Primitive(f"marked_{primitive.name}")
+    marked.multiple_results = True
+    marked.def_effectful_abstract_eval(primitive.abstract_eval)
+    batching.fancy_primitive_batchers[marked] = batch
+    return marked
 
 
-_marked_switch_p = Primitive("marked_switch")
-_marked_switch_p.multiple_results = True
-_marked_switch_p.def_effectful_abstract_eval(switch_p.abstract_eval)
-batching.fancy_primitive_batchers[_marked_switch_p] = _batch_switch
+_marked_switch_p = _marked_version(switch_p)
+_marked_vmap_p = _marked_version(lane_map_p)
 
 
 def _multiply(x: Array, y: Array, *, absorbs: tuple[bool, bool]) -> Array:

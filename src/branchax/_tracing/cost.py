@@ -5,16 +5,17 @@ two does no harm.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
 from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.jaxprs import FOREIGN_CALLS, inner_jaxprs, is_callback
+from branchax._tracing.jaxprs import FOREIGN_CALLS, inner_jaxprs, is_callback, without_dead_code
 
 _MULTIPLY_ADD = 0.025
-_MATRIX_READ = 0.08
-_ASSUMED_LOOP_TURNS = 32
+MATRIX_READ = 0.08
+ASSUMED_ITERATIONS = 32
 _OPAQUE = 1e7  # Code that we cannot see into is assumed to be worth compacting.
 
 _PER_ELEMENT = {
@@ -29,6 +30,15 @@ _PER_ELEMENT = {
 }
 _PLAIN_ELEMENT = 0.1
 
+# What a kernel spends beyond that on an element. A CPU has no half-precision arithmetic.
+_COPY = 0.1
+_CASTS = {"bfloat16": 1.0, "float16": 2.0}
+_FLOAT16_READ = 0.5
+_LIBRARY_CALL = 4.0
+_IN_THE_C_LIBRARY = {"atan2", "cbrt", "cos", "exp2", "expm1", "log2", "pow", "sin", "tan"}
+_IN_THE_C_LIBRARY_FOR_DOUBLES = {"exp", "log", "log1p", "logistic", "tanh"}
+_FACTORISATIONS = {"cholesky", "lu", "triangular_solve"}
+
 
 class Cost(NamedTuple):
     total: float
@@ -39,7 +49,48 @@ class Cost(NamedTuple):
 
 
 def estimate_cost(jaxpr: AnyJaxpr) -> Cost:
-    return _sum(list(map(_eqn_cost, jaxpr.eqns)))
+    return _sum(list(map(eqn_cost, jaxpr.eqns)))
+
+
+def estimate_kernel_cost(jaxpr: AnyJaxpr) -> float:
+    """Returns the time that one lane's jaxpr takes in a kernel."""
+    return estimate_cost(without_dead_code(jaxpr)[0]).total + sum_over_eqns(kernel_surcharge, jaxpr)
+
+
+def sum_over_eqns(measure: Callable[[Any], float], jaxpr: AnyJaxpr) -> float:
+    """Sums over the live equations, inner ones included. A `while` counts as one iteration."""
+
+    def total(jaxpr: AnyJaxpr) -> float:
+        return sum(
+            measure(eqn) + eqn.params.get("length", 1) * sum(map(total, inner_jaxprs(eqn)))
+            for eqn in jaxpr.eqns
+        )
+
+    return total(without_dead_code(jaxpr)[0])
+
+
+def kernel_surcharge(eqn: Any) -> float:
+    """Returns the time that a kernel spends on an equation beyond the estimate for XLA.
+
+    XLA fuses a cast and edits a table in place, where a kernel may copy the whole array.
+    """
+    name = eqn.primitive.name
+    if name == "convert_element_type":
+        return _CASTS.get(eqn.outvars[0].aval.dtype.name, _COPY) * eqn.invars[0].aval.size
+    if name.startswith(("scatter", "dynamic_update_slice")):
+        return _COPY * eqn.invars[0].aval.size
+    if name == "dot_general":
+        return sum(_FLOAT16_READ * x.aval.size for x in eqn.invars if x.aval.dtype == "float16")
+    if name in _FACTORISATIONS:  # A pass over the result for each row.
+        return 2 * _PLAIN_ELEMENT * eqn.invars[0].aval.shape[-1] * eqn.outvars[0].aval.size
+    return _LIBRARY_CALL * eqn.outvars[0].aval.size if calls_the_c_library(eqn) else 0
+
+
+def calls_the_c_library(eqn: Any) -> bool:
+    """Whether a CPU's kernel computes this with a call for each element, and not in vectors."""
+    if eqn.primitive.name in _IN_THE_C_LIBRARY_FOR_DOUBLES:
+        return eqn.outvars[0].aval.dtype == "float64"
+    return eqn.primitive.name in _IN_THE_C_LIBRARY
 
 
 def duration(nanoseconds: float) -> str:
@@ -51,19 +102,19 @@ def _sum(costs: list[Cost]) -> Cost:
     return Cost(sum(cost.total for cost in costs), sum(cost.matmul for cost in costs))
 
 
-def _eqn_cost(eqn: JaxprEqn) -> Cost:
+def eqn_cost(eqn: JaxprEqn) -> Cost:
     name = eqn.primitive.name
     if name in ("dot_general", "conv_general_dilated"):
-        time = _MULTIPLY_ADD * _multiply_adds(eqn) + _MATRIX_READ * sum(_sizes(eqn.invars))
+        time = _MULTIPLY_ADD * _multiply_adds(eqn) + MATRIX_READ * sum(_sizes(eqn.invars))
         return Cost(time, time)
     if name in FOREIGN_CALLS or is_callback(eqn):
         return Cost(_OPAQUE, 0)
     if name not in _PER_ELEMENT and (inner := list(map(estimate_cost, inner_jaxprs(eqn)))):
         if name == "cond":
             return max(inner)
-        turns = _ASSUMED_LOOP_TURNS if name == "while" else eqn.params.get("length", 1)
+        turns = ASSUMED_ITERATIONS if name == "while" else eqn.params.get("length", 1)
         return _sum(inner).times(turns)
-    return Cost(_PER_ELEMENT.get(name, _PLAIN_ELEMENT) * _elements_touched(eqn), 0)
+    return Cost(_PER_ELEMENT.get(name, _PLAIN_ELEMENT) * elements_touched(eqn), 0)
 
 
 def _multiply_adds(eqn: JaxprEqn) -> float:
@@ -75,7 +126,7 @@ def _multiply_adds(eqn: JaxprEqn) -> float:
     return outputs * math.prod(weights[axis] for axis in dimensions.rhs_spec[1:])
 
 
-def _elements_touched(eqn: JaxprEqn) -> int:
+def elements_touched(eqn: JaxprEqn) -> int:
     name = eqn.primitive.name
     if name.startswith("scatter"):
         return _sizes(eqn.invars)[2]

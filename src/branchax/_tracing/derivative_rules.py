@@ -10,7 +10,14 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
-from branchax._tracing.jaxprs import CUSTOM_RULES, all_eqns, apply_eqn, find_eqn
+from branchax._tracing.jaxprs import (
+    CUSTOM_RULES,
+    all_eqns,
+    apply_eqn,
+    find_eqn,
+    holds_tracers,
+    inner_jaxprs,
+)
 from branchax._tracing.masks import fill, pick
 
 # The rules met on the way to a jaxpr. Most call their own function, so a search must skip those.
@@ -28,7 +35,7 @@ def rule_of(eqn: JaxprEqn, enclosing: Enclosing) -> tuple[AnyJaxpr, Enclosing] |
     """
     if eqn.primitive.name not in CUSTOM_RULES:
         return None
-    rule = eqn.params["bwd" if "bwd" in eqn.params else "jvp_jaxpr_fun"].debug_info
+    rule = _rule_info(eqn)
     function = getattr(eqn.params["call_jaxpr"], "jaxpr", eqn.params["call_jaxpr"]).debug_info
     name = rule.func_src_info, function.func_src_info
     if name in enclosing or _is_jaxs_own(rule.func_filename) or _is_relu(eqn, function):
@@ -45,6 +52,25 @@ def eqns_with_rules(jaxpr: AnyJaxpr, enclosing: Enclosing = frozenset()) -> Iter
         yield eqn
         if rule := rule_of(eqn, enclosing):
             yield from eqns_with_rules(*rule)
+
+
+def has_rule_with_tracers(jaxpr: AnyJaxpr) -> bool:
+    """Whether a custom rule closes over a traced value, and so cannot be put into a program."""
+    for eqn in all_eqns(in_plain_primitives(jaxpr)):
+        if any(map(holds_tracers, inner_jaxprs(eqn))):
+            return True
+        if eqn.primitive.name in CUSTOM_RULES and not _is_jaxs_own(_rule_info(eqn).func_filename):
+            try:
+                if holds_tracers(_trace(eqn)):
+                    return True
+            except Exception as error:  # Any other would be raised by a derivative as well.
+                if isinstance(error, jax.errors.UnexpectedTracerError):
+                    return True
+    return False
+
+
+def _rule_info(eqn: JaxprEqn) -> Any:
+    return eqn.params["bwd" if "bwd" in eqn.params else "jvp_jaxpr_fun"].debug_info
 
 
 def differentiable_operands(eqn: Any) -> list[bool]:

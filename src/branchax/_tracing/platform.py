@@ -10,3 +10,8 @@ def expected_platform() -> str:
     """
     device = jax.config.jax_default_device or jax.default_backend()
     return device if isinstance(device, str) else device.platform
+
+
+def lowering_platform() -> str:
+    """The same, by the name that lowering rules know it by."""
+    return "cuda" if (platform := expected_platform()) == "gpu" else platform

@@ -17,6 +17,7 @@ INLINE i32 hidden_zero() {
   INLINE f64 name(f64 x) { return __builtin_##name(x); }
 FROM_LIBM(cbrt) FROM_LIBM(ceil) FROM_LIBM(cos) FROM_LIBM(expm1) FROM_LIBM(fabs) FROM_LIBM(floor)
 FROM_LIBM(rint) FROM_LIBM(round) FROM_LIBM(sin) FROM_LIBM(sqrt) FROM_LIBM(tan)
+FROM_LIBM(exp2) FROM_LIBM(log2)
 
 #define BINARY_FROM_LIBM(name) \
   INLINE f32 name(f32 x, f32 y) { return __builtin_##name##f(x, y); } \
@@ -31,19 +32,24 @@ INLINE i32 count_ones(u64 x) { return __builtin_popcountll(x); }
 INLINE i32 leading_zeros(u64 x) { return x ? __builtin_clzll(x) : 64; }
 
 // The functions of networks and softmaxes have no calls or branches, so that their loops vectorise.
-// The polynomials' coefficients are those of the Cephes library. Each is good to about two ulps.
+// The polynomials' coefficients are those of the Cephes library. Each is good to three ulps.
 
 constexpr f32 LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
 
 INLINE f32 power_of_two(i32 exponent) { return bit_cast<f32>(u32(exponent + 127) << 23); }
 
+// Returns exp(r) - 1, for |r| up to ln(2) / 2.
+INLINE f32 small_expm1(f32 r) {
+  f32 square = r * r;
+  f32 high = (1.9875691500e-4f * r + 1.3981999507e-3f) * square + (8.3334519073e-3f * r + 4.1665795894e-2f);
+  return (high * square + (1.6666665459e-1f * r + 5.0000001201e-1f)) * square + r;
+}
+
 INLINE f32 exp(f32 x) {
   f32 bounded = x > -104.f ? x : -104.f;
   bounded = bounded < 89.f ? bounded : 89.f;
   f32 n = rint(bounded * 1.44269504f);
-  f32 r = bounded - n * LN2_HIGH - n * LN2_LOW, square = r * r;
-  f32 high = (1.9875691500e-4f * r + 1.3981999507e-3f) * square + (8.3334519073e-3f * r + 4.1665795894e-2f);
-  f32 series = (high * square + (1.6666665459e-1f * r + 5.0000001201e-1f)) * square + r + 1.f;
+  f32 series = small_expm1(bounded - n * LN2_HIGH - n * LN2_LOW) + 1.f;
   // In two factors, since 2^n alone can be out of range when the product is not.
   i32 half = i32(n) >> 1;
   f32 y = series * power_of_two(half) * power_of_two(i32(n) - half);
@@ -72,9 +78,11 @@ INLINE f32 log1p(f32 x) {
 }
 
 INLINE f32 tanh(f32 x) {
-  f32 size = fabs(x), square = x * x;
-  f32 series = ((-5.70498872745e-3f * square + 2.06390887954e-2f) * square - 5.37397155531e-2f) * square;
-  series = ((series + 1.33314422036e-1f) * square - 3.33332819422e-1f) * square * size + size;
-  f32 large = 1.f - 2.f / (exp(2.f * size) + 1.f);
-  return copysign(size < 0.625f ? series : large, x);
+  // With m = exp(2|x|) - 1, it is m / (m + 2). Adding 1.5 * 2^23 rounds, into a float's last bits.
+  f32 y = 2.f * fabs(x);
+  y = y > 20.f ? 20.f : y;
+  f32 shifted = y * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
+  f32 power = bit_cast<f32>((bit_cast<u32>(shifted) + 127) << 23);
+  f32 m = power * small_expm1(y - n * LN2_HIGH - n * LN2_LOW) + (power - 1.f);
+  return copysign(m / (m + 2.f), x);
 }

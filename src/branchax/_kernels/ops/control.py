@@ -2,7 +2,7 @@
 
 from branchax._kernels import analysis
 from branchax._kernels.arrays import Array
-from branchax._kernels.emitter import Emitter, Rule
+from branchax._kernels.emitter import Emitter, Rule, scalar
 from branchax._kernels.program import Operation
 
 
@@ -39,4 +39,11 @@ def _case(emitter: Emitter, op: Operation) -> list[Array]:
     return targets
 
 
-RULES: dict[str, Rule] = {"while": _while, "case": _case}
+def _give_up(emitter: Emitter, op: Operation) -> list[Array]:
+    """Ends the lane, and sets the last result, which `program.lower` has added for this."""
+    emitter.code.line("((u8*)buffers[NUM_BUFFERS - 1])[lane] = 1;")
+    emitter.code.line("return;")
+    return [scalar(value.dtype.literal(0), value.dtype, value.shape) for value in op.results]
+
+
+RULES: dict[str, Rule] = {"while": _while, "case": _case, "give_up": _give_up}

@@ -12,8 +12,8 @@ from branchax._kernels.emitter import Emitter, Rule
 from branchax._kernels.program import Operation, Unsupported
 
 _SAME_NAMES = """
-    abs add atan2 cbrt ceil clamp count_leading_zeros divide floor is_finite log maximum minimum
-    multiply negate popcnt power remainder rsqrt shift_left shift_right_arithmetic
+    abs add atan2 cbrt ceil clamp count_leading_zeros divide exp2 floor is_finite log log2 maximum
+    minimum multiply negate popcnt power remainder rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sqrt subtract tan tanh
 """
 _FUNCTIONS = {name: name for name in _SAME_NAMES.split()} | {

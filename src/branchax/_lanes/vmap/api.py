@@ -1,4 +1,4 @@
-"""`vmap`: compaction in plain JAX, or one kernel for the whole function."""
+"""`vmap`: one kernel for the whole function, kernels for its loops and branches, or compaction."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +12,7 @@ from branchax._lanes.lane_function import call_as_one_lane
 from branchax._lanes.plan import STRATEGIES
 from branchax._lanes.vmap.compacting import compacting_vmap
 from branchax._lanes.vmap.intercept import Options
+from branchax._lanes.vmap.kernel_rules import loop_or_branch, whole_function
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,9 +27,8 @@ def vmap(
     sum_match: bool = False,
     *,
     strategy: str = "auto",
-    equinox_loops: bool = False,
 ) -> F:
-    """`jax.vmap`, in which each lane pays only for its own branches and loop turns.
+    """`jax.vmap`, in which each lane pays only for its own branches and iterations.
 
     >>> import jax.numpy as jnp
     >>> def halvings(x):
@@ -37,34 +37,46 @@ def vmap(
     [0, 3, 10]
 
     Args:
-        strategy: "auto" compacts the branches and loops that cost enough, "compact" all that can
-            be, and "select" none. What could not be kept equal always takes JAX's own rule.
-        equinox_loops: Also sheds finished lanes from Equinox's loops, such as Diffrax's solves.
-            This trusts their promise that a lane's result does not depend on its batch.
+        strategy: "auto" chooses by estimated cost between a lane kernel for the whole function,
+            kernels for its loops and branches, and compaction. "compact" compacts all that can be,
+            and "select" nothing. What could not be kept equal always takes JAX's own rule.
 
-    The other arguments are `jax.vmap`'s. `explain` tells what was done to each branch and loop.
-    Under `kernels("always")`, the whole function becomes one lane kernel.
+    The other arguments are `jax.vmap`'s. `explain` tells what was chosen, and why. Under
+    `kernels("always")` the whole function is one kernel, and under `kernels("never")` none is used.
     """
     checks.check_choice("strategy", strategy, STRATEGIES)
     checks.check_function("fun", fun)
-    options = Options(strategy, equinox_loops)
     axes = axis_name, axis_size, spmd_axis_name, sum_match
-    compacted = compacting_vmap(fun, options, in_axes, out_axes, *axes)
+    compacted = compacting_vmap(fun, Options(strategy), in_axes, out_axes, *axes)
+    # A kernel gives each lane its own copy of every result, so it cannot give an unmapped one.
+    maps_every_result = None not in jax.tree.leaves(out_axes, is_leaf=_is_none)
 
-    def one_lane(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(fun, updated=())
+    def kernel_if_faster(*args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(fun, *args, **kwargs)
+        return whole_function(call) if maps_every_result else call()
+
+    def one_kernel(*args: Any, **kwargs: Any) -> Any:
         return call_as_one_lane(lambda: fun(*args, **kwargs), KernelRequest("vmap", "always"))
 
     @functools.wraps(compacted, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        if current_mode() != "always":
+        mode = current_mode()
+        if mode == "auto" and strategy == "auto":
+            options = Options(strategy, loop_or_branch)
+            fastest = compacting_vmap(kernel_if_faster, options, in_axes, out_axes, *axes)
+            return fastest(*args, **kwargs)
+        if mode != "always":
             return compacted(*args, **kwargs)
-        # A kernel gives each lane its own copy of every result, so JAX computes the unmapped ones.
-        is_leaf = lambda axis: axis is None  # noqa: E731
-        mapped_axes = jax.tree.map(lambda axis: axis or 0, out_axes, is_leaf=is_leaf)
-        results = jax.vmap(one_lane, in_axes, mapped_axes, *axes)(*args, **kwargs)
-        if None not in jax.tree.leaves(out_axes, is_leaf=is_leaf):
+        mapped_axes = jax.tree.map(lambda axis: axis or 0, out_axes, is_leaf=_is_none)
+        results = jax.vmap(one_kernel, in_axes, mapped_axes, *axes)(*args, **kwargs)
+        if maps_every_result:
             return results
         choose = lambda axis, own, shared: shared if axis is None else own  # noqa: E731
-        return jax.tree.map(choose, out_axes, results, compacted(*args, **kwargs), is_leaf=is_leaf)
+        return jax.tree.map(choose, out_axes, results, compacted(*args, **kwargs), is_leaf=_is_none)
 
     return cast(F, mapped)
+
+
+def _is_none(axis: Any) -> bool:
+    return axis is None

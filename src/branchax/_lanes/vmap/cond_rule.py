@@ -20,6 +20,8 @@ _LANES_FOR_INNER_LOOPS = 128
 
 
 def batch_cond(site: Site) -> Any:
+    if site.dims[0] is not None and (results := site.as_kernel()):
+        return results
     if reason := _reason_to_leave(site):
         return with_loops_guarded(site).leave_to_jax(reason)
     branches, axes = site.params["branches"], varying_axes(site.args)

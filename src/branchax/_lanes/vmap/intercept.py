@@ -24,7 +24,8 @@ _CONTAINERS = CALLS | {"custom_linear_solve", "scan"}
 
 class Options(NamedTuple):
     strategy: str
-    equinox_loops: bool
+    # Returns the results of a loop or branch from a kernel, or None. Without it, none is offered.
+    as_kernel: Callable[["Site"], list[Array] | None] | None = None
     fewest_lanes: float = 0  # That a loop must have to shrink.
 
 
@@ -94,6 +95,11 @@ class Site:
         params = map_jaxprs(lambda jaxpr: with_twins(jaxpr, self.options), self.params)
         rule = batching.fancy_primitive_batchers[self.stock]
         return rule(self.axis_data, self.args, self.dims, **params)
+
+    def as_kernel(self) -> Any:
+        """Returns the batching rule's result if a kernel is taken, and otherwise None."""
+        outputs = self.options.as_kernel and self.options.as_kernel(self)
+        return (outputs, [0] * len(outputs)) if outputs else None
 
     def leave_to_jax(self, reason: str) -> Any:
         note(Step(self.stock.name, self.num_lanes, False, "left to jax.vmap", reason))

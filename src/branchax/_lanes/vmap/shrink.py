@@ -73,18 +73,15 @@ class Loop:
         )
 
 
-@dataclass(frozen=True)
 class LockstepLoop(Loop):
-    """A loop whose body masks finished lanes itself, and carries which lanes are live."""
-
-    live_at: int
+    """A loop whose body masks finished lanes itself. Its first carry tells which lanes are live."""
 
     def run(
         self, consts: Arrays, carry: Arrays, floor: int, stride: int, options: Options
     ) -> State:
         cond, body = self._functions(consts, options, cond_axis=None)
-        carry = lax.while_loop(lambda c: cond(c)[0] & _exceeds(c[self.live_at], floor), body, carry)
-        return carry, _as_mask(_any_in_lane(carry[self.live_at]))
+        carry = lax.while_loop(lambda c: cond(c)[0] & _exceeds(c[0], floor), body, carry)
+        return carry, _as_mask(_any_in_lane(carry[0]))
 
 
 class MaskedLoop(Loop):

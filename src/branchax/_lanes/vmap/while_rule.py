@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from branchax._lanes.independence import is_under_proof
 from branchax._lanes.live_loop import is_live_loop
@@ -12,10 +12,8 @@ from branchax._lanes.plan import machine_for, plan_loop
 from branchax._lanes.vmap.intercept import Site
 from branchax._lanes.vmap.obstacles import find_obstacle
 from branchax._lanes.vmap.shrink import LockstepLoop, MaskedLoop, shrinking
-from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.cost import duration, estimate_cost
 from branchax._tracing.eager import call_compiled
-from branchax._tracing.jaxprs import find_eqn
 from branchax._tracing.platform import expected_platform
 
 
@@ -25,12 +23,13 @@ def batch_while(site: Site) -> Any:
         return site.leave_to_jax("it carries nothing")
     batched, carry_dims = _as_jax_batches_it(site)
     in_lockstep = batched.params["cond_jaxpr"].out_avals[0].shape == cond.out_avals[0].shape
-    live_at = _live_position(cond, body) if in_lockstep else None
-    if in_lockstep and (live_at is None or carry_dims[live_at] is None):
+    if in_lockstep and (not is_live_loop(cond) or carry_dims[0] is None):
         return site.leave_to_jax("all lanes take the same number of turns")
     if site.options.strategy == "select":
         return site.leave_to_jax("strategy='select'")
-    if obstacle := find_obstacle(site, [cond, body], in_lockstep and site.options.equinox_loops):
+    if not in_lockstep and (results := site.as_kernel()):
+        return results
+    if obstacle := find_obstacle(site, [cond, body]):
         return site.leave_to_jax(obstacle)
     if is_under_proof.get():
         return site.leave_to_jax("the batched_switch around it must see that lanes stay apart")
@@ -42,7 +41,7 @@ def batch_while(site: Site) -> Any:
     stages = plan_loop(site.num_lanes, cost, site.options.strategy, machine)
     mapped = [dim is not None for dim in (*site.dims[: -len(carry_dims)], *carry_dims)]
     parts = cond, body, site.params["cond_nconsts"], tuple(mapped)
-    loop = MaskedLoop(*parts) if live_at is None else LockstepLoop(*parts, live_at)
+    loop = LockstepLoop(*parts) if in_lockstep else MaskedLoop(*parts)
     if len(stages) == 1 and not loop.spares_copies:
         return site.leave_to_jax("a turn costs too little to gain from fewer lanes")
 
@@ -64,29 +63,3 @@ def _as_jax_batches_it(site: Site) -> tuple[JaxprEqn, list[int | None]]:
 
     eqns = jax.make_jaxpr(apply_rule)().eqns
     return next(eqn for eqn in eqns if eqn.primitive is site.stock), carry_dims
-
-
-def _live_position(cond: AnyJaxpr, body: AnyJaxpr) -> int | None:
-    """Returns which carry tells the live lanes, in a loop that masks the others itself."""
-    return 0 if is_live_loop(cond) else 1 if _is_equinox_loop(cond, body) else None
-
-
-def _is_equinox_loop(cond: AnyJaxpr, body: AnyJaxpr) -> bool:
-    """Recognises the carry `(step, live, was_live, value)`, which freezes a finished lane's value.
-
-    The loops that write and replay Equinox's checkpoints have other carries. They must not shrink,
-    because they rely on finished lanes going through every turn.
-    """
-    body = getattr(body, "jaxpr", body)
-    inputs, outputs = body.invars[len(body.invars) - len(body.outvars) :], body.outvars
-    if len(outputs) < 3 or not find_eqn(cond, {"unvmap_any"}) or outputs[2] is not inputs[1]:
-        return False
-    makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
-
-    def updates(position: int, operation: str) -> bool:
-        output = outputs[position]
-        eqn = None if isinstance(output, Literal) else makers.get(output)
-        is_update = eqn and eqn.primitive.name == operation and eqn.invars[0] is inputs[position]
-        return bool(is_update) and output.aval.shape == ()
-
-    return updates(0, "add") and updates(1, "and")

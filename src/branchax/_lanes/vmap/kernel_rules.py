@@ -1,0 +1,116 @@
+"""Offers a kernel for the whole of a mapped function, and failing that for each loop and branch."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import mapped_aval, take_current_trace
+
+from branchax._kernels.program import Unsupported
+from branchax._lanes.independence import is_under_proof
+from branchax._lanes.kernel_choice import KernelRequest, check_platform
+from branchax._lanes.kernel_cost import CALLS_OUTSIDE_JIT, CALLS_UNDER_JIT, weigh
+from branchax._lanes.lane_function import ArrayResults, LaneFunction
+from branchax._lanes.lane_map import SHARDED, call_per_lane
+from branchax._lanes.notes import Step, note
+from branchax._lanes.vmap.intercept import Options, Site, with_twins
+from branchax._lanes.vmap.obstacles import find_kernel_obstacle
+from branchax._lanes.vmap.staging import belongs_to, stage_lanes
+from branchax._tracing.checking import show_to_checkify
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.derivative_rules import has_rule_with_tracers
+from branchax._tracing.jaxprs import (
+    all_eqns,
+    find_eqn,
+    has_symbolic_shape,
+    is_callback,
+    is_staging,
+    without_dead_code,
+)
+from branchax._tracing.platform import lowering_platform
+from branchax._tracing.sharding import keep_casts_local, spans_devices
+
+_CONTROL_FLOW = {"cond", "scan", "while"}
+
+
+def whole_function(thunk: Callable[[], Any]) -> Any:
+    """Returns `thunk()`, from one kernel if that is fastest. It runs under `compacting_vmap`."""
+    with take_current_trace() as swapping:
+        lanes = swapping.parent_trace
+    if spans_devices([]) or not (staged := _stage(results := ArrayResults(thunk), lanes)):
+        return thunk()
+    jaxpr, inputs = staged
+    mapped = [belongs_to(x, lanes) for x in inputs]
+    if any(mapped) and find_eqn(jaxpr, _CONTROL_FLOW):
+        program = _program_if_faster("vmap", jaxpr, inputs, mapped, lanes.axis_data)
+        if program is not None:
+            return results.restore(_call(program, *inputs))
+    return results.restore(jax.core.eval_jaxpr(jaxpr, [], *inputs))
+
+
+def _stage(thunk: ArrayResults, lanes: Any) -> tuple[AnyJaxpr, list[Array]] | None:
+    """Returns None for a function that `jax.vmap` may accept, though it cannot be a jaxpr."""
+    try:
+        jaxpr, inputs = stage_lanes(thunk, lanes)
+    except Exception:  # If the fault is the user's, it is raised again under `jax.vmap`.
+        return None
+    return None if has_rule_with_tracers(jaxpr) else (jaxpr, inputs)
+
+
+def loop_or_branch(site: Site) -> list[Array] | None:
+    """Returns the results of a `cond` or `while` that differs by lane, if a kernel is fastest."""
+    mapped = [dim is not None for dim in site.dims]
+    avals = [
+        jax.typeof(x) if dim is None else mapped_aval(site.num_lanes, dim, jax.typeof(x))
+        for x, dim in zip(site.args, site.dims)
+    ]
+    one_lane = jax.make_jaxpr(functools.partial(site.stock.bind, **site.params))(*avals)
+    jaxpr, consts = split_consts(one_lane)
+    inputs, flags = [*consts, *site.args], [False] * len(consts) + mapped
+    program = _program_if_faster(site.stock.name, jaxpr, inputs, flags, site.axis_data)
+    if program is None:
+        return None
+    call = jax.vmap(functools.partial(_call, program, *consts), tuple(site.dims))
+    return call(*site.args)
+
+
+def _program_if_faster(
+    name: str, jaxpr: AnyJaxpr, inputs: Sequence[Array], mapped: Sequence[bool], axis_data: Any
+) -> LaneFunction | None:
+    is_whole, num_lanes, platform = name == "vmap", axis_data.size, lowering_platform()
+    avals = [var.aval for eqn in all_eqns(jaxpr) for var in eqn.outvars]
+    if has_symbolic_shape([jax.ShapeDtypeStruct((num_lanes,), bool), *avals]) or not num_lanes:
+        return None
+    live, consts = without_dead_code(jaxpr)
+    calls = CALLS_UNDER_JIT if is_staging() else CALLS_OUTSIDE_JIT
+    mapped = [False] * len(consts) + list(mapped)
+    verdict = weigh(live, mapped, (num_lanes,), platform, calls=calls, against_parts=is_whole)
+    try:
+        if not verdict.is_faster:
+            raise Unsupported(verdict.reason)
+        if axis_data.spmd_name or axis_data.explicit_mesh_axis or spans_devices(inputs):
+            raise Unsupported(SHARDED)
+        if is_under_proof.get():
+            raise Unsupported("the batched_switch around it must see that lanes stay apart")
+        if obstacle := find_kernel_obstacle(live, is_whole=is_whole):
+            raise Unsupported(obstacle)
+        if not is_whole and has_rule_with_tracers(jaxpr):  # `_stage` has looked at the whole.
+            raise Unsupported("a custom derivative rule closes over a traced value")
+        check_platform(platform)
+    except Unsupported as reason:
+        if is_whole or not verdict.is_negligible:
+            note(Step(name, num_lanes, False, "no kernel", str(reason)))
+        return None
+    request = KernelRequest(name, "auto", only_if_faster=True, is_vmap=True)
+    return LaneFunction(keep_casts_local(jaxpr), request)
+
+
+def _call(program: LaneFunction, *inputs: Array) -> list[Array]:
+    # As compaction would run it, or a branch would be blamed for the lanes of another.
+    if not any(map(is_callback, all_eqns(program.jaxpr))):
+        compacted = replace(program, jaxpr=with_twins(program.jaxpr, Options("auto")))
+        show_to_checkify(compacted.run, *inputs)
+    return call_per_lane(program, *inputs)

@@ -1,0 +1,29 @@
+"""Recognises the operations with which Equinox runs its loops in lockstep and raises its errors."""
+
+from pathlib import Path
+
+import jax
+from jax.extend.core import JaxprEqn
+
+_LANE_BY_LANE = {"maybe_set", "nonbatchable", "nondifferentiable_backward", "select_if_vmap"}
+_ACROSS_LANES = {"unvmap_all", "unvmap_any", "unvmap_max"}
+# These look across the batch only to skip work that no lane needs.
+_LIBRARIES = {"diffrax", "equinox", "lineax", "optimistix"}
+_JAX = Path(jax.__file__).parent
+
+
+def raises_an_error(eqn: JaxprEqn) -> bool:
+    """Whether this is the callback of an `equinox.error_if`, which runs only if the check fails."""
+    callback = getattr(eqn.params.get("callback"), "callback_func", None)
+    is_equinoxs = getattr(callback, "__module__", None) == "equinox._errors"
+    return is_equinoxs and eqn.primitive.name == "pure_callback"
+
+
+def is_lockstep_operation(eqn: JaxprEqn) -> bool:
+    """Whether this serves a library to batch code that gives each lane the result it has alone."""
+    if eqn.primitive.name not in _ACROSS_LANES:
+        return eqn.primitive.name in _LANE_BY_LANE
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    files = (Path(frame.file_name) for frame in frames)
+    callers = (x for x in files if x.name != "_unvmap.py" and not x.is_relative_to(_JAX))
+    return not _LIBRARIES.isdisjoint(next(callers, Path()).parts[-4:])

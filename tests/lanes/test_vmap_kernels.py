@@ -1,0 +1,244 @@
+"""By default `bx.vmap` chooses between kernels and compaction, and its results are `jax.vmap`'s."""
+
+import functools
+
+import diffrax
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pgx
+import pytest
+from jax import lax
+from jax.experimental import checkify
+from pgx.experimental import auto_reset
+
+import branchax as bx
+from tests.support import assert_close, normal, stablehlo
+
+X = normal(0, 1000, 3)
+WEIGHTS = normal(1, 256, 256) / 16
+
+
+def count_kernels(fun, *args):
+    return stablehlo(fun, *args).count("custom_call @branchax_")
+
+
+def check(program, *args, kernels, tolerance=1e-4):
+    """Compares `program(vmap, *args)`, which must hold that many kernels, with JAX's."""
+    lowered = jax.jit(functools.partial(program, bx.vmap)).lower(*args)
+    assert lowered.as_text().count("custom_call @branchax_") == kernels
+    expected = jax.jit(functools.partial(program, jax.vmap))(*args)
+    assert_close(lowered.compile()(*args), expected, tolerance)
+
+
+def root(a):
+    return lax.while_loop(lambda x: abs(x * x - a) > 1e-4 * a, lambda x: (x + a / x) / 2, a + 1)
+
+
+def roots(x):
+    return root(1 + x @ x) * x
+
+
+def layer(weights, x):
+    return jnp.tanh(jnp.resize(x, len(weights)) @ weights)
+
+
+def in_a_loop(weights, x):
+    return lax.fori_loop(0, (x[0] > 0) + 1, lambda _, h: jnp.tanh(h @ weights), layer(weights, x))
+
+
+@pytest.mark.parametrize(
+    ("fun", "lanes", "expected", "words"),
+    [
+        (lambda w, x: roots(x), 1000, ["vmap: one kernel"], "as a kernel, and"),
+        (lambda w, x: roots(x), 3, ["vmap: no kernel", "while: left"], "too little to save"),
+        (
+            lambda w, x: roots(layer(w, x)[:3]),
+            1000,
+            ["vmap: no kernel", "while: one kernel"],
+            "as a kernel, and",
+        ),
+        (in_a_loop, 1000, ["vmap: no kernel", "while: no kernel", "while: sheds"], "in XLA"),
+        (
+            jax.jit(lambda w, x: roots(x) * jnp.sort(w.ravel())[0]),
+            1000,
+            ["vmap: no kernel", "while: one kernel"],
+            "in XLA",
+        ),
+        (
+            lambda w, x: abs(roots(x) + 1j),
+            1000,
+            ["vmap: no kernel", "while: one kernel"],
+            "gives complex numbers",
+        ),
+        (layer, 1000, [], "No branch or loop"),
+    ],
+    ids=["whole", "tiny", "product", "product in a loop", "shared work", "complex", "no loop"],
+)
+def test_the_choice_and_its_reason(fun, lanes, expected, words):
+    steps = bx.explain(bx.vmap(fun, (None, 0)), WEIGHTS, X[:lanes])
+    found = [f"{step.kind}: {step.action}" for step in steps]
+    assert len(found) == len(expected), steps
+    assert all(map(str.startswith, found, expected)), steps
+    assert words in str(steps)
+
+
+def test_kernels_for_a_loop_and_a_branch_with_a_product_between():
+    def lane(w, x):
+        h = layer(w, roots(x))[:3]
+        return lax.cond(h[0] > 0, lambda: jnp.sort(jnp.outer(h, x)), lambda: jnp.outer(x, h))
+
+    check(lambda vmap, w, x: vmap(lane, (None, 1))(w, x), WEIGHTS, X.T, kernels=2)
+
+
+def test_a_small_call_outside_jit_builds_nothing(monkeypatch):
+    monkeypatch.setattr("branchax._lanes.lane_map._Batch.kernel", None)
+    assert_close(bx.vmap(roots)(X), jax.vmap(roots)(X))
+
+
+def test_lanes_in_blocks_with_keys_and_a_ragged_end():
+    def lane(key, x, scale):
+        return key, root(1 + scale * abs(x))
+
+    args = jax.random.split(jax.random.key(0), 1000), X[:, 0], jnp.array(9.0)
+    assert "32 lanes at a time" in str(bx.explain(bx.vmap(lane, (0, 0, None)), *args))
+    check(lambda vmap, *args: vmap(lane, (0, 0, None))(*args), *args, kernels=1)
+
+
+@pytest.mark.parametrize("compiler", ["c++", "false"])
+def test_a_loop_runs_only_on_the_lanes_of_its_branch(compiler, monkeypatch):
+    def halvings(x):
+        return lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, 0))[1]
+
+    monkeypatch.setenv("CXX", compiler)
+    guarded = bx.vmap(lambda x: lax.cond(jnp.isfinite(x), halvings, lambda x: -1, x))
+    x = jnp.tile(jnp.array([8.0, jnp.inf]), 500)
+    assert count_kernels(guarded, x) == (compiler == "c++")
+    assert jax.jit(guarded)(x).tolist() == [3, -1] * 500
+
+
+def branchy(w, x):
+    def recurrent():
+        return lax.scan(lambda h, _: (jnp.tanh(h * x + w[:3]), None), x, length=20)[0]
+
+    return lax.cond(x[0] > 0, lambda: jnp.sqrt(x[0]) * w[-3:], recurrent)
+
+
+@pytest.mark.parametrize(("size", "kernels"), [(3, 2), (300, 0)])
+def test_reverse_mode_is_a_kernel_unless_each_lane_would_copy_many_weights(size, kernels):
+    def loss(vmap, w, x):
+        return jnp.mean(vmap(branchy, (None, 0))(w, x) ** 2)
+
+    check(jax.value_and_grad(loss, (1, 2)), normal(2, size), X, kernels=kernels)
+
+
+def test_forward_mode_through_a_loop():
+    check(lambda vmap, x: jax.jvp(vmap(roots), (x,), (x[::-1],)), X, kernels=2)
+
+
+def test_the_function_runs_once_and_may_keep_what_all_lanes_share():
+    def program(vmap, key, x):
+        state = {"key": key, "calls": 0}
+
+        def lane(x):
+            state["key"], subkey = jax.random.split(state["key"])
+            state["calls"] += 1
+            return roots(x + jax.random.normal(subkey) + jnp.arange(3))
+
+        return vmap(lane)(x), state
+
+    check(program, jax.random.key(0), X, kernels=1)
+
+
+def test_effects_keep_their_order():
+    seen = []
+
+    def lane(x):
+        jax.debug.callback(lambda _: seen.append("own"), x)
+        jax.debug.callback(lambda: seen.append("shared"))
+
+    bx.vmap(lane)(X[:2])
+    jax.effects_barrier()
+    assert seen == ["own", "own", "shared"]
+
+
+def test_a_rule_that_closes_over_a_value_of_its_lane():
+    def lane(scale, x):
+        slope = jnp.cos(x)
+        scaled = jax.custom_jvp(lambda y: 2 * y)
+        scaled.defjvp(lambda primals, tangents: (2 * primals[0], slope * tangents[0]))
+        return scaled(scale * x)
+
+    check(jax.grad(lambda vmap, s: vmap(lane, (None, 0))(s, X).sum(), 1), 2.0, kernels=0)
+
+
+def test_checkify_sees_into_a_kernels_function():
+    def program(x):
+        return bx.vmap(lambda x: branchy(x, x)[(9 * x[1]).astype(int)])(x)
+
+    assert count_kernels(program, X) == 1
+    error, _ = jax.jit(checkify.checkify(program, checkify.index_checks))(X)
+    assert "out-of-bounds" in error.get()
+
+
+@pytest.mark.parametrize("game", ["tic_tac_toe", "connect_four"])
+def test_a_pgx_game_is_one_kernel(game):
+    env = pgx.make(game)
+
+    def step(state, key):
+        action = jax.random.categorical(key, jnp.log(state.legal_action_mask))
+        return auto_reset(env.step, env.init)(state, action, key)
+
+    def rollout(vmap, keys):
+        start = jax.vmap(env.init)(keys[0])
+        return lax.scan(lambda states, keys: (vmap(step)(states, keys), None), start, keys)[0]
+
+    check(rollout, jax.random.split(jax.random.key(0), (12, 256)), kernels=1)
+
+
+STIFFNESS = jnp.exp(normal(1, 64))
+
+
+def oscillator(stiffness, max_steps=500, **options):
+    def field(t, y, mu):
+        return jnp.stack([y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]])
+
+    term, start = diffrax.ODETerm(field), jnp.array([2.0, 0.0])
+    options |= {"stepsize_controller": diffrax.PIDController(1e-3, 1e-3), "max_steps": max_steps}
+    return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 2, 0.1, start, stiffness, **options)
+
+
+def test_diffrax_with_saved_points_and_lanes_that_run_out_of_steps():
+    def solve(stiffness):
+        saveat = diffrax.SaveAt(ts=jnp.linspace(0, 2, 5))
+        solution = oscillator(stiffness, max_steps=46, saveat=saveat, throw=False)
+        return solution.ys, solution.stats["num_steps"], solution.result
+
+    with jax.enable_x64():  # Rounding must not flip the choice of a step.
+        check(lambda vmap, mu: vmap(solve)(mu), STIFFNESS.astype(float), kernels=1)
+
+
+def test_a_failed_diffrax_solve_still_raises():
+    solve = jax.jit(bx.vmap(lambda mu: oscillator(mu, max_steps=60).ys)).lower(STIFFNESS)
+    assert "@branchax_" in solve.as_text()
+    solve, easy = solve.compile(), jnp.ones_like(STIFFNESS)
+    np.testing.assert_allclose(solve(easy)[0, 0], [0.3233, -1.833], 1e-2)
+    with pytest.raises(Exception, match="maximum number of solver steps"):
+        jax.block_until_ready(solve(easy.at[40].set(100)))
+
+
+def test_the_gradient_of_a_batch_of_diffrax_solves():
+    def total(vmap, mu):
+        return vmap(lambda mu: oscillator(mu).ys[0, 0])(mu).sum()
+
+    with jax.enable_x64():
+        check(jax.grad(total, 1), STIFFNESS.astype(float), kernels=1)
+
+
+def test_a_function_that_itself_looks_across_the_batch_is_no_kernel():
+    def lane(x):
+        return roots(x) * eqxi.unvmap_max((9 * x[0]).astype("int32"))
+
+    assert "unvmap_max" in bx.explain(bx.vmap(lane), X)[0].reason
+    check(lambda vmap, x: vmap(lane)(x), X, kernels=1)
