@@ -232,3 +232,15 @@ def test_an_infinite_slope_stays_apart_in_a_kernel_of_vmap():
     v = jnp.array([0.0, 4.0])
     assert bx.explain(total, v)[0].kernel
     np.testing.assert_allclose(jax.jit(jax.grad(bx.nested(total)))(v), [np.inf, 0.25], 1e-3)
+
+
+def test_a_switch_stays_compacted_in_the_derivative():
+    x = normal(0, 16, 2)
+
+    def total(v):
+        branches = (lambda x: jnp.sqrt(v[0] * x**2)), (lambda x: v[1] * x)
+        return bx.batched_cond(x[:, 0] > 0, *branches, x, strategy="compact").sum()
+
+    gradient, v = jax.grad(bx.nested(total)), jnp.array([0.0, 1.0])
+    assert any(s.compacted and "derivative" in s.kind for s in bx.explain(gradient, v))
+    np.testing.assert_allclose(jax.jit(gradient)(v), [np.inf, x[x[:, 0] <= 0].sum()], 1e-5)

@@ -51,8 +51,8 @@ def triangular_solve(
     """Solves by substitution. A kernel has no complex numbers, so nothing is conjugated."""
     if transpose_a == left_side:
         a, lower = a.mT, not lower
-    solve = functools.partial(_substitute, lower=lower, unit_diagonal=params["unit_diagonal"])
-    solve = jnp.vectorize(solve, signature="(n,n),(n,k)->(n,k)")
+    solve_one = functools.partial(_substitute, lower=lower, unit_diagonal=params["unit_diagonal"])
+    solve = jnp.vectorize(solve_one, signature="(n,n),(n,k)->(n,k)")
     return solve(a, b) if left_side else solve(a, b.mT).mT
 
 

@@ -127,7 +127,7 @@ class ArrayResults:
 
     def restore(self, arrays: Sequence[Array]) -> Any:
         """Returns the results of the last call, with these in place of its arrays."""
-        return self._structure.unflatten(fill(self._is_array, arrays, self._others))
+        return jax.tree.unflatten(self._structure, fill(self._is_array, arrays, self._others))
 
 
 def call_as_one_lane(thunk: Callable[[], Any], request: KernelRequest) -> Any:

@@ -6,6 +6,7 @@ stand for "this input does not move". Floating point would let one infinite slop
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from jax.interpreters import ad, batching, mlir
 
 from branchax._lanes.lane_map import lane_map_p
 from branchax._lanes.stand_ins import any_lane
+from branchax._lanes.switch.branch import Derived
+from branchax._lanes.switch.execute import Switch
 from branchax._lanes.switch.primitive import switch_p
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jacobians import Columns, sparse_jvp
@@ -37,10 +40,7 @@ def push(
     """
 
     def along(tangents: list[Any]) -> Any:
-        jvp = functools.partial(sparse_jvp, fun, primals)
-        jaxpr, shapes = jax.make_jaxpr(jvp, return_shape=True)(tangents)
-        results = jaxpr_as_fun(_marked(jaxpr))(*jax.tree.leaves(tangents))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return _call_marked(functools.partial(sparse_jvp, fun, primals), tangents)
 
     return jax.vmap(along, -1, (None, -1))(list(columns))
 
@@ -120,29 +120,42 @@ _marked_p.def_effectful_abstract_eval(
 batching.fancy_primitive_batchers[_marked_p] = _batch_marked
 
 
-def _marked_version(primitive: Primitive) -> Primitive:
-    """For a primitive that hides its products. If it has tangents, it is written out in full."""
+def _call_marked(fun: Callable[..., Any], *args: Any) -> Any:
+    jaxpr, shapes = jax.make_jaxpr(lambda *xs: fun(*xs), return_shape=True)(*args)
+    results = jaxpr_as_fun(_marked(jaxpr))(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+@dataclass(frozen=True)
+class _MarkedBranch(Derived):
+    def __call__(self, size: int, *args: Array) -> list[Any]:
+        return _call_marked(functools.partial(self.inner, size), *args)
+
+
+def _marked_switch(*args: Array, switch: Switch) -> list[Array]:
+    branches = tuple(map(_MarkedBranch, switch.branches))
+    return switch_p.bind(*args, switch=replace(switch, branches=branches))
+
+
+def _hiding_products(primitive: Primitive, marked: Callable[..., list[Array]]) -> Primitive:
+    """Returns a replacement for one of our primitives, which runs `marked` if it has tangents."""
 
     def batch(axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
-        def written_out(*args: Array) -> list[Array]:
-            (program,) = params.values()
-            return jaxpr_as_fun(_marked(jax.make_jaxpr(lambda *xs: program(*xs))(*args)))(*args)
-
         if all(dim is None for dim in dims):
             outputs = primitive.bind(*args, **params)
             return outputs, [None] * len(outputs)
-        outputs = jax.vmap(written_out, tuple(dims))(*args)
+        outputs = jax.vmap(functools.partial(marked, **params), tuple(dims))(*args)
         return outputs, [0] * len(outputs)
 
-    marked = Primitive(f"marked_{primitive.name}")
-    marked.multiple_results = True
-    marked.def_effectful_abstract_eval(primitive.abstract_eval)
-    batching.fancy_primitive_batchers[marked] = batch
-    return marked
+    replacement = Primitive(f"marked_{primitive.name}")
+    replacement.multiple_results = True
+    replacement.def_effectful_abstract_eval(primitive.abstract_eval)
+    batching.fancy_primitive_batchers[replacement] = batch
+    return replacement
 
 
-_marked_switch_p = _marked_version(switch_p)
-_marked_vmap_p = _marked_version(lane_map_p)
+_marked_switch_p = _hiding_products(switch_p, _marked_switch)
+_marked_vmap_p = _hiding_products(lane_map_p, lambda *args, batch: _call_marked(batch, *args))
 
 
 def _multiply(x: Array, y: Array, *, absorbs: tuple[bool, bool]) -> Array:

@@ -23,7 +23,6 @@ def is_lockstep_operation(eqn: JaxprEqn) -> bool:
     """Whether this serves a library to batch code that gives each lane the result it has alone."""
     if eqn.primitive.name not in _ACROSS_LANES:
         return eqn.primitive.name in _LANE_BY_LANE
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
-    files = (Path(frame.file_name) for frame in frames)
+    files = (Path(frame.file_name) for frame in getattr(eqn.source_info.traceback, "frames", ()))
     callers = (x for x in files if x.name != "_unvmap.py" and not x.is_relative_to(_JAX))
     return not _LIBRARIES.isdisjoint(next(callers, Path()).parts[-4:])
