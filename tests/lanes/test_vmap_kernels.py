@@ -180,6 +180,9 @@ def test_checkify_sees_into_a_kernels_function():
     assert count_kernels(program, X) == 1
     error, _ = jax.jit(checkify.checkify(program, checkify.index_checks))(X)
     assert "out-of-bounds" in error.get()
+    # The branch with a square root is not blamed for the lanes of the other.
+    checked = checkify.checkify(bx.vmap(lambda x: branchy(x, x)), checkify.nan_checks)
+    assert jax.jit(checked)(X)[0].get() is None
 
 
 @pytest.mark.parametrize("game", ["tic_tac_toe", "connect_four"])

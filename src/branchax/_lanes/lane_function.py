@@ -73,22 +73,23 @@ def lane_map(
     mesh_axis = next(filter(None, (jax.typeof(x).sharding.spec[0] for x in leaves)), None)
     lanes = num_lanes, in_axes, mesh_axis
     program = LaneFunction(single, request, batched)
-    _show_lane_by_lane(single, list(shared.values()), leaves)
+    show_lane_by_lane(single, [*shared.values(), *leaves], [axis == 0 for axis in in_axes])
     outputs = call_per_lane(program, *shared.values(), *leaves, lanes=lanes)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _show_lane_by_lane(jaxpr: AnyJaxpr, shared: list[Array], leaves: list[Array]) -> None:
+def show_lane_by_lane(jaxpr: AnyJaxpr, args: list[Array], mapped: list[bool]) -> None:
     """Under `vmap`, `checkify` would refuse a loop, and blame a branch that a lane did not take."""
-    shapes = [(len(leaves[0]), *var.aval.shape) for var in jaxpr.invars[len(shared) :]]
+    leaves = pick(mapped, args)
+    shapes = [(len(leaves[0]), *var.aval.shape) for var in pick(mapped, jaxpr.invars)]
 
     def run(*args: Array) -> None:
-        lanes = list(map(lax.reshape, args[len(shared) :], shapes))
-        lax.map(lambda lane: jax.core.eval_jaxpr(shown, [], *args[: len(shared)], *lane), lanes)
+        lanes = list(map(lax.reshape, pick(mapped, args), shapes))
+        lax.map(lambda lane: call_in_shard(shown, fill(mapped, lane, args), frozenset()), lanes)
 
     if is_staging() and not has_explicit_mesh(leaves):
         shown = with_our_drops_unchecked(jaxpr)
-        show_to_checkify(run, *shared, *leaves, runs=[jaxpr])
+        show_to_checkify(run, *args, runs=[jaxpr])
 
 
 def _lanes_share(aval: Any, num_lanes: int) -> Any:

@@ -35,10 +35,8 @@ def rule_of(eqn: JaxprEqn, enclosing: Enclosing) -> tuple[AnyJaxpr, Enclosing] |
     """
     if eqn.primitive.name not in CUSTOM_RULES:
         return None
-    rule = _rule_info(eqn)
-    function = getattr(eqn.params["call_jaxpr"], "jaxpr", eqn.params["call_jaxpr"]).debug_info
-    name = rule.func_src_info, function.func_src_info
-    if name in enclosing or _is_jaxs_own(rule.func_filename) or _is_relu(eqn, function):
+    name = tuple(origin.func_src_info for origin in _origins(eqn))
+    if name in enclosing or not _may_be_users(eqn):
         return None
     try:
         return _trace(eqn), enclosing | {name}
@@ -59,7 +57,7 @@ def has_rule_with_tracers(jaxpr: AnyJaxpr) -> bool:
     for eqn in all_eqns(in_plain_primitives(jaxpr)):
         if any(map(holds_tracers, inner_jaxprs(eqn))):
             return True
-        if eqn.primitive.name in CUSTOM_RULES and not _is_jaxs_own(_rule_info(eqn).func_filename):
+        if eqn.primitive.name in CUSTOM_RULES and _may_be_users(eqn):
             try:
                 if holds_tracers(_trace(eqn)):
                     return True
@@ -69,8 +67,16 @@ def has_rule_with_tracers(jaxpr: AnyJaxpr) -> bool:
     return False
 
 
-def _rule_info(eqn: JaxprEqn) -> Any:
-    return eqn.params["bwd" if "bwd" in eqn.params else "jvp_jaxpr_fun"].debug_info
+def _origins(eqn: JaxprEqn) -> tuple[Any, Any]:
+    """Returns where a custom rule and its function are defined."""
+    rule = eqn.params["bwd" if "bwd" in eqn.params else "jvp_jaxpr_fun"]
+    function = getattr(eqn.params["call_jaxpr"], "jaxpr", eqn.params["call_jaxpr"])
+    return rule.debug_info, function.debug_info
+
+
+def _may_be_users(eqn: JaxprEqn) -> bool:
+    rule, function = _origins(eqn)
+    return not (_is_jaxs_own(rule.func_filename) or _is_relu(eqn, function))
 
 
 def differentiable_operands(eqn: Any) -> list[bool]:

@@ -2,31 +2,30 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import mapped_aval, take_current_trace
+from jax.extend.core import Primitive, mapped_aval, take_current_trace
+from jax.interpreters import batching
 
 from branchax._kernels.program import Unsupported
 from branchax._lanes.independence import is_under_proof
 from branchax._lanes.kernel_choice import KernelRequest, check_platform
 from branchax._lanes.kernel_cost import CALLS_OUTSIDE_JIT, CALLS_UNDER_JIT, weigh
-from branchax._lanes.lane_function import ArrayResults, LaneFunction
+from branchax._lanes.lane_function import ArrayResults, LaneFunction, show_lane_by_lane
 from branchax._lanes.lane_map import SHARDED, call_per_lane
 from branchax._lanes.notes import Step, note
-from branchax._lanes.vmap.intercept import Options, Site, with_twins
+from branchax._lanes.vmap.intercept import Site
 from branchax._lanes.vmap.obstacles import find_kernel_obstacle
 from branchax._lanes.vmap.staging import belongs_to, stage_lanes
-from branchax._tracing.checking import show_to_checkify
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.derivative_rules import has_rule_with_tracers
 from branchax._tracing.jaxprs import (
     all_eqns,
     find_eqn,
     has_symbolic_shape,
-    is_callback,
     is_staging,
     without_dead_code,
 )
@@ -109,8 +108,17 @@ def _program_if_faster(
 
 
 def _call(program: LaneFunction, *inputs: Array) -> list[Array]:
-    # As compaction would run it, or a branch would be blamed for the lanes of another.
-    if not any(map(is_callback, all_eqns(program.jaxpr))):
-        compacted = replace(program, jaxpr=with_twins(program.jaxpr, Options("auto")))
-        show_to_checkify(compacted.run, *inputs)
+    _show_p.bind(*inputs, jaxpr=program.jaxpr)
     return call_per_lane(program, *inputs)
+
+
+def _show(args: Sequence[Array], dims: Sequence[Any], *, jaxpr: AnyJaxpr) -> tuple[Any, Any]:
+    fronted = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+    show_lane_by_lane(jaxpr, fronted, [dim is not None for dim in dims])
+    return [], []
+
+
+# It is bound only to have its batching rule called, which sees all the lanes.
+_show_p = Primitive("show_to_checkify")
+_show_p.multiple_results = True
+batching.primitive_batchers[_show_p] = _show
