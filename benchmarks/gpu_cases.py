@@ -171,14 +171,12 @@ def indicators(result, rows):
     return Case(contenders, (x[:rows], weights))
 
 
-def circuits(rows, variables, latents):
-    """`log_prob` of a hidden Chow-Liu tree. Its peers are not in JAX, so it is timed alone."""
-    from branchax.circuits import Circuit, hidden_chow_liu
+def circuits(structure, query, rows, variables, latents):
+    """Waves of layers, against one layer an iteration. The peers are not in JAX."""
+    from benchmarks.circuit_launches import QUERIES, layer_by_layer, workload
 
-    flips = np.random.default_rng(0).random((rows, variables)) < 0.2
-    x = flips.cumsum(1, np.int32) % 2
-    circuit = hidden_chow_liu(x[:4096], key=jax.random.key(0), num_latents=latents)
-    return Case({"ours": Circuit.log_prob}, (circuit, x))
+    contenders = {"layer by layer": layer_by_layer(QUERIES[query]), "ours": QUERIES[query]}
+    return Case(contenders, workload(structure, rows, variables, latents))
 
 
 # In order of importance. On 16 cores these make two rounds, of which the searches are the first.
@@ -218,7 +216,11 @@ FULL = {
     ],
     ode: [("SIR", "gradient", 1024), ("SIR", "value", 262_144), ("Robertson", "gradient", 1024)],
     indicators: [("value", 60_000), ("gradient", 60_000)],
-    circuits: [(16384, 180, 32), (16384, 180, 256)],
+    circuits: [
+        ("Chow-Liu", "log_prob", 512, 180, 32),
+        ("Chow-Liu", "EM", 512, 180, 256),
+        ("RAT-SPN", "log_prob", 16384, 180, 16),
+    ],
 }
 TINY = {
     search: [("stochastic", 4, 4, 6, 8), ("stochastic Gumbel", 4, 4, 6, 8)],
@@ -229,5 +231,5 @@ TINY = {
     scan: [("affine", "value", 64, 4)],
     ode: [("SIR", "value", 4)],
     indicators: [("gradient", 64)],
-    circuits: [(64, 6, 4)],
+    circuits: [("Chow-Liu", "log_prob", 64, 6, 4)],
 }

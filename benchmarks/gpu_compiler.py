@@ -115,6 +115,30 @@ def count_launches(text):
     return sum(each.kind in _LAUNCHES for each in _walk(entry, _computations(text)))
 
 
+def count_run(text):
+    """Returns the fewest launches in one run of compiled HLO text, and its waits for the host.
+
+    A loop of known length counts that many times. Any other counts once, as a wait, and so does
+    a conditional, with its shortest branch.
+    """
+    computations = _computations(text)
+
+    def count(name):
+        launches = waits = 0
+        for each in computations[name]:
+            launches += each.kind in _LAUNCHES
+            if each.kind in {"call", *_CONTROL_FLOW}:
+                inner = list(map(count, _called(each, computations)))
+                inner = min(inner) if each.kind == "conditional" else tuple(map(sum, zip(*inner)))
+                known = re.search(r'"known_trip_count":\{"n":"(\d+)"', each.rest)
+                trips = int(known[1]) if known else 1
+                launches += trips * inner[0]
+                waits += trips * inner[1] + (each.kind != "call" and not known)
+        return launches, waits
+
+    return count(re.search(r"^ENTRY %([\w.\-]+)", text, re.MULTILINE)[1])
+
+
 class _Instruction(NamedTuple):
     type: str
     kind: str

@@ -1,48 +1,77 @@
-"""Fills the gaps in a table of categories and quantities, and says how sure it is of each."""
+"""Fills the gaps of a CSV file, and says how sure it is of each: `python impute.py birds.csv`.
 
-import jax
+Without a file, it makes up a table of penguins, and checks its guesses against the truth.
+"""
+
+import csv
+import io
+import sys
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 
-from branchax import circuits
+from branchax.circuits.sklearn import CircuitImputer
 
-NAMES = ["species", "sex", "island", "mass", "flipper", "bill"]
+
+def read_table(text):
+    """Takes commas, semicolons or tabs, and drops the empty rows and columns of a spreadsheet."""
+    text = text.lstrip()
+    separator = csv.Sniffer().sniff(text.splitlines()[0], ",;\t").delimiter
+    table = pd.read_csv(io.StringIO(text), sep=separator, skipinitialspace=True)
+    return table.dropna(how="all").dropna(how="all", axis=1).reset_index(drop=True)
+
+
+def impute(table):
+    """Prints how the columns were read, and the first gaps. Returns the best guesses and errors."""
+    imputer = CircuitImputer(random_state=0).fit(table)
+    print(f"{len(table)} rows, with these columns:\n{imputer.columns_}\n")
+    guesses, posterior = imputer.transform(table), imputer.posterior(table)
+    errors = pd.DataFrame(np.sqrt(posterior.variance), columns=table.columns)
+    for row, column in np.argwhere(table.isna())[:10]:
+        guess = guesses.iloc[row, column]
+        if imputer.columns_.num_values[column]:
+            guess = f"{guess}, {posterior.probs[row, column].max():.0%} sure"
+        else:
+            guess = f"{guess:.4g} ± {errors.iloc[row, column]:.2g}"
+        print(f"row {row}, {table.columns[column]}: {guess}")
+
+    emptiest = table.iloc[[table.isna().sum(axis=1).argmax()]]
+    print(
+        f"\nThe emptiest row, and three draws:\n{pd.concat([emptiest, *imputer.draw(emptiest, 3)])}"
+    )
+    return guesses, errors
 
 
 def penguins(rng, count):
     """Made-up birds of three species."""
-    species, sex = rng.integers(3, size=count), rng.integers(2, size=count)
-    island = np.where(rng.random(count) < 0.8, species, rng.integers(3, size=count))
-    mass = rng.normal(np.array([3.4, 3.5, 4.7])[species] + 0.7 * sex, 0.25)
-    flipper = rng.normal(140 + 15 * mass, 3)
-    bill = rng.normal(np.array([38, 48, 46])[species] + 3 * sex, 1.5)
-    return np.stack([species, sex, island, mass, flipper, bill], axis=1)
+    species, is_male = rng.integers(3, size=count), rng.integers(2, size=count)
+    mass = rng.normal(np.array([3400, 3500, 4700])[species] + 700 * is_male, 250)
+    columns = {
+        "species": np.array(["Adelie", "Chinstrap", "Gentoo"])[species],
+        "sex": np.array(["female", "male"])[is_male],
+        "mass": mass.round(),
+        "flipper": rng.normal(140 + 0.015 * mass, 3).round(),
+        "bill": rng.normal(np.array([38, 48, 46])[species] + 3 * is_male, 1.5).round(1),
+    }
+    return pd.DataFrame(columns)
+
+
+def check_on_penguins():
+    rng = np.random.default_rng(0)
+    truth = penguins(rng, 500)
+    is_gap = pd.DataFrame(rng.random(truth.shape) < 0.2, columns=truth.columns)
+    guesses, errors = impute(read_table(truth.mask(is_gap).to_csv(index=False)))
+    for name in "species", "sex":
+        assert (guesses == truth)[name][is_gap[name]].mean() > 0.8
+    for name in "mass", "flipper", "bill":
+        misses = (guesses[name] - truth[name])[is_gap[name]]
+        assert misses.std() < 0.6 * truth[name].std()
+        assert (abs(misses) < 2 * errors[name][is_gap[name]]).mean() > 0.88
 
 
 if __name__ == "__main__":
-    rng, key = np.random.default_rng(0), jax.random.key(0)
-    truth = penguins(rng, 3000)
-    is_gap = rng.random(truth.shape) < 0.3
-    table = np.where(is_gap, np.nan, truth)
-
-    circuit = circuits.hidden_chow_liu(table, key=key, num_latents=16)
-    circuit, _ = circuits.fit(circuit, table[500:], key=key, validation=table[:500])
-    posterior = jax.device_get(circuit.posterior(table))
-
-    for column, (name, gaps) in enumerate(zip(NAMES, is_gap.T)):
-        real = truth[gaps, column]
-        if circuit.num_values[column]:
-            right = np.mean(posterior.probs[gaps, column].argmax(-1) == real)
-            print(f"{name:8} {right:.0%} of the gaps guessed right")
-            assert right > 0.65
-        else:
-            errors = posterior.mean[gaps, column] - real
-            covered = np.mean(errors**2 < 4 * posterior.variance[gaps, column])
-            print(
-                f"{name:8} error {errors.std():.2f}, against {real.std():.2f} for the column's "
-                f"mean; {covered:.0%} within two standard deviations"
-            )
-            assert errors.std() < 0.7 * real.std() and covered > 0.9
-
-    row = table[is_gap.sum(1).argmax()]
-    print(f"\nThree draws for the row {row.round(1)}:")
-    print(np.asarray(circuit.impute(np.tile(row, (3, 1)), key=key)).round(1))
+    if sys.argv[1:]:
+        impute(read_table(Path(sys.argv[1]).read_text(encoding="utf-8-sig")))
+    else:
+        check_on_penguins()

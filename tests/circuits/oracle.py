@@ -5,10 +5,10 @@ import itertools
 
 import jax
 import numpy as np
-from scipy.stats import norm
+from scipy.stats import multivariate_normal, norm
 
 from branchax import circuits
-from branchax.circuits import Categorical, Gaussian, Product, Sum
+from branchax.circuits import Categorical, Gaussian, MultivariateGaussian, Product, Sum
 
 KEY = jax.random.key(0)
 
@@ -24,14 +24,47 @@ def value(root, x, maximise=False):
         if isinstance(node, Sum):
             terms = np.array([w * at(child) for w, child in zip(node.weights, node.children)])
             return terms.max(0) if maximise else terms.sum(0)
+        if isinstance(node, MultivariateGaussian):
+            scores, slopes = standard_scores(x[:, node.variables], node.scales)
+            densities = joint_density(node.mean, node.covariance, scores, maximise)
+            return densities if maximise else densities * slopes
         cells = x[:, node.variable]
         if isinstance(node, Gaussian):
-            density = norm.pdf(np.where(np.isnan(cells), node.mean, cells), node.mean, node.std)
-            return density if maximise else np.where(np.isnan(cells), 1, density)
+            scores, slopes = standard_scores(cells[:, None], node.scale and [node.scale])
+            density = norm.pdf(
+                np.where(np.isnan(cells), node.mean, scores[:, 0]), node.mean, node.std
+            )
+            return density if maximise else np.where(np.isnan(cells), 1, density * slopes)
         probs = node.probs[np.where(cells >= 0, cells, 0).astype(int)]
         return np.where(cells >= 0, probs, node.probs.max() if maximise else 1)
 
     return at(root)
+
+
+def standard_scores(cells, scales):
+    """The scores of `[rows, D]` cells inside their ranges, and each row's Jacobian."""
+    if scales is None:
+        return cells, 1
+    centre, width, shift, spread = np.array(scales).T[:4]
+    slopes = 1 / spread / np.hypot(width, cells - centre)
+    return (np.arcsinh((cells - centre) / width) - shift) / spread, np.nanprod(slopes, 1)
+
+
+def conditional(mean, covariance, row):
+    """The mean and covariance of a whole row, given its observed cells."""
+    seen = ~np.isnan(row)
+    gain = covariance[:, seen] @ np.linalg.inv(covariance[np.ix_(seen, seen)])
+    return mean + gain @ (row - mean)[seen], covariance - gain @ covariance[seen]
+
+
+def joint_density(mean, covariance, x, maximise):
+    if maximise:
+        x = np.array([conditional(mean, covariance, row)[0] for row in x])
+    densities, is_seen = np.ones(len(x)), ~np.isnan(x)
+    for seen in filter(np.any, np.unique(is_seen, axis=0)):
+        rows, block = (is_seen == seen).all(1), covariance[np.ix_(seen, seen)]
+        densities[rows] = multivariate_normal(mean[seen], block).pdf(x[rows][:, seen])
+    return densities
 
 
 def all_rows(num_values, lowest=0):
@@ -89,11 +122,12 @@ def table(seed, num_values, num_rows, missing=0.0):
 
 def every_structure(num_values):
     """One circuit with all the kinds of layer in it."""
-    data, options = table(0, num_values, 50), {"num_values": num_values, "key": KEY}
+    by_hand = circuits.from_graph(random_graph(0, num_values))
+    data, options = table(0, num_values, 50), {"kinds": by_hand.columns, "key": KEY}
     components = [
         circuits.hidden_chow_liu(data, num_latents=3, **options),
         circuits.rat_spn(data, depth=1, num_repetitions=2, num_leaves=3, **options),
         circuits.dense_regions(data, num_decompositions=2, num_sums=2, num_leaves=2, **options),
-        circuits.from_graph(random_graph(0, num_values)),
+        by_hand,
     ]
     return circuits.mixture(components, [0.1, 0.2, 0.3, 0.4])

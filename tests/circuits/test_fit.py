@@ -7,10 +7,19 @@ import pytest
 from scipy import stats
 
 from branchax import circuits
-from branchax.circuits import Categorical, Gaussian, Product, Sum, _fitting, _updates
+from branchax.circuits import (
+    Categorical,
+    Gaussian,
+    MultivariateGaussian,
+    Product,
+    Sum,
+    _rows,
+    _updates,
+)
 from branchax.circuits._chow_liu import mutual_information
-from branchax.circuits._tables import columns_of, read_rows
-from tests.circuits.oracle import KEY, all_rows, table, value
+from branchax.circuits._kinds import read_columns
+from branchax.circuits._tables import read_rows
+from tests.circuits.oracle import KEY, all_rows, conditional, table, value
 from tests.support import assert_close
 
 COUNTS = (3, 10, None)
@@ -29,7 +38,7 @@ def clusters():
 
 @pytest.mark.parametrize("method", ["em", "hard"])
 def test_a_step_is_the_textbook_one(method, monkeypatch):
-    monkeypatch.setattr(_fitting, "BLOCK_ROWS", 25)
+    monkeypatch.setattr(_rows, "BLOCK_ROWS", 25)
     graph = clusters()
     joint = np.array([w * value(child, X) for w, child in zip(WEIGHTS, graph.children)])
     shares = joint / joint.sum(0) if method == "em" else joint == joint.max(0)
@@ -92,9 +101,11 @@ def test_an_optimiser_follows_the_gradient_and_keeps_zeros():
 
 def test_a_line_search_refuses_a_batch_of_several_blocks():
     circuit = circuits.from_graph(Gaussian(0))
-    update = _updates.GradientDescent(1.0, optax.lbfgs())
+    update = _updates.GradientDescent(optax.lbfgs(), None)
     with pytest.raises(ValueError, match="line search"):
-        update.apply(circuit, update.start(circuit), _updates.Batch((0.0, circuit), 1.0, None), 1)
+        update.apply(
+            circuit, update.start(circuit), _updates.Batch((0.0, circuit), 1.0, 1.0, None), 1
+        )
 
 
 def test_full_em_never_falls_when_sums_share_their_leaves():
@@ -139,8 +150,7 @@ def test_the_defaults_recover_a_distribution():
 
 def test_mutual_information_uses_the_rows_where_both_are_seen():
     x = table(0, (2, 3, 4), 500, missing=0.4)
-    rows = read_rows("x", x)
-    information = mutual_information(rows, columns_of(rows, None))
+    information = mutual_information(*read_columns(read_rows("x", x), None, None))
     for a, b in [(0, 1), (0, 2), (2, 1)]:
         counts = stats.contingency.crosstab(*x[~np.isnan(x[:, [a, b]]).any(1)][:, [a, b]].T).count
         test = stats.chi2_contingency(counts, correction=False, lambda_="log-likelihood")
@@ -151,7 +161,8 @@ def test_the_tree_follows_a_chain_through_gaps():
     rng, order = np.random.default_rng(0), [3, 0, 4, 1, 2]
     x = rng.normal(size=(3000, 5)).cumsum(1)[:, np.argsort(order)]
     x[rng.random(x.shape) < 0.3] = np.nan
-    edges, pending = set(), [circuits.to_graph(circuits.hidden_chow_liu(x, key=KEY, num_latents=2))]
+    circuit = circuits.hidden_chow_liu(x, key=KEY, num_latents=2, max_joint=1)
+    edges, pending = set(), [circuits.to_graph(circuit)]
     while pending:
         leaf, *below = pending.pop().children[0].children
         for child in below:
@@ -159,3 +170,39 @@ def test_the_tree_follows_a_chain_through_gaps():
             edges.add(frozenset([leaf.variable, (first.children or [first])[0].variable]))
             pending += [child] * bool(first.children)
     assert edges == set(map(frozenset, itertools.pairwise(order)))
+
+
+def test_a_joint_leaf_takes_the_textbook_step():
+    x, mean, covariance = table(0, (None,) * 3, 60, missing=0.3), np.ones(3), np.eye(3) + 0.5
+    start = circuits.from_graph(MultivariateGaussian([0, 1, 2], mean, covariance))
+    fitted, _ = circuits.fit(start, x, key=KEY, method="em", epochs=1, shrinkage=0)
+    (leaf,) = circuits.to_graph(fitted).children
+    rows = x[~np.isnan(x).all(1)]
+    means, spreads = map(np.array, zip(*(conditional(mean, covariance, row) for row in rows)))
+    np.testing.assert_allclose(leaf.mean, means.mean(0), 1e-4)
+    np.testing.assert_allclose(leaf.covariance, np.cov(means.T, ddof=0) + spreads.mean(0), 1e-3)
+
+
+def test_the_default_fit_is_calibrated_and_near_the_true_model():
+    rng = np.random.default_rng(0)
+    loadings = rng.normal(size=(2, 6))
+    whole = rng.normal(size=(180, 2)) @ loadings + rng.normal(size=(180, 6))
+    gaps = rng.random(whole.shape) < 0.2
+    x = np.where(gaps, np.nan, whole)
+    circuit, history = circuits.fit(circuits.hidden_chow_liu(x, key=KEY), x, key=KEY)
+    assert len(history.validation) < 100
+    _, mean, variance = map(np.asarray, circuit.posterior(x))
+    assert 0.9 < (abs(mean - whole) < 1.96 * np.sqrt(variance))[gaps].mean() < 0.98
+    best = [conditional(np.zeros(6), loadings.T @ loadings + np.eye(6), row)[0] for row in x]
+    assert (mean - whole)[gaps].std() < 1.1 * (best - whole)[gaps].std()
+
+
+def test_a_target_is_fitted_given_the_other_columns():
+    circuit, given = circuits.from_graph(clusters()), X * [np.nan, 1, 1]
+    fitted, history = circuits.fit(circuit, X, key=KEY, method=optax.sgd(0.5), target=0, epochs=1)
+    expected = np.log(value(clusters(), X) / value(clusters(), given)).mean()
+    assert history.train == pytest.approx([expected], 1e-4)
+    assert (
+        np.log(np.divide(*(value(circuits.to_graph(fitted), x) for x in (X, given)))).mean()
+        > expected
+    )

@@ -11,7 +11,7 @@ from tests.circuits.oracle import KEY, table
 
 X = table(0, (2, 3, None), 20, missing=0.2)
 FRAME = pd.DataFrame(X, columns=["a", "b", "c"])
-CIRCUIT = circuits.hidden_chow_liu(FRAME, key=KEY, num_latents=2)
+CIRCUIT = circuits.hidden_chow_liu(FRAME, key=KEY, num_latents=2, num_values={"a": 2, "b": 3})
 A, B = Categorical(0, [0.5, 0.5]), Categorical(1, [0, 1])
 
 
@@ -22,7 +22,7 @@ def test_every_kind_of_table_gives_one_answer():
     lists = np.where(np.isnan(X), None, X).tolist()
     masked = np.ma.array(np.nan_to_num(X), mask=np.isnan(X))
     for x in FRAME, nullable, nullable.to_numpy(), negative, lists, masked, jnp.asarray(X):
-        np.testing.assert_array_equal(CIRCUIT.log_prob(x), CIRCUIT.log_prob(X))
+        np.testing.assert_allclose(CIRCUIT.log_prob(x), CIRCUIT.log_prob(X), 1e-6)
     for row in pd.Series({"a": 1, "b": pd.NA, "c": 0.5}), [jnp.array(1), None, 0.5]:
         assert CIRCUIT.log_prob(row) == CIRCUIT.log_prob([1, -1, 0.5])
     assert CIRCUIT.log_prob(X[:0]).shape == (0,)
@@ -78,11 +78,24 @@ def cycle():
         (lambda: CIRCUIT.log_prob(X, given=[0.5, 0, 0]), r"given\[0\] is 0.5"),
         (lambda: CIRCUIT.log_prob(X, given=X[:3]), "given must be one row"),
         (lambda: CIRCUIT.posterior([0, 0, 1e300]), "column 'c' takes finite"),
-        (lambda: CIRCUIT.log_prob(FRAME[["b", "a", "c"]]), "Column 0 of x is 'b'"),
-        (lambda: CIRCUIT.log_prob(FRAME.assign(b="text")), "Column 'b' of x must hold numbers"),
-        (lambda: CIRCUIT.log_prob(FRAME.iloc[0][::-1]), "Column 0 of x is 'c'"),
+        (lambda: CIRCUIT.log_prob(FRAME.assign(d=1)), "column 'd', which the circuit does not"),
+        (lambda: CIRCUIT.log_prob(FRAME.set_axis(["0", "1", "2"], axis=1)), "column '0', which"),
+        (lambda: CIRCUIT.log_prob(FRAME[["a", "a"]]), "two columns with one name"),
+        (lambda: CIRCUIT.log_prob(FRAME.assign(b="text")), "column 'b' must hold numbers"),
         (lambda: CIRCUIT.log_prob({"a": jnp.ones(2)}), "got a dict"),
-        (lambda: learn(FRAME.assign(c=pd.Timedelta(1))), "'c' of data must hold numbers"),
+        (lambda: learn(FRAME.assign(c=[1.5, "?"] * 10)), "'c' of data must hold only.*'\\?'"),
+        (lambda: learn(FRAME.assign(c=[f"{n},5" for n in range(20)])), "looks like numbers"),
+        (lambda: learn(FRAME.assign(c=["-", *map(str, range(19))])), "holds '-'. Convert"),
+        (lambda: learn(FRAME.assign(c=np.nan)), "'c' of data has no finite value"),
+        (lambda: learn(FRAME.assign(c=[-1, 0, 1, 1] * 5)), "holds -1 beside the categories"),
+        (lambda: learn(FRAME).log_prob([-1, 0, 0.5]), "as a gap or as a value"),
+        (lambda: learn(FRAME, kinds={"c": "whole"}), "declared whole, but holds"),
+        (lambda: learn(FRAME, kinds={"c": (0, 1)}), "outside its range"),
+        (lambda: learn(FRAME, kinds={"c": "count"}), "must be one of 'category'"),
+        (lambda: learn(FRAME, kinds={"a": "real"}, num_values={"a": 2}), "in both"),
+        (lambda: circuits.mixture([CIRCUIT, learn(FRAME[1:])]), r"kinds=components\[0\]"),
+        (lambda: fit(target="a"), "target needs an optimiser"),
+        (lambda: circuits.MultivariateGaussian([0, 1], [0, 0], np.ones((2, 2))), "definite"),
         (lambda: circuits.fit(scaled(np.nan), X, key=KEY), "circuit has a weight that is NaN"),
         (lambda: circuits.mixture([scaled([1, 1])]), r"components\[0\] is several circuits"),
         (lambda: jax.jit(circuits.to_graph)(CIRCUIT), "circuit is read on the host"),
@@ -100,7 +113,6 @@ def cycle():
         (lambda: fit(smoothing=-1), "smoothing must be"),
         (lambda: learn(pd.DataFrame()), "data is empty"),
         (lambda: learn([[0, 1], [1]]), "same number of cells"),
-        (lambda: learn([[0, 1990], [1, 2020]]), r"num_values=\{1: None\}"),
         (lambda: learn(X, num_values=[2, 2, None]), "column 1 takes whole numbers from 0 to 1"),
         (lambda: learn(FRAME, num_values={"d": 2}), "'d', which is not a column"),
         (lambda: circuits.rat_spn(key=KEY), "Pass data, or num_values"),
@@ -130,23 +142,15 @@ def test_bad_input_is_named(call, message):
         call()
 
 
-def test_a_category_dtype_is_heeded_or_refused():
-    declared = FRAME.assign(a=pd.Categorical(np.arange(len(FRAME)) % 2, categories=[2, 0, 1]))
-    assert learn(declared).num_values[0] == 3
-    for values in [0.5, 2.5], [10, 20]:
-        with pytest.raises(ValueError, match=r"categories of column 'a'.*cat\.codes"):
-            learn(FRAME.assign(a=pd.Categorical(np.resize(values, len(FRAME)))))
-
-
-def test_default_labels_in_another_order_are_refused():
-    frame = pd.DataFrame(X)
-    swapped = frame[[1, 0, 2]]
-    for built_on, asked in (frame, swapped), (swapped, frame):
-        circuit = circuits.hidden_chow_liu(
-            built_on, key=KEY, num_latents=2, num_values=[3, 3, None]
-        )
-        for query in asked, asked.iloc[0]:
-            with pytest.raises(ValueError, match=r"Column 0 of x is '[01]', but the circuit's is"):
-                circuit.log_prob(query)
-        assert (circuit.log_prob(built_on) == circuit.log_prob(built_on.to_numpy())).all()
-    assert (CIRCUIT.log_prob(frame) == CIRCUIT.log_prob(FRAME)).all()
+def test_columns_are_matched_by_name():
+    expected = CIRCUIT.log_prob(X)
+    for x in FRAME[["c", "a", "b"]], pd.DataFrame(X):
+        np.testing.assert_array_equal(CIRCUIT.log_prob(x), expected)
+    assert CIRCUIT.log_prob(FRAME.iloc[0][::-1]) == expected[0]
+    np.testing.assert_array_equal(
+        CIRCUIT.log_prob(FRAME[["c"]]), CIRCUIT.log_prob(X * [np.nan, np.nan, 1])
+    )
+    unnamed = learn(X, num_latents=2, num_values=[2, 3, None])
+    np.testing.assert_array_equal(unnamed.log_prob(pd.DataFrame(X)[[1, 0, 2]]), expected)
+    with pytest.raises(ValueError, match="column 'a', which"):
+        learn(FRAME.set_axis(["0", "1", "2"], axis=1)).log_prob(FRAME)

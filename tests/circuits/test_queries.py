@@ -8,8 +8,25 @@ from scipy import stats
 from scipy.special import logsumexp
 
 from branchax import circuits
-from branchax.circuits import Categorical, Gaussian, Product, Sum, _queries
-from tests.circuits.oracle import KEY, agree, all_rows, every_structure, random_graph, table, value
+from branchax.circuits import (
+    Categorical,
+    Gaussian,
+    MultivariateGaussian,
+    Product,
+    Sum,
+    _queries,
+    _sweeps,
+)
+from tests.circuits.oracle import (
+    KEY,
+    agree,
+    all_rows,
+    conditional,
+    every_structure,
+    random_graph,
+    table,
+    value,
+)
 from tests.support import assert_close, stablehlo
 
 COUNTS = (2, 3, 10, 2)
@@ -231,3 +248,71 @@ def test_the_program_does_not_grow_with_the_circuit():
         return stablehlo(circuits.Circuit.log_prob, circuits.mixture(trees), x).count("\n")
 
     assert lines(200) <= 1.05 * lines(20)
+
+
+def test_a_weight_of_zero_is_exactly_zero():
+    """All latents must agree, and each shows itself in its column: only two rows are possible."""
+    flips = np.random.default_rng(0).random((500, 5)) < 0.1
+    circuit = circuits.hidden_chow_liu(flips.cumsum(1) % 2, key=KEY, num_latents=2)
+    log_eye = np.float32([[0, -np.inf], [-np.inf, 0]])
+    chain = jax.tree.map(
+        lambda w: np.zeros(w.shape, "f") + (log_eye if w.shape[1] == 2 else 0), circuit
+    )
+    np.testing.assert_allclose(
+        chain.log_prob([[0] * 5, [0, 0, 1, 1, 1]]), [np.log(0.5), -np.inf], 1e-5
+    )
+
+
+@pytest.mark.parametrize("missing", [0, 0.1, 0.7])  # Each takes another size of factorisation.
+def test_a_joint_leaf_against_the_closed_form(missing):
+    rng, size = np.random.default_rng(0), 14
+    mean, covariance = rng.normal(size=size), np.cov(rng.normal(size=(size, 30)))
+    leaf, x = (
+        MultivariateGaussian(range(size), mean, covariance),
+        table(0, (None,) * size, 20, missing),
+    )
+    circuit, x[0] = circuits.from_graph(leaf), np.nan
+    x /= 3
+    means, spreads = map(np.array, zip(*(conditional(mean, covariance, row) for row in x)))
+    np.testing.assert_allclose(circuit.log_prob(x), np.log(value(leaf, x)), 1e-4)
+    posterior = circuit.posterior(x)
+    np.testing.assert_allclose(posterior.mean, means, atol=1e-4)
+    np.testing.assert_allclose(posterior.variance, np.einsum("bii->bi", spreads), atol=1e-4)
+
+
+def test_a_joint_leaf_draws_its_gaps_together():
+    mean, covariance, row = np.arange(3.0), np.eye(3) + 2, np.array([np.nan, 4, np.nan])
+    circuit = circuits.from_graph(MultivariateGaussian([0, 1, 2], mean, covariance))
+    rows = np.repeat([row, row * np.nan], 2000, 0)
+    for given, draws in zip(rows[::2000], np.split(circuit.impute(rows, key=KEY), 2)):
+        exact_mean, exact_covariance = conditional(mean, covariance, given)
+        np.testing.assert_allclose(draws.mean(0), exact_mean, atol=0.15)
+        np.testing.assert_allclose(np.cov(draws.T), exact_covariance, atol=0.3)
+
+
+def test_waves_give_what_single_layers_give(monkeypatch):
+    circuit, x = every_structure((2, None, 3, 2)), table(0, (2, None, 3, 2), 16, missing=0.4)
+    stacks = [stack for stack in circuit.stacks if stack.count > 1]
+    assert any(stack.continues.any() for stack in stacks)
+
+    def results(platform):
+        monkeypatch.setattr(_sweeps, "expected_platform", lambda: platform)
+
+        @jax.jit
+        def run(circuit, x):
+            network = _queries.Network.of(circuit)
+            return _queries.expected_statistics(network, x), _queries.complete(network, x, KEY)
+
+        return run(circuit, x)
+
+    assert_close(results("gpu"), results("cpu"))
+
+
+def test_waves_are_few_and_in_order():
+    circuit = circuits.rat_spn(key=KEY, num_values=[2] * 64, depth=6, num_sums=2, num_leaves=2)
+    stack, first = circuit.stacks[0], circuit.leaves[0].count
+    waves = _sweeps.schedule(stack, first)
+    when = {layer: index for index, wave in enumerate(waves) for layer in wave}
+    assert sorted(when) == list(range(stack.count)) and len(waves) <= 1.5 * 5 < stack.count / 50
+    for layer, children in enumerate(stack.children.array.reshape(-1, 2) - first):
+        assert all(child < 0 or when[child] < when[layer] for child in children)

@@ -20,7 +20,7 @@ from branchax._base import checks, files
 from branchax._base.files import StrPath
 
 # The format's version is 1 for any other kind, so that older releases read what has not changed.
-VERSIONS = {"run": 2}
+VERSIONS = {"circuit": 2, "run": 2}
 
 Arrays = dict[str, np.ndarray]
 

@@ -4,7 +4,15 @@ from branchax.circuits._chow_liu import hidden_chow_liu
 from branchax.circuits._circuit import Circuit
 from branchax.circuits._files import load, save
 from branchax.circuits._fitting import History, fit
-from branchax.circuits._graph import Categorical, Gaussian, Product, Sum, from_graph, to_graph
+from branchax.circuits._graph import (
+    Categorical,
+    Gaussian,
+    MultivariateGaussian,
+    Product,
+    Sum,
+    from_graph,
+    to_graph,
+)
 from branchax.circuits._queries import Posterior
 from branchax.circuits._structures import dense_regions, mixture, rat_spn
 
@@ -13,6 +21,7 @@ __all__ = [
     "Circuit",
     "Gaussian",
     "History",
+    "MultivariateGaussian",
     "Posterior",
     "Product",
     "Sum",

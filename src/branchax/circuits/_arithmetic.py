@@ -15,6 +15,9 @@ from jaxtyping import Float
 
 from branchax.circuits._layers import Weights
 
+# Next to a layer's largest term. It shows only if that term's weight is zero: see `_layers.py`.
+_LEAST_TERM = 1e-30
+
 
 def outer(times: Callable[[Array, Array], Array], inputs: Sequence[Array]) -> Float[Array, "J B"]:
     return functools.reduce(lambda a, b: lax.collapse(times(a[:, None], b[None]), 0, 2), inputs)
@@ -51,6 +54,10 @@ class Logs:
     def times(self, a: Any, b: Any) -> Any:
         return a + b
 
+    def product(self, values: Any, is_wanted: Array) -> Any:
+        """Multiplies the wanted ones of several stacked values."""
+        return jnp.where(is_wanted[:, None, None], values, 0).sum(0)
+
     def plus(self, value: Any, other: Any, is_wanted: Array) -> Any:
         return flat_at_zero(jnp.logaddexp(value, jnp.where(is_wanted, other, -jnp.inf)))
 
@@ -59,7 +66,9 @@ class Logs:
         peaks = [lax.stop_gradient(value.max(0, keepdims=True)) for value in inputs]
         peaks = [jnp.where(peak == -jnp.inf, 0, peak) for peak in peaks]
         factors = [jnp.exp(value - peak) for value, peak in zip(inputs, peaks)]
-        return outer(jnp.multiply, factors), functools.reduce(jnp.add, peaks)
+        is_possible = outer(jnp.logical_and, [value != -jnp.inf for value in inputs])
+        terms = jnp.where(is_possible, jnp.maximum(outer(jnp.multiply, factors), _LEAST_TERM), 0)
+        return terms, functools.reduce(jnp.add, peaks)
 
     def layer(self, weights: Weights, inputs: Sequence[Any]) -> Any:
         if weights.ratios.shape[-1] == 1:
@@ -75,9 +84,7 @@ class Maxima(Logs):
         self._completes = completes
 
     def leaves(self, group: Any, x: Array) -> Any:
-        is_missing = jnp.isnan(x.T[group.variables.array, None])
-        best = group.log_peaks()[..., None] if self._completes else 0
-        return jnp.where(is_missing, best, group.log_likelihoods(x))
+        return group.log_maxima(x) if self._completes else group.log_likelihoods(x)
 
     def plus(self, value: Any, other: Any, is_wanted: Array) -> Any:
         return jnp.maximum(value, jnp.where(is_wanted, other, -jnp.inf))
@@ -112,6 +119,10 @@ class Scaled(Logs):
 
     def times(self, a: _Scaled, b: _Scaled) -> _Scaled:
         return _Scaled(a.units * b.units, a.log_scale + b.log_scale)
+
+    def product(self, values: _Scaled, is_wanted: Array) -> _Scaled:
+        units = jnp.where(is_wanted[:, None, None], values.units, 1).prod(0)
+        return _Scaled(units, super().product(values.log_scale, is_wanted))
 
     def plus(self, value: _Scaled, other: _Scaled, is_wanted: Array) -> _Scaled:
         other = jax.tree.map(lambda a, b: jnp.where(is_wanted, a, b), other, _Scaled(0, -jnp.inf))

@@ -1,7 +1,11 @@
 """Hidden Chow-Liu trees: Liu and Van den Broeck, "Tractable Regularization of Probabilistic
 Circuits" (2021). Each variable depends on a latent one, and those form the data's Chow-Liu tree.
+
+Here quantities share joint leaves, and each such group counts as one variable of the tree. So a
+table of a few dozen quantities becomes a mixture of Gaussians.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,50 +16,139 @@ from scipy.special import xlogy
 from branchax._base import checks
 from branchax.circuits import _tables
 from branchax.circuits._circuit import Circuit
-from branchax.circuits._parts import Part, Region, assemble
-from branchax.circuits._starts import Start
-from branchax.circuits._tables import Columns, NumValues, Table
+from branchax.circuits._columns import Columns
+from branchax.circuits._kinds import Kinds, NumValues, read_columns
+from branchax.circuits._parts import Leaf, Part, Region, assemble
+from branchax.circuits._starts import Start, sample_rows
+from branchax.circuits._tables import Table
 
 _MOST_BINS = 8
-_SAMPLED_ROWS = 10_000  # For the bins' edges.
+_MOST_JOINT = 64  # A row's gaps cost the cube of their number.
 
 
 def hidden_chow_liu(
-    data: Any, *, key: Array, num_latents: int = 32, num_values: NumValues = None
+    data: Any,
+    *,
+    key: Array,
+    num_latents: int | None = None,
+    max_joint: int | None = None,
+    kinds: Kinds = None,
+    num_values: NumValues = None,
 ) -> Circuit:
-    """Learns a structure from a table, gaps and all. Its weights are a start for `fit`.
+    """Learns a structure from a table, gaps and all.
+
+    >>> import jax
+    >>> rows = [["cat", 4.1], ["dog", 21.5], ["cat", None], ["dog", 30.2]]
+    >>> print(hidden_chow_liu(rows, key=jax.random.key(0)).columns)
+      0  2 categories: 'cat', 'dog'
+      1  real numbers from 0.1
 
     Args:
-        data: `[rows, V]`.
+        data: `[rows, V]`: a data frame, an array or lists.
         key: Draws the weights.
-        num_latents: The number of states of each latent variable.
-        num_values: Each column's number of values, or None for a Gaussian one: one number, a
-            list, or a dict for some columns, by name or position. Any other column is Gaussian
-            if it has a fraction, and categorical if it has whole numbers below 256.
+        num_latents: The number of states of each latent variable. By default it grows with the
+            square root of the number of rows, from 2 to 32.
+        max_joint: The most quantities that share a leaf with a full covariance. By default it is
+            a third of the rows, from 16 to 64. With 1, each has Gaussian leaves of its own.
+        kinds: How to read some columns, as a dict by name or position: "category", "whole",
+            "real", or a range `(low, high)` with None for no limit. Or another circuit's `columns`.
+        num_values: Declares columns of codes 0 to K - 1, in which a negative number is a gap. It
+            is K, or None for a quantity: one for all columns, a list, or a dict as above.
+
+    Returns:
+        A circuit whose weights are a start for `fit`.
+
+    Raises:
+        ValueError: If a column is empty, or could be read in two ways. The message says which.
     """
-    width = checks.check_count("num_latents", num_latents, 1)
-    table = _tables.read_rows("data", data)
-    columns = _tables.columns_of(table, num_values)
-    start = Start(key, columns, table)
-    order, parents = _spanning_tree(mutual_information(table, columns))
+    table, columns = read_columns(_tables.read_rows("data", data), num_values, kinds)
+    return build_tree(table, columns, key, num_latents, max_joint)
+
+
+def build_tree(
+    table: Table,
+    columns: Columns,
+    key: Array,
+    num_latents: int | None = None,
+    max_joint: int | None = None,
+    target: int | None = None,
+) -> Circuit:
+    """As `hidden_chow_liu`, for a table that has been read.
+
+    With a `target` column of codes, each code has `num_latents` of the root's states to itself.
+    """
+    start, num_rows = Start(key, columns, table), len(table.cells)
+    if max_joint is None:
+        max_joint = min(max(num_rows // 3, 16), _MOST_JOINT)
+    max_joint = checks.check_count("max_joint", max_joint, 1)
+    groups, information = _groups(table, columns, max_joint, target)
+    num_classes = 1 if target is None else int(columns.counts[target])
+    if num_latents is None:
+        largest = max(map(len, groups)) if max_joint > 1 and not columns.counts.all() else 0
+        num_latents = _default_latents(num_rows, largest, num_classes)
+    width = num_classes * checks.check_count("num_latents", num_latents, 1)
+
     # State k of every latent starts near the same row, and tends to hand itself on. EM then
     # starts from a clustering of the whole table, and ends far higher than from random weights.
-    rows = table.cells[start.rng.choice(len(table.cells), width, replace=width > len(table.cells))]
-    examples = columns.encode(rows, float).T
-    factors: list[list[Part]] = [[start.leaf_near(v, cells)] for v, cells in enumerate(examples)]
-    for variable in order[:0:-1]:
+    examples = columns.encode(table.cells[_example_rows(start, table, width, target)])
+    factors: list[list[Part]] = [
+        [start.joint_leaf_near(group, examples)]
+        if max_joint > 1 and not columns.counts[group[0]]
+        else [start.leaf_near(group[0], examples[:, group[0]])]
+        for group in groups
+    ]
+    order, parents = _spanning_tree(information)
+    for node in order[:0:-1]:
         # A categorical tip needs no latent of its own: a mixture of categoricals is one too.
-        if len(factors[variable]) == 1 and columns.num_values[variable]:
-            factors[parents[variable]] += factors[variable]
+        if len(factors[node]) == 1 and columns.counts[groups[node][0]]:
+            factors[parents[node]] += factors[node]
         else:
             logits = np.log(5 * width) * np.eye(width) + start.rng.normal(0, 0.5, (1, width, width))
-            factors[parents[variable]].append(Region([[factors[variable]]], logits))
+            factors[parents[node]].append(Region([[factors[node]]], logits))
+    if target is not None:
+        is_own = np.arange(num_classes)[:, None] == np.arange(width) % num_classes
+        factors[order[0]].append(Leaf(target, np.where(is_own, 0, -np.inf)))
     return assemble(Region([[factors[order[0]]]], np.zeros((1, 1, width))), columns)
+
+
+def _default_latents(num_rows: int, joint_size: int, num_classes: int) -> int:
+    """A unit's weights, and so the rows that it needs, grow with the size of its joint leaf."""
+    states = math.sqrt(num_rows / num_classes / max(joint_size, 1.5))
+    return max(min(round(states), 32 // num_classes), 2 if num_classes == 1 else 1)
+
+
+def _example_rows(start: Start, table: Table, width: int, target: int | None) -> np.ndarray:
+    if target is None:
+        return start.rng.choice(len(table.cells), width, replace=width > len(table.cells))
+    codes = np.arange(width) % start.columns.counts[target]
+    return np.array([start.rng.choice(np.flatnonzero(table.cells[:, target] == c)) for c in codes])
+
+
+def _groups(
+    table: Table, columns: Columns, max_joint: int, target: int | None
+) -> tuple[list[list[int]], np.ndarray]:
+    """Returns the variables of each node of the tree, and the information between the nodes."""
+    quantities = np.flatnonzero(columns.counts == 0)
+    singles = [[v] for v in np.flatnonzero(columns.counts).tolist() if v != target]
+    if not singles and len(quantities) <= max_joint:
+        return [quantities.tolist()], np.zeros((1, 1))
+    information, groups = mutual_information(table, columns), []
+    if len(quantities) > max_joint > 1:  # Neighbours in the quantities' own tree share a leaf.
+        tree = _maximum_tree(information[np.ix_(quantities, quantities)])
+        quantities = quantities[csgraph.depth_first_order(tree, 0, directed=False)[0]]
+    if len(quantities):
+        parts = np.array_split(quantities, -(-len(quantities) // max_joint))
+        groups = [sorted(part.tolist()) for part in parts]
+    groups += singles
+    order, starts = np.concatenate(groups), np.cumsum([0, *map(len, groups[:-1])])
+    for axis in 0, 1:
+        information = np.maximum.reduceat(information.take(order, axis), starts, axis)
+    return groups, information
 
 
 def mutual_information(table: Table, columns: Columns) -> np.ndarray:
     """Between all pairs of binned columns, each over the rows in which both are observed."""
-    sample = columns.encode(table.cells[:: -(-len(table.cells) // _SAMPLED_ROWS)], float)
+    sample = sample_rows(table, columns)
     edges = [_bin_edges(*column) for column in zip(sample.T, columns.num_values)]
     starts = np.cumsum([0] + [len(each) + 1 for each in edges])
     owners = np.repeat(np.arange(len(edges)), np.diff(starts))
@@ -63,7 +156,7 @@ def mutual_information(table: Table, columns: Columns) -> np.ndarray:
     high = np.concatenate([[*each, np.inf] for each in edges])[None]
     joint = np.zeros((len(owners), len(owners)))
     for _, block in table.blocks():
-        values = columns.encode(block, float)[:, owners]
+        values = columns.encode(block)[:, owners]
         ones = ((low <= values) & (values < high)).astype(np.float32)
         joint += ones.T @ ones
 
@@ -90,8 +183,12 @@ def _bin_edges(values: np.ndarray, count: int | None) -> np.ndarray:
     return np.nextafter(np.unique(np.quantile(seen, np.arange(1, _MOST_BINS) / _MOST_BINS)), np.inf)
 
 
+def _maximum_tree(information: np.ndarray) -> Any:
+    return csgraph.minimum_spanning_tree(np.triu(information.max() + 1 - information, 1))
+
+
 def _spanning_tree(information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The variables from the root down, and each one's parent."""
-    tree = csgraph.minimum_spanning_tree(np.triu(information.max() + 1 - information, 1))
+    """The nodes from the root down, and each one's parent."""
+    tree = _maximum_tree(information)
     hub = ((tree + tree.T) > 0).sum(0).argmax()
     return csgraph.breadth_first_order(tree, hub, directed=False)

@@ -1,31 +1,40 @@
 """A circuit, and the queries that users ask of it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Shaped
+from jaxtyping import Float
 
 from branchax._base import checks
-from branchax.circuits import _queries, _tables
+from branchax.circuits import _matching, _queries, _tables
+from branchax.circuits._columns import Columns
 from branchax.circuits._layers import Layers
-from branchax.circuits._leaves import Leaves
-from branchax.circuits._passes import Network
+from branchax.circuits._passes import Leaves, Network
 from branchax.circuits._queries import Posterior
+from branchax.circuits._scales import Scale
 from branchax.circuits._static import pytree, static
-from branchax.circuits._tables import Columns
+from branchax.circuits._tables import Table
+
+_MOST_PRINTED_COLUMNS = 70
 
 
 @pytree
 class Circuit:
     """A smooth, decomposable probabilistic circuit over the V columns of a table.
 
-    It is a pytree of unconstrained floats, normalised at each use; its structure is static. Every
-    `x` is `[..., V]`: an array, lists or a data frame. NaN, or a negative category, is missing.
-    A cell that is out of range raises; under `jit`, its row's result is NaN, or -1 for integers.
+    It is a pytree of unconstrained floats, normalised at each use; its structure is static. Print
+    it to see how it reads each column.
+
+    Every `x` is `[..., V]`: an array, lists, or a data frame, whose columns are matched by name.
+    NaN, None and an absent column are missing, and so is a negative number in a column of codes.
+    An infinite cell or a code that is out of range raises a `ValueError`; under `jit`, its row's
+    result is NaN, or -1 for integers.
     """
 
     leaves: tuple[Leaves, ...]
@@ -34,7 +43,7 @@ class Circuit:
 
     @property
     def num_values(self) -> tuple[int | None, ...]:
-        """Each variable's number of values, or None if it is Gaussian."""
+        """Each variable's number of values, or None if it is a quantity."""
         return self.columns.num_values
 
     @property
@@ -47,54 +56,125 @@ class Circuit:
         return self.stacks[0].logits.dtype
 
     def log_prob(self, x: Any, *, given: Any = None) -> Float[Array, "*rows"]:
-        """The log-probability, or log-density, of the observed cells of each row.
+        """Returns the log-probability, or log-density, of the observed cells of each row.
 
         With `given`, which broadcasts against `x`, it is conditional on the cells observed there:
         -inf where the two disagree, and NaN where `given` is impossible.
         """
+        cells = self._read("x", x).cells
         if given is None:
-            return _log_prob(self, self._read("x", x))
-        x, given = self._read("x", x), self._read("given", given)
-        if any(a != b and 1 not in (a, b) for a, b in zip(x.shape[::-1], given.shape[::-1])):
+            return self._run(_log_prob, [self._encode(cells), self._log_factors(cells)])
+        known = self._read("given", given).cells
+        if any(a != b and 1 not in (a, b) for a, b in zip(cells.shape[::-1], known.shape[::-1])):
             raise ValueError(
                 f"given must be one row, or one for each row of x; "
-                f"got shapes {list(given.shape)} and {list(x.shape)}."
+                f"got shapes {list(known.shape)} and {list(cells.shape)}."
             )
-        return _conditional(self, x, given)
+        factors = self._log_factors(cells)
+        if factors is not None:
+            factors = _given_factors(self.columns, factors, cells, known)
+        return self._run(_conditional, [self._encode(cells), self._encode(known), factors])
 
     def posterior(self, x: Any) -> Posterior:
-        """Every variable's distribution given its row's observed cells; NaN if those cannot be."""
-        return _posterior(self, self._read("x", x))
+        """Returns every variable's distribution given its row; NaN if the row is impossible."""
+        cells, columns = self._read("x", x).cells, self.columns
+        shown = (
+            None
+            if columns.is_encoded
+            else cells.__array_namespace__().where(columns.gaps(cells), np.nan, cells)
+        )
+        tables = jax.tree.map(
+            lambda a: a.astype(self.dtype), (columns.category_cells, columns.scales)
+        )
+        return self._run(_posterior, [self._encode(cells), shown], *tables)
 
-    def mpe(self, x: Any) -> Shaped[Array, "*rows V"]:
-        """Fills the missing cells by max-product.
+    def mpe(self, x: Any) -> Any:
+        """Returns `x` with its gaps filled by max-product, as `impute` returns it.
 
         That gives the most probable completion if at most one input of each sum is nonzero for
         any complete row. Otherwise it is the best completion together with the hidden choices.
         """
-        return _complete(self, self._read("x", x), None)
+        return self._fill(x, None)
 
-    def impute(self, x: Any, *, key: Array) -> Shaped[Array, "*rows V"]:
-        """Draws the missing cells of each row jointly, given its other cells."""
-        return _complete(self, self._read("x", x), checks.check_key("key", key))
+    def impute(self, x: Any, *, key: Array) -> Any:
+        """Draws the gaps of each row jointly, given its other cells.
 
-    def sample(self, n: int, *, key: Array) -> Shaped[Array, "n V"]:
-        """Draws `n` rows: integers if every variable is categorical, and else floats."""
+        Returns:
+            `x` with every observed cell as it came: a data frame of the same library and dtypes,
+            with any absent columns added; a JAX array for a JAX array; and else a NumPy array.
+        """
+        return self._fill(x, checks.check_key("key", key))
+
+    def sample(self, n: int, *, key: Array) -> Any:
+        """Draws `n` rows.
+
+        Returns:
+            A data frame like the one that the circuit was built from. If there was none, or under
+            `jit`, an `[n, V]` array: of integers if every variable is categorical.
+        """
         shape = checks.check_count("n", n), len(self.columns)
-        nothing = jnp.full(shape, jnp.nan) if None in self.num_values else jnp.full(shape, -1)
-        return _complete(self, nothing, checks.check_key("key", key))
+        key, table = checks.check_key("key", key), _matching.blank_table(self.columns, shape[0])
+        drawn = self._run(_complete, [np.full(shape, np.nan, self.dtype)], key)
+        if table is not None and checks.is_concrete(drawn):
+            return _matching.fill(table, self.columns, self.columns.decode(np.asarray(drawn)))
+        return _decode(self.columns, drawn, None)
 
-    def _read(self, argument: str, x: Any) -> Array:
-        """Checks a table, and leaves no 64-bit integer in it that JAX would wrap."""
-        cells = self.columns.check(_tables.read(argument, x))
-        if None in self.num_values:
-            return cells.astype(self.dtype)
-        return cells.clip(-1) if cells.dtype == "int64" else cells
+    def _read(self, argument: str, x: Any) -> Table:
+        return _matching.match(_tables.read(argument, x), self.columns)
+
+    def _encode(self, cells: Any) -> Any:
+        if self.columns.is_encoded and not isinstance(cells, np.ndarray):
+            return cells  # The queries take codes as they are, which saves a call.
+        return self.columns.encode(cells)
+
+    def _log_factors(self, cells: Any) -> Any:
+        return None if self.columns.is_encoded else self.columns.log_factors(cells)
+
+    def _fill(self, x: Any, key: Array | None) -> Any:
+        table = self._read("x", x)
+        filled = self._run(_complete, [self._encode(table.cells)], key)
+        if isinstance(table.cells, np.ndarray) and checks.is_concrete(filled):
+            return _matching.fill(table, self.columns, self.columns.decode(np.asarray(filled)))
+        cells = table.cells
+        if isinstance(cells, np.ndarray) and table.is_integer_array:  # JAX would wrap 64 bits.
+            cells = cells.astype(float)
+        return _decode(self.columns, filled, cells)
+
+    def _run(self, query: Callable, tables: list[Any], *others: Any) -> Any:
+        """Calls a compiled query. Rows on the host are padded, so that few sizes are compiled."""
+        circuit, arrays = encoded(self), jax.tree.leaves(tables)
+        shape = max((array.shape for array in arrays), key=np.prod)
+        count = int(np.prod(shape[:-1]))
+        size = _queries.padded_size(count)
+        is_padded = size > count and all(
+            isinstance(array, np.ndarray) and array.shape == shape for array in arrays
+        )
+        if not is_padded:
+            return query(circuit, *tables, *others)
+
+        def pad(array: np.ndarray) -> np.ndarray:
+            rows = array.reshape(count, len(self.columns)).astype(self.dtype)
+            return np.pad(rows, [(0, size - count), (0, 0)], constant_values=np.nan)
+
+        def trim(result: Any) -> Array:
+            rows = np.asarray(result) if checks.is_concrete(result) else result
+            return jnp.asarray(rows[:count].reshape(shape[:-1] + rows.shape[1:]))
+
+        return jax.tree.map(trim, query(circuit, *jax.tree.map(pad, tables), *others))
 
     def __repr__(self) -> str:
-        layers = sum(len(stack.regions.array) for stack in self.stacks)
+        layers = sum(stack.count for stack in self.stacks)
         weights = sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(self))
-        return f"Circuit({len(self.columns)} variables, {layers:,} layers, {weights:,} weights)"
+        lines = repr(self.columns).splitlines()
+        if len(lines) > _MOST_PRINTED_COLUMNS:
+            lines[10:] = ["  ... Print its columns for all of them."]
+        size = f"Circuit({len(self.columns)} variables, {layers:,} layers, {weights:,} weights)"
+        return "\n".join([size, *lines])
+
+
+def encoded(circuit: Circuit) -> Circuit:
+    """Returns the circuit over codes and scores, which is all that compiled code knows of it."""
+    return dataclasses.replace(circuit, columns=circuit.columns.encoded)
 
 
 def check_circuit(name: str, value: Any) -> None:
@@ -119,46 +199,84 @@ def _ask(query: Callable, circuit: Circuit, cells: Array, key: Array | None = No
 
     rows = cells.reshape(-1, len(columns))
     is_valid = ~columns.invalid(rows).any(-1)
-    x = _queries.blank_unless(is_valid, columns.encode(rows, circuit.dtype))
+    x = _queries.blank_unless(is_valid, columns.encode(rows).astype(circuit.dtype))
     results = _queries.map_rows(functools.partial(query, network), network, x, key)
     results = _queries.blank_unless(is_valid, results)
     return jax.tree.map(lambda y: y.reshape(cells.shape[:-1] + y.shape[1:]), results)
 
 
+def _given_factors(columns: Columns, factors: Any, cells: Any, known: Any) -> Any:
+    """A given cell's factor cancels. One that disagrees gets -inf, even if its label is unseen."""
+    xp = np if isinstance(cells, np.ndarray) and isinstance(known, np.ndarray) else jnp
+    factors, cells, known = xp.broadcast_arrays(factors, cells, known)
+    agrees = columns.gaps(cells) | (cells == known)
+    return xp.where(columns.gaps(known), factors, xp.where(agrees, 0, -np.inf))
+
+
+def _times(log_probs: Array, log_factors: Array | None) -> Array:
+    if log_factors is None:
+        return log_probs
+    result = log_probs + log_factors.sum(-1).astype(log_probs.dtype)
+    return jnp.where(jnp.isfinite(result), result, lax.stop_gradient(result))
+
+
 @jax.jit
-def _log_prob(circuit: Circuit, cells: Array) -> Array:
+def _log_prob(circuit: Circuit, cells: Array, log_factors: Array | None) -> Array:
     def query(network: Network, x: Array, _: None) -> Array:
         return jnp.where(_queries.has_data(x), _queries.log_prob(network, x), 0)
 
-    return _ask(query, circuit, cells)
+    return _times(_ask(query, circuit, cells), log_factors)
 
 
 @jax.jit
-def _conditional(circuit: Circuit, cells: Array, given: Array) -> Array:
+def _conditional(circuit: Circuit, cells: Array, given: Array, log_factors: Array | None) -> Array:
     def query(network: Network, x: Array, _: None) -> tuple[Array, Array]:
         centred: Any = network.centred_on(x)
         return jnp.where(_queries.has_data(x), _queries.log_prob(centred, x), 0), centred.offsets.T
 
     columns = circuit.columns
-    x, known = jnp.broadcast_arrays(*(columns.encode(a, circuit.dtype) for a in (cells, given)))
+    x, known = jnp.broadcast_arrays(columns.encode(cells), columns.encode(given))
     joint, offsets = _ask(query, circuit, jnp.where(jnp.isnan(x), known, x))
     evidence = jnp.broadcast_to(_ask(query, circuit, given)[0], joint.shape)
     # The offsets of the given cells are in both terms, so they cancel without being added.
     result = joint - evidence + jnp.where(jnp.isnan(known), offsets, 0).sum(-1)
     result += jnp.where(((x < known) | (x > known)).any(-1), -jnp.inf, 0)
-    result = jnp.where(columns.invalid(cells).any(-1), jnp.nan, result)
-    return jnp.where(jnp.isfinite(result), result, lax.stop_gradient(result))
+    is_invalid = columns.invalid(cells.reshape(-1, len(columns))).reshape(cells.shape)
+    result = jnp.where(is_invalid.any(-1), jnp.nan, result)
+    return _times(jnp.where(jnp.isfinite(result), result, lax.stop_gradient(result)), log_factors)
 
 
 @jax.jit
-def _posterior(circuit: Circuit, cells: Array) -> Posterior:
-    counts = circuit.columns.counts
-    return _ask(lambda network, x, _: _queries.posterior(network, x, counts), circuit, cells)
+def _posterior(
+    circuit: Circuit, cells: Array, shown: Array | None, category_cells: Array, scales: Scale | None
+) -> Posterior:
+    """`shown` has the cells before they were encoded, with NaN for the gaps alone."""
+
+    def query(network: Network, x: Array, _: None) -> Posterior:
+        return _queries.posterior(network, x, circuit.columns.counts, category_cells, scales)
+
+    probs, mean, variance = result = _ask(query, circuit, cells)
+    if shown is None:
+        return result
+    is_known = jnp.isnan(shown) | ~jnp.isnan(cells)  # False for an unseen label.
+    mean = jnp.where(jnp.isnan(shown) | jnp.isnan(mean), mean, shown.astype(mean.dtype))
+    return Posterior(probs * is_known[..., None], mean, variance * is_known)
 
 
 @jax.jit
 def _complete(circuit: Circuit, cells: Array, key: Array | None) -> Array:
-    filled = _ask(_queries.complete, circuit, cells, key)
-    if jnp.issubdtype(cells.dtype, jnp.floating):
-        return filled
-    return jnp.nan_to_num(filled, nan=-1).astype(jnp.int32)
+    return _ask(_queries.complete, circuit, cells, key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _decode(columns: Columns, filled: Array, cells: Array | None) -> Array:
+    """Returns the cells that completed rows stand for, with the observed ones from `cells`."""
+    result = columns.decode(lax.stop_gradient(filled)).astype(filled.dtype)
+    if cells is not None:
+        is_invalid = columns.invalid(cells.reshape(-1, len(columns))).reshape(cells.shape)
+        result = jnp.where(columns.gaps(cells), result, cells)
+        result = jnp.where(is_invalid.any(-1, keepdims=True), jnp.nan, result)
+    is_float = cells is not None and jnp.issubdtype(cells.dtype, jnp.floating)
+    if is_float or not _matching.is_integral(columns):
+        return result
+    return jnp.nan_to_num(result, nan=-1).astype(jnp.int32)

@@ -1,22 +1,28 @@
-"""Saving a circuit's structure and weights."""
+"""Saving a circuit's columns, structure and weights."""
 
+import dataclasses
 import math
 import operator
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from branchax._base import checks, store
-from branchax.circuits import _tables
+from branchax.circuits import _frames
+from branchax.circuits._cells import Content
 from branchax.circuits._circuit import Circuit, check_circuit
+from branchax.circuits._columns import MOST_VALUES, Categories, Codes, Column, Columns, Quantity
+from branchax.circuits._joint import JointLeaves
+from branchax.circuits._kinds import declared_columns
 from branchax.circuits._layers import Layers
-from branchax.circuits._leaves import CategoricalLeaves, GaussianLeaves, Leaves
+from branchax.circuits._leaves import CategoricalLeaves, GaussianLeaves
 from branchax.circuits._parts import bottom_up, take_apart
+from branchax.circuits._passes import Leaves
+from branchax.circuits._scales import Scale
 from branchax.circuits._scopes import check_scopes
 from branchax.circuits._static import Indices
-from branchax.circuits._tables import Columns
 
 
 def save(path: store.StrPath, circuit: Circuit) -> None:
@@ -29,13 +35,23 @@ def save(path: store.StrPath, circuit: Circuit) -> None:
             for field, value in vars(group).items():
                 array = value.array if isinstance(value, Indices) else np.asarray(value)
                 arrays[f"{section}.{index}.{field}"] = array
-    details = {"num_values": circuit.num_values, "names": circuit.names}
+    kinds = []
+    for v, kind in enumerate(circuit.columns):
+        fields = dataclasses.asdict(kind)
+        if (scale := fields.pop("scale", None)) is not None:  # JSON has no infinity.
+            arrays[f"scales.{v}"] = np.array(scale, float)
+        kinds.append(fields)
+    details = {"kinds": kinds, "names": circuit.names, "frame": circuit.columns.frame}
     store.save(path, "circuit", arrays, details)
 
 
 def load(path: store.StrPath) -> Circuit:
-    """Reads a circuit, and checks it as it would a hand-built one."""
-    arrays, details = store.load(path, "circuit")
+    """Returns the circuit in a file, checked as a hand-built one is.
+
+    Raises:
+        ValueError: If the file is cut short, foreign, damaged, newer, or not a valid circuit.
+    """
+    version, arrays, details = store.read(path, "circuit")
 
     def groups(section: str) -> list[dict[str, np.ndarray]]:
         fields: dict[int, dict[str, np.ndarray]] = {}
@@ -47,12 +63,42 @@ def load(path: store.StrPath) -> Circuit:
 
     with store.reading(path):
         names = details["names"] and tuple(map(str, details["names"]))
-        columns = _tables.declared_columns(details["num_values"], names)
+        if version == 1:
+            columns = declared_columns(details["num_values"], names)
+        else:
+            kinds = (_kind(x, arrays.get(f"scales.{v}")) for v, x in enumerate(details["kinds"]))
+            columns = Columns(tuple(kinds), names, _frame_type(details["frame"]))
         leaves = tuple(_leaves(**fields) for fields in groups("leaves"))
         circuit = Circuit(leaves, tuple(_stack(**fields) for fields in groups("stacks")), columns)
         circuit = jax.tree.map(_as_computed, circuit)
         _check(circuit)
     return jax.tree.map(jnp.asarray, circuit)
+
+
+def _kind(fields: dict[str, Any], scale: np.ndarray | None) -> Column:
+    if "num_values" in fields:
+        return Codes(checks.check_count("num_values", fields["num_values"], 1, MOST_VALUES))
+    if "labels" in fields:
+        labels = tuple(fields["labels"])
+        is_text = all(isinstance(label, str) for label in labels)
+        _require(is_text or np.isfinite(labels).all(), "a label is not a number or text")
+        _require(0 < len(labels) == len(set(labels)), "a column's labels are not distinct")
+        log_unseen = checks.check_number("log_unseen", fields["log_unseen"], -math.inf, 0)
+        return Categories(labels, log_unseen, bool(fields["may_be_codes"]))
+    checks.check_choice("content", fields["content"], get_args(Content))
+    if scale is None:
+        return Quantity(None, fields["content"])
+    checks.check_shape("A scale", scale, [len(Scale._fields)])
+    _require(Scale(*scale.tolist()).is_valid(), "a column's scale is not increasing")
+    return Quantity(Scale(*scale.tolist()), fields["content"])
+
+
+def _frame_type(fields: Any) -> _frames.FrameType | None:
+    if fields is None:
+        return None
+    library, labels, dtypes = fields
+    checks.check_choice("The data frame library", library, _frames.LIBRARIES)
+    return _frames.FrameType(library, tuple(labels), tuple(map(tuple, dtypes)))
 
 
 def _as_computed(weights: np.ndarray) -> np.ndarray:
@@ -62,6 +108,8 @@ def _as_computed(weights: np.ndarray) -> np.ndarray:
 
 
 def _leaves(variables: np.ndarray, **fields: Any) -> Leaves:
+    if "factor" in fields:
+        return JointLeaves(fields["mean"], fields["factor"], Indices.of(variables))
     if "mean" in fields:
         return GaussianLeaves(fields["mean"], fields["log_std"], Indices.of(variables))
     return CategoricalLeaves(
@@ -84,7 +132,7 @@ def _check(circuit: Circuit) -> None:
     widths: list[int] = []  # Of each slot, or 0 if it may not be a child.
     for group in circuit.leaves:
         _check_leaves(group, circuit.columns)
-        widths += [group.width] * len(group.variables.array)
+        widths += [group.width] * group.count
     for stack in circuit.stacks:
         widths += np.where(np.append(stack.continues[1:], False), 0, stack.width).tolist()
         _check_stack(stack, np.array(widths))
@@ -92,13 +140,26 @@ def _check(circuit: Circuit) -> None:
     num_variables = check_scopes(bottom_up(take_apart(circuit)), lambda _: "A layer")
     _require(num_variables == len(circuit.columns), "a variable has no leaf")
     _require(num_variables == len(circuit.names or circuit.columns), "a column has no name")
+    if frame := circuit.columns.frame:
+        _require(num_variables == len(frame.labels) == len(frame.dtypes), "a column has no dtype")
+    quantities = [kind for kind in circuit.columns if isinstance(kind, Quantity)]
+    _require(len({kind.scale is None for kind in quantities}) < 2, "a column has no scale")
 
 
 def _check_leaves(group: Leaves, columns: Columns) -> None:
     variables = group.variables.array
     _require(((variables >= 0) & (variables < len(columns))).all(), "a leaf has no variable")
     counts = columns.counts[variables]
-    if isinstance(group, GaussianLeaves):
+    if isinstance(group, JointLeaves):
+        checks.check_shape("A joint leaf's mean", group.mean, ["L", "K", "D"])
+        size = group.mean.shape[-1]
+        checks.check_shape("A joint leaf's factor", group.factor, [*group.mean.shape, size])
+        is_finite = np.isfinite(group.mean).all() and np.isfinite(group.factor).all()
+        _require(is_finite, "a joint leaf's weights are not finite")
+        _require(len(variables) == group.count * size, "a joint leaf has the wrong variables")
+        _require(np.diff(np.sort(variables.reshape(-1, size))).all(), "a leaf repeats a variable")
+        _require(not counts.any(), "a categorical variable has a Gaussian leaf")
+    elif isinstance(group, GaussianLeaves):
         for field in group.mean, group.log_std:
             checks.check_shape("A Gaussian leaf's weights", field, [len(counts), group.width])
             _require(np.isfinite(field).all(), "a Gaussian leaf's weights are not finite")

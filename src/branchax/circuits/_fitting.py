@@ -1,11 +1,12 @@
 """`fit`: the loop over epochs. The table stays on the host, and goes to the device in blocks."""
 
+import dataclasses
 import itertools
 import math
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,20 @@ from jax import Array
 
 from branchax._base import checks
 from branchax._base.progress import progress_bar
-from branchax.circuits import _starts, _tables
-from branchax.circuits._circuit import Circuit, check_circuit
-from branchax.circuits._updates import BLOCK_ROWS, Batch, ExpectationMaximisation, GradientDescent
+from branchax.circuits import _matching, _priors, _starts, _tables
+from branchax.circuits._circuit import Circuit, check_circuit, encoded
+from branchax.circuits._columns import position
+from branchax.circuits._leaves import CategoricalLeaves
+from branchax.circuits._rows import Rows, hold_out
+from branchax.circuits._updates import Batch, ExpectationMaximisation, GradientDescent
+
+Update = ExpectationMaximisation | GradientDescent
 
 _BLOCKS_AHEAD = 4
-# Full EM gets too little to lower the likelihood beyond rounding, but keeps unseen values possible.
-_SMOOTHING = {"stepwise": 0.02, "em": 1e-6, "hard": 0.02}
+_MOST_EPOCHS = 100
+_EPOCHS_WITHOUT_VALIDATION = 10  # For a table with too few rows to hold any out.
+_LEAST_GAIN = 3e-4  # Nats a cell, for which a fit that holds out its own rows goes on.
+_VARIANCE_RATIOS = (1.1, 1.2, 1.35, 1.5)
 
 
 class History(NamedTuple):
@@ -29,7 +37,7 @@ class History(NamedTuple):
 
     train: np.ndarray  #: Of each batch, just before it was learned from.
     validation: np.ndarray | None  #: After the epoch.
-    best_epoch: int  #: Whose circuit was returned. It is -1 if none beat the start.
+    best_epoch: int  #: After which the fit did best. It is -1 if none beat the start.
 
 
 def fit(
@@ -38,120 +46,175 @@ def fit(
     *,
     key: Array,
     validation: Any = None,
-    method: str | optax.GradientTransformation = "stepwise",
-    epochs: int = 100,
+    method: Literal["stepwise", "em", "hard"] | optax.GradientTransformation = "stepwise",
+    target: int | str | None = None,
+    epochs: int | None = None,
     batch_size: int | None = None,
     step_size: float | Callable[[int], float] | None = None,
     smoothing: float | None = None,
+    shrinkage: float | None = None,
     min_std: float = 1e-3,
-    patience: int = 10,
+    patience: int | None = None,
     progress: bool | None = None,
 ) -> tuple[Circuit, History]:
-    """Returns a circuit whose weights fit the observed cells of `data`, and how the fit went.
+    """Fits a circuit's weights to the observed cells of `data`.
+
+    With neither `validation` nor `epochs`, it holds out some rows to find the best number of
+    epochs, and then runs that many on all rows.
+
+    >>> from branchax.circuits import Categorical, from_graph
+    >>> coin, rows = from_graph(Categorical(0, [0.5, 0.5])), [[0]] * 30 + [[1]] * 10
+    >>> coin, history = fit(coin, rows, key=jax.random.key(0))
+    >>> print(np.exp(coin.log_prob([1])).round(2))
+    0.25
 
     Args:
         circuit: The structure, and the weights to start from. A zero weight stays zero.
         data: `[rows, V]`.
-        key: Shuffles the rows.
+        key: Shuffles the rows, and picks those to hold out.
         validation: Other rows. The circuit that does best on them is returned.
         method: "stepwise" EM on batches, full "em", "hard" EM, or an Optax optimiser.
-        epochs: The most passes over the data.
+        target: A column's name or position. If set, the optimiser maximises the likelihood of
+            that column given the others: discriminative training.
+        epochs: The most passes over the data. By default it is 100, and the Gaussians are then
+            widened by as much as suits the validation rows.
         batch_size: Rows for each step: by default all for "em" and "hard", and else 512.
         step_size: EM's share of new statistics, up to 1, or a function of the step's number.
-        smoothing: EM's pseudo-count for each edge and category: 0.02, or 1e-6 for "em".
+        smoothing: EM's pseudo-count for each edge and category. By default it is 1e-6 for "em",
+            and else 0.02, or more for a column that has few rows a category.
+        shrinkage: How hard EM pulls the covariances of a joint leaf to their average and to a
+            diagonal: 1 by default, and 0 for maximum likelihood.
         min_std: EM shrinks no Gaussian below this share of its column's standard deviation.
-        patience: Stop after this many epochs that do not improve on the validation data.
+        patience: Stop after this many epochs that do not improve on the validation rows. By
+            default it is 10, or 5 without `validation`, and falls to 1 by 200,000 rows.
         progress: Whether to draw a bar on standard error; by default, if that is a terminal.
+
+    Returns:
+        The fitted circuit, and a `History` of how the fit went.
+
+    Raises:
+        ValueError: If a row is impossible under the circuit, or does not match its columns.
     """
     check_circuit("circuit", circuit)
     if _has_diverged(circuit):
         raise ValueError("circuit has a weight that is NaN or infinite. Start from another.")
-    epochs = checks.check_count("epochs", epochs)
-    patience = checks.check_count("patience", patience, 1)
-    rows = _Rows(circuit, "data", data)
-    held_out = None if validation is None else _Rows(circuit, "validation", validation)
-    update = _update(method, rows, step_size, smoothing, min_std)
+    columns, rng = circuit.columns, _starts.generator(key)
+    if target is not None:
+        target = position(target, columns.names, len(columns), "target")
+
+    def read(argument: str, table: Any) -> Rows:
+        return Rows(circuit, _matching.match(_tables.read_rows(argument, table), columns), target)
+
+    train = rows = read("data", data)
+    held_out = None if validation is None else read("validation", validation)
+    if validation is None and epochs is None:
+        train, held_out = hold_out(rows, rng)
+    is_split = train is not rows
+    calibrates = epochs is None and target is None
+    if epochs is None:
+        epochs = _EPOCHS_WITHOUT_VALIDATION if held_out is None else _MOST_EPOCHS
+    if patience is None:
+        patience = min(max(200_000 // len(rows), 1), 5 if is_split else 10)
     if batch_size is None:
         batch_size = len(rows) if method in ("em", "hard") else 512
-    num_batches = -(-len(rows) // checks.check_count("batch_size", batch_size, 1))
-    run = _epochs(circuit, rows, update, num_batches, _rates(step_size, num_batches), key)
-
-    train, scores, best_epoch = [], [], -1
-    best_score = -math.inf if held_out is None else held_out.score(circuit)
-    with progress_bar(progress) as bar:
-        task = bar.add_task("fit", total=epochs * num_batches, note="")
-        for epoch in range(epochs):
-            latest, score = run(lambda: bar.advance(task))
-            if _has_diverged(latest):
-                message = f"Epoch {epoch} made a weight NaN or infinite, so the fit ends before it."
-                warnings.warn(f"{message} Try a smaller step.", RuntimeWarning, stacklevel=2)
-                break
-            train.append(score)
-            note = f"epoch {epoch + 1}, train {score:.3f}"
-            if held_out is not None:
-                scores.append(score := held_out.score(latest))
-                note += f", validation {score:.3f}"
-            bar.update(task, note=note)
-            if held_out is None or score > best_score:
-                circuit, best_score, best_epoch = latest, score, epoch
-            elif epoch - best_epoch >= patience:
-                break
-    return circuit, History(
-        np.array(train), None if held_out is None else np.array(scores), best_epoch
+    loop = _Loop(
+        _update(method, rows, step_size, smoothing, shrinkage, min_std),
+        checks.check_count("batch_size", batch_size, 1),
+        step_size,
+        checks.check_count("patience", patience, 1),
+        _LEAST_GAIN * len(columns) if is_split else 0,
+        rng,
+        progress,
     )
 
-
-class _Rows:
-    """A checked table, read a block at a time."""
-
-    def __init__(self, circuit: Circuit, argument: str, data: Any) -> None:
-        self.table, self.start = _tables.read_rows(argument, data), circuit
-        circuit.columns.check(self.table)
-
-    def __len__(self) -> int:
-        return len(self.table.cells)
-
-    def blocks(self, indices: Any, most: int) -> Iterator[tuple[Any, np.ndarray]]:
-        """Every block is filled up with missing rows to one size, so that it is compiled once."""
-        size = -(-most // -(-most // BLOCK_ROWS))
-        for first in range(0, len(indices), size):
-            chosen = indices[first : first + size]
-            x = self.start.columns.encode(self.table.cells[chosen], self.start.dtype)
-            yield chosen, np.pad(x, [(0, size - len(x)), (0, 0)], constant_values=np.nan)
-
-    def total(self, indices: Any, x: np.ndarray, log_probs: Array) -> float:
-        total = np.asarray(log_probs).sum(dtype=float)
-        if total == -np.inf and (impossible := self.start.log_prob(x) == -np.inf).any():
-            raise ValueError(
-                f"{self.table.argument}[{indices[int(impossible.argmax())]}] is impossible under "
-                f"this circuit, and fit leaves a zero weight at zero. Drop the row, or start "
-                f"from positive weights."
-            )
-        return float(total)
-
-    def score(self, circuit: Circuit) -> float:
-        blocks = self.blocks(range(len(self)), len(self))
-        return sum(self.total(rows, x, circuit.log_prob(x)) for rows, x in blocks) / len(self)
+    start = encoded(circuit)
+    fitted, history = loop.run(start, train, held_out, checks.check_count("epochs", epochs))
+    if history.best_epoch < 0:
+        return circuit, history
+    ratio = _best_ratio(fitted, held_out) if calibrates and held_out is not None else 1
+    if len(train) < 0.95 * len(rows):
+        fitted, _ = loop.run(start, rows, None, history.best_epoch + 1)
+    return dataclasses.replace(_widened(fitted, ratio), columns=columns), history
 
 
-def _update(method: Any, rows: _Rows, step_size: Any, smoothing: Any, min_std: Any) -> Any:
+@dataclasses.dataclass
+class _Loop:
+    """The settings of a fit."""
+
+    update: Update
+    batch_size: int
+    step_size: Any
+    patience: int
+    least_gain: float
+    rng: np.random.Generator
+    progress: bool | None
+
+    def run(
+        self, circuit: Circuit, rows: Rows, held_out: Rows | None, epochs: int
+    ) -> tuple[Circuit, History]:
+        """Returns the circuit that did best on the held-out rows, or else the last."""
+        num_batches = -(-len(rows) // self.batch_size)
+        rates = _rates(self.step_size, num_batches)
+        run = _epochs(circuit, rows, self.update, num_batches, rates, self.rng)
+        train, scores, best_epoch = [], [], -1
+        best_score = -math.inf if held_out is None else held_out.score(circuit)
+        with progress_bar(self.progress) as bar:
+            task = bar.add_task("fit", total=epochs * num_batches, note="")
+            for epoch in range(epochs):
+                latest, score = run(lambda: bar.advance(task))
+                if _has_diverged(latest):
+                    message = f"Epoch {epoch} made a weight NaN or infinite, so the fit ends before"
+                    warnings.warn(
+                        f"{message} it. Try a smaller step.", RuntimeWarning, stacklevel=3
+                    )
+                    break
+                train.append(score)
+                note = f"epoch {epoch + 1}, train {score:.3f}"
+                if held_out is not None:
+                    scores.append(score := held_out.score(latest))
+                    note += f", validation {score:.3f}"
+                bar.update(task, note=note)
+                if held_out is None or score > best_score + self.least_gain:
+                    circuit, best_score, best_epoch = latest, score, epoch
+                elif epoch - best_epoch >= self.patience:
+                    break
+        validation = None if held_out is None else np.array(scores)
+        return circuit, History(np.array(train), validation, best_epoch)
+
+
+def _best_ratio(circuit: Circuit, held_out: Rows) -> float:
+    """Variances that are fitted to few rows are too small for others. Returns by how much."""
+    if circuit.columns.counts.all():
+        return 1
+    return max((1, *_VARIANCE_RATIOS), key=lambda ratio: held_out.score(_widened(circuit, ratio)))
+
+
+def _widened(circuit: Circuit, ratio: float) -> Circuit:
+    leaves = (g if isinstance(g, CategoricalLeaves) else g.widened(ratio) for g in circuit.leaves)
+    return circuit if ratio == 1 else dataclasses.replace(circuit, leaves=tuple(leaves))
+
+
+def _update(
+    method: Any, rows: Rows, step_size: Any, smoothing: Any, shrinkage: Any, min_std: Any
+) -> Update:
     if hasattr(method, "init") and hasattr(method, "update"):
-        for name, value in [("step_size", step_size), ("smoothing", smoothing)]:
+        for_em = {"step_size": step_size, "smoothing": smoothing, "shrinkage": shrinkage}
+        for name, value in for_em.items():
             if value is not None:
                 raise ValueError(f"{name} is for EM, and would be ignored by an optimiser.")
-        return GradientDescent(float(len(rows)), method)
+        return GradientDescent(method, rows.target)
     if not isinstance(method, str):
         raise TypeError(
             f"method must be a name, or an optimiser such as optax.adam(0.1); got {method!r}."
         )
-    checks.check_choice("method", method, _SMOOTHING)
-    smoothing = checks.check_number(
-        "smoothing", _SMOOTHING[method] if smoothing is None else smoothing, 0
-    )
-    columns = rows.start.columns
-    stds = _tables.moments(rows.table, columns)[1] if None in columns.num_values else np.ones(1)
-    floors = jnp.asarray(checks.check_number("min_std", min_std, 1e-12) * stds, rows.start.dtype)
-    return ExpectationMaximisation(smoothing, floors, is_hard=method == "hard")
+    checks.check_choice("method", method, ("stepwise", "em", "hard"))
+    if rows.target is not None:
+        raise ValueError("target needs an optimiser as the method, such as optax.adam(0.01).")
+    if smoothing is None and method == "em":
+        # Too little to lower the likelihood beyond rounding, but it keeps unseen values possible.
+        smoothing = 1e-6
+    prior = _priors.prior_for(rows.circuit, rows.table, smoothing, shrinkage, min_std)
+    return ExpectationMaximisation(prior, is_hard=method == "hard")
 
 
 def _rates(step_size: Any, num_batches: int) -> Iterator[float]:
@@ -164,11 +227,15 @@ def _rates(step_size: Any, num_batches: int) -> Iterator[float]:
 
 
 def _epochs(
-    circuit: Circuit, rows: _Rows, update: Any, num_batches: int, rates: Iterator[float], key: Array
+    circuit: Circuit,
+    rows: Rows,
+    update: Update,
+    num_batches: int,
+    rates: Iterator[float],
+    rng: np.random.Generator,
 ) -> Callable[[Callable[[], None]], tuple[Circuit, float]]:
     """Returns a function that runs the next epoch, and gives the circuit and its training score."""
-    rng, state = _starts.generator(key), update.start(circuit)
-    order: Any = range(len(rows)) if num_batches == 1 else np.arange(len(rows), dtype=np.uint32)
+    state, order = update.start(circuit), rows.indices.copy()
 
     def run(on_step: Callable[[], None]) -> tuple[Circuit, float]:
         nonlocal circuit, state
@@ -183,10 +250,12 @@ def _epochs(
                 total = part if total is None else jax.tree.map(jnp.add, total, part)
                 unread.append((indices, x, log_probs))
                 score += rows.total(*unread.popleft()) if len(unread) > _BLOCKS_AHEAD else 0
-            summary = Batch(total, len(rows) / len(batch), x if len(x) >= len(batch) else None)
+            whole = x if len(x) >= len(batch) else None
+            summary = Batch(total, float(len(batch)), float(len(rows)), whole)
             circuit, state = update.apply(circuit, state, summary, next(rates))
             on_step()
-        return circuit, (score + sum(rows.total(*block) for block in unread)) / len(rows)
+        score += sum(rows.total(*block) for block in unread)
+        return circuit, score / len(rows) + rows.mean_log_factor
 
     return run
 

@@ -12,9 +12,11 @@ from scipy.special import softmax
 
 from branchax._base import checks
 from branchax.circuits._circuit import Circuit, check_circuit
-from branchax.circuits._parts import Leaf, Part, Region, assemble, bottom_up, take_apart
+from branchax.circuits._columns import Codes, Column, Columns, Quantity
+from branchax.circuits._joint import to_covariance, to_factor
+from branchax.circuits._parts import JointLeaf, Leaf, Part, Region, assemble, bottom_up, take_apart
+from branchax.circuits._scales import Scale
 from branchax.circuits._scopes import check_scopes
-from branchax.circuits._tables import Columns
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,14 +32,19 @@ class Categorical:
         self.variable = checks.check_count(f"The variable of {_label(self)}", self.variable)
         self.probs = probabilities(f"The probs of {_label(self)}", self.probs)
 
+    @property
+    def variables(self) -> list[int]:
+        return [self.variable]
+
 
 @dataclasses.dataclass(eq=False)
 class Gaussian:
-    """A leaf: `variable` is normally distributed."""
+    """A leaf: `variable` is normally distributed, or with a `scale`, its score on that is."""
 
     variable: int
     mean: float = 0.0
     std: float = 1.0
+    scale: Scale | None = dataclasses.field(default=None, kw_only=True, repr=False)
     name: str | None = dataclasses.field(default=None, kw_only=True)
     children: ClassVar[tuple[()]] = ()
 
@@ -47,6 +54,37 @@ class Gaussian:
         self.std = checks.check_number(f"The std of {_label(self)}", self.std, 0)
         if self.std == 0:
             raise ValueError(f"The std of {_label(self)} must be positive, got 0.")
+
+    @property
+    def variables(self) -> list[int]:
+        return [self.variable]
+
+
+@dataclasses.dataclass(eq=False)
+class MultivariateGaussian:
+    """A leaf: D `variables` are jointly normal, or with `scales`, their scores on those are."""
+
+    variables: Sequence[int]
+    mean: Any  #: `[D]`
+    covariance: Any  #: `[D, D]`
+    scales: Sequence[Scale] | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    name: str | None = dataclasses.field(default=None, kw_only=True)
+    children: ClassVar[tuple[()]] = ()
+
+    def __post_init__(self) -> None:
+        label, size = _label(self), np.size(self.variables)
+        checks.check_shape(f"The variables of {label}", np.array(self.variables), ["D"])
+        self.variables = [checks.check_count(f"A variable of {label}", v) for v in self.variables]
+        if not 0 < size == len(set(self.variables)) == len(self.scales or self.variables):
+            raise ValueError(f"{label} must have distinct variables, and a scale for each if any.")
+        self.mean, self.covariance = np.array(self.mean, float), np.array(self.covariance, float)
+        checks.check_shape(f"The mean of {label}", self.mean, [size])
+        checks.check_shape(f"The covariance of {label}", self.covariance, [size, size])
+        if not (np.isfinite(self.mean).all() and np.isfinite(self.covariance).all()):
+            raise ValueError(f"The mean and covariance of {label} must be finite.")
+        is_symmetric = np.allclose(self.covariance, self.covariance.T)
+        if not is_symmetric or np.linalg.eigvalsh(self.covariance).min() <= 0:
+            raise ValueError(f"The covariance of {label} must be symmetric and positive definite.")
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,7 +121,7 @@ class Sum:
         return [[child] for child in self.children]
 
 
-Node = Categorical | Gaussian | Product | Sum
+Node = Categorical | Gaussian | MultivariateGaussian | Product | Sum
 
 
 def _label(node: Node) -> str:
@@ -104,9 +142,7 @@ def _children(node: Product | Sum) -> tuple[Node, ...]:
 
 def _check_node(name: str, node: Any) -> None:
     if not isinstance(node, Node):
-        raise TypeError(
-            f"{name} must be a Sum, Product, Categorical or Gaussian, got {type(node).__name__}."
-        )
+        raise TypeError(f"{name} must be a Sum, a Product or a leaf, got {type(node).__name__}.")
 
 
 def probabilities(name: str, values: Any, count: int | None = None) -> np.ndarray:
@@ -150,6 +186,9 @@ def from_graph(root: Node) -> Circuit:
             parts[node] = Leaf(node.variable, log(node.probs)[:, None])
         elif isinstance(node, Gaussian):
             parts[node] = Leaf(node.variable, np.array([[node.mean], [np.log(node.std)]]))
+        elif isinstance(node, MultivariateGaussian):
+            factor = to_factor(node.covariance[None])
+            parts[node] = JointLeaf(list(node.variables), node.mean[None], factor)
         elif isinstance(node, Sum) and len(node.children) > 1:
             parts[node] = Region(
                 [[factors(c)] for c in node.children], log(node.weights)[:, None, None]
@@ -183,33 +222,61 @@ def _describe(nodes: list[Node], node: Node) -> str:
 
 
 def _columns(leaves: list[Any], describe: Callable[[Node], str]) -> Columns:
-    counts: dict[int, int | None] = {}
+    kinds: dict[int, Column] = {}
     for leaf in leaves:
-        count = len(leaf.probs) if isinstance(leaf, Categorical) else None
-        if (first := counts.setdefault(leaf.variable, count)) != count:
-            kinds = [f"categorical with {n} values" if n else "Gaussian" for n in (count, first)]
-            raise ValueError(
-                f"{describe(leaf)} makes variable {leaf.variable} {kinds[0]}, "
-                f"but another leaf makes it {kinds[1]}."
-            )
-    if absent := set(range(len(counts))) - set(counts):
+        for variable, kind in zip(leaf.variables, _kinds(leaf)):
+            if (first := kinds.setdefault(variable, kind)) != kind:
+                raise ValueError(
+                    f"{describe(leaf)} makes variable {variable} {_in_words(kind)}, "
+                    f"but another leaf makes it {_in_words(first)}."
+                )
+    if absent := set(range(len(kinds))) - set(kinds):
         raise ValueError(
             f"Variable {min(absent)} has no leaf. Number the variables from 0, without gaps."
         )
-    return Columns(tuple(counts[variable] for variable in range(len(counts))))
+    if len({kind.scale is None for kind in kinds.values() if isinstance(kind, Quantity)}) > 1:
+        raise ValueError("Either all Gaussian leaves must have scales, or none.")
+    return Columns(tuple(kinds[variable] for variable in range(len(kinds))))
+
+
+def _kinds(leaf: Categorical | Gaussian | MultivariateGaussian) -> list[Column]:
+    if isinstance(leaf, Categorical):
+        return [Codes(len(leaf.probs))]
+    if isinstance(leaf, Gaussian):
+        return [Quantity(leaf.scale)]
+    return [Quantity(scale) for scale in leaf.scales or [None] * len(leaf.variables)]  # type: ignore[list-item]
+
+
+def _in_words(kind: Column) -> str:
+    if isinstance(kind, Quantity):
+        return "Gaussian" if kind.scale is None else f"Gaussian on {kind.scale}"
+    return f"categorical with {kind.num_values} values"
 
 
 def to_graph(circuit: Circuit) -> Node:
-    """Writes any circuit out as nodes, to read its weights. Names are not kept."""
+    """Returns any circuit as nodes, to read its weights. Names and labels are not kept.
+
+    If the circuit was built from data, its Gaussians are over standard scores, and each holds its
+    `scale`. `scale.to_values(np.array(leaf.mean))` is the median in the column's own units.
+    """
     check_circuit("circuit", circuit)
+    scales: list[Any] = [getattr(kind, "scale", None) for kind in circuit.columns]
     units: dict[Part, list[Any]] = {}
     for part in bottom_up(root := take_apart(circuit)):
         if isinstance(part, Region):
             units[part] = _sums(part, units)
-        elif circuit.num_values[part.variable] is None:
-            units[part] = [Gaussian(part.variable, mean, np.exp(s)) for mean, s in part.table.T]
+        elif isinstance(part, JointLeaf):
+            own = [scales[v] for v in part.variables] if any(scales) else None
+            units[part] = [
+                MultivariateGaussian(part.variables, mean, covariance, scales=own)
+                for mean, covariance in zip(part.mean, to_covariance(part.factor))
+            ]
+        elif circuit.num_values[v := part.variable] is None:
+            units[part] = [
+                Gaussian(v, mean, np.exp(s), scale=scales[v]) for mean, s in part.table.T
+            ]
         else:
-            units[part] = [Categorical(part.variable, softmax(logits)) for logits in part.table.T]
+            units[part] = [Categorical(v, softmax(logits)) for logits in part.table.T]
     return units[root][0]
 
 

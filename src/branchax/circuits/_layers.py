@@ -17,9 +17,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from branchax.circuits._leaves import Prior
 from branchax.circuits._static import Indices, pytree, static
 
-# No weight is less than 1e-20 of the largest for the same unit and layer. So a term that
+# No weight but a zero is less than 1e-20 of the largest for the same unit and layer. So a term that
 # underflows beside the largest term cannot matter, and a sum can be a plain matrix product.
 _LOG_LEAST_RATIO = math.log(1e-20)
 
@@ -49,6 +50,10 @@ class Layers:
         return self.logits.shape[-2]
 
     @property
+    def count(self) -> int:
+        return len(self.regions.array)
+
+    @property
     def continues(self) -> np.ndarray:
         """Whether each layer adds to the one before."""
         return np.diff(self.regions.array, prepend=-1) == 0
@@ -57,7 +62,7 @@ class Layers:
         """Makes each unit's weights sum to 1 over its region."""
         peak = lax.stop_gradient(self.logits.max(-1, keepdims=True))
         floor = peak + _LOG_LEAST_RATIO
-        logits = jnp.where(self.logits < floor, floor, self.logits)
+        logits = jnp.where((self.logits > -jnp.inf) & (self.logits < floor), floor, self.logits)
         logits -= self._over_region(jax.ops.segment_max, peak)
         total = self._over_region(jax.ops.segment_sum, jnp.exp(logits).sum(-1, keepdims=True))
         return dataclasses.replace(self, logits=logits - jnp.log(total))
@@ -66,8 +71,9 @@ class Layers:
         peak = lax.stop_gradient(self.logits.max(-1, keepdims=True))
         return Weights(jnp.exp(jnp.where(peak == -jnp.inf, 0, self.logits - peak)), peak)
 
-    def refit(self, mass: Array, counts: Array, smoothing: Any, _: Any) -> tuple[Self, Array]:
-        counts += mass[..., None] * jnp.exp(self.logits) + smoothing * (self.logits > -jnp.inf)
+    def refit(self, mass: Array, counts: Array, prior: Prior) -> tuple[Self, Array]:
+        counts += mass[..., None] * jnp.exp(self.logits)
+        counts += prior.edge_count * (self.logits > -jnp.inf)
         total = self._over_region(jax.ops.segment_sum, counts.sum(-1, keepdims=True))
         logits = jnp.where(total > 0, jnp.log(counts / total), self.logits)
         return dataclasses.replace(self, logits=logits), total[..., 0]

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from branchax.circuits._circuit import Circuit
+from branchax.circuits._columns import Columns
+from branchax.circuits._joint import JointLeaves
 from branchax.circuits._layers import Layers
-from branchax.circuits._leaves import CategoricalLeaves, GaussianLeaves, Leaves
+from branchax.circuits._leaves import CategoricalLeaves, GaussianLeaves
+from branchax.circuits._passes import Leaves
 from branchax.circuits._static import Indices
-from branchax.circuits._tables import Columns
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,6 +27,25 @@ class Leaf:
     @property
     def width(self) -> int:
         return self.table.shape[1]
+
+    @property
+    def children(self) -> list["Part"]:
+        return []
+
+    @property
+    def variables(self) -> list[int]:
+        return [int(self.variable)]
+
+
+@dataclasses.dataclass(eq=False)
+class JointLeaf:
+    variables: list[int]
+    mean: np.ndarray  # [K, D]
+    factor: np.ndarray  # [K, D, D], as in `JointLeaves`.
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
 
     @property
     def children(self) -> list["Part"]:
@@ -53,7 +74,7 @@ class Region:
         return [child for term in self.terms for child in term]
 
 
-Part = Leaf | Region
+Part = Leaf | JointLeaf | Region
 
 
 def bottom_up(root: Any, children: Callable[[Any], Any] = attrgetter("children")) -> list[Any]:
@@ -72,18 +93,24 @@ def bottom_up(root: Any, children: Callable[[Any], Any] = attrgetter("children")
 def assemble(root: Region, columns: Columns) -> Circuit:
     parts = bottom_up(root)
 
-    def leaf_shape(leaf: Leaf) -> tuple[int, int]:  # Padding at most quadruples a table.
+    def leaf_shape(
+        leaf: Leaf | JointLeaf,
+    ) -> tuple[int, ...]:  # Padding at most quadruples a table.
+        if isinstance(leaf, JointLeaf):
+            return leaf.factor.shape
         count = columns.num_values[leaf.variable]
         return leaf.width, -1 if count is None else ((count - 1).bit_length() + 1) // 2
 
-    groups = _grouped(leaf_shape, (part for part in parts if isinstance(part, Leaf)))
+    groups = _grouped(leaf_shape, (part for part in parts if not isinstance(part, Region)))
     stacks = _schedule([part for part in parts if isinstance(part, Region)])
     slots, slot = {}, -1
     for part in (part for group in [*groups, *stacks] for part in group):
         slots[part] = slot = slot + (len(part.layers) if isinstance(part, Region) else 1)
     leaves = tuple(_leaves(group, columns) for group in groups)
     circuit = Circuit(leaves, tuple(_layers(stack, slots) for stack in stacks), columns)
-    return jax.tree.map(lambda weights: jnp.asarray(weights, float), circuit)
+    return jax.tree.map(
+        lambda weights: jax.device_put(weights.astype(jnp.result_type(float))), circuit
+    )
 
 
 def _grouped(key: Callable[[Any], Any], items: Iterable[Any]) -> list[list[Any]]:
@@ -111,11 +138,13 @@ def _schedule(regions: list[Region]) -> list[list[Region]]:
     return stacks
 
 
-def _leaves(group: list[Leaf], columns: Columns) -> Leaves:
-    variables, sizes = (
-        Indices.of([leaf.variable for leaf in group]),
-        [len(leaf.table) for leaf in group],
-    )
+def _leaves(group: list[Any], columns: Columns) -> Leaves:
+    variables = Indices.of([variable for leaf in group for variable in leaf.variables])
+    if isinstance(group[0], JointLeaf):
+        means: Any = np.stack([leaf.mean for leaf in group])
+        factors: Any = np.stack([leaf.factor for leaf in group])
+        return JointLeaves(means, factors, variables)
+    sizes = [len(leaf.table) for leaf in group]
     tables: Any = np.zeros((len(group), max(sizes), group[0].width))
     for table, leaf in zip(tables, group):
         table[: len(leaf.table)] = leaf.table
@@ -140,6 +169,10 @@ def take_apart(circuit: Circuit) -> Region:
     """The inverse of `assemble`."""
     slots: list[Any] = []
     for group in jax.device_get(circuit.leaves):
+        if isinstance(group, JointLeaves):
+            variables = group.variables.array.reshape(group.count, -1).tolist()
+            slots += map(JointLeaf, variables, np.asarray(group.mean), np.asarray(group.factor))
+            continue
         if isinstance(group, GaussianLeaves):
             tables = list(np.stack([group.mean, group.log_std], axis=1))
         else:

@@ -1,7 +1,6 @@
 """The evaluator: one pass up a circuit, and two down it. Each is one loop for each stack."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -11,10 +10,13 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from branchax.circuits._arithmetic import Logs, flat_at_zero, matmul, outer
+from branchax.circuits._joint import JointLeaves
 from branchax.circuits._layers import Layers, Weights
-from branchax.circuits._leaves import GaussianLeaves, Leaves, Units
+from branchax.circuits._leaves import CategoricalLeaves, GaussianLeaves, Units
+from branchax.circuits._sweeps import Layer, Step, Wave, sweep
 
 Kept = TypeVar("Kept")
+Leaves = CategoricalLeaves | GaussianLeaves | JointLeaves
 
 
 class Network(NamedTuple):
@@ -50,91 +52,20 @@ class Network(NamedTuple):
     @property
     def starts(self) -> list[int]:
         """The first slot of each group of leaves, then of each stack; last, the number of slots."""
-        indices = [group.variables for group in self.leaves] + [s.regions for s in self.stacks]
-        return np.cumsum([0] + [len(each.array) for each in indices]).tolist()
+        return np.cumsum([0] + [group.count for group in self.leaves + self.stacks]).tolist()
 
     def at_leaves(self, slots: Array) -> list[Array]:
         return jnp.split(slots, self.starts[1 : len(self.leaves) + 1])[:-1]
 
 
-class _Layer(NamedTuple):
-    """What one turn of a stack's loop sees."""
-
-    slot: Int[Array, ""]
-    weights: Weights
-    starts: Int[Array, "inputs"]
-    stops: Int[Array, "inputs"]
-    continues: Array | None  # None if no layer of the stack adds to the one before.
-
-
-def _sweep(network: Network, step: Callable, state: Any, reverse: bool = False) -> tuple[Any, list]:
-    """Scans `step(stack, state, layer)` over all layers."""
+def _sweep(network: Network, step: Step, state: Any, reverse: bool = False) -> tuple[Any, list]:
+    """Scans `step(state, layers)` over all stacks."""
     outputs = []
     stacks = list(zip(network.stacks, network.weights, network.starts[len(network.leaves) :]))
     for stack, weights, start in reversed(stacks) if reverse else stacks:
-        bounds, count = stack.bounds.array, len(stack.regions.array)
-        layers: Any = (
-            np.arange(start, start + count, dtype=np.int32),
-            weights,
-            bounds[:-1].reshape(count, -1),
-            bounds[1:].reshape(count, -1),
-            stack.continues if stack.continues.any() else None,
-        )
-        turn = functools.partial(step, stack)
-        state, output = lax.scan(turn, state, _Layer(*layers), reverse=reverse)
+        state, output = sweep(stack, weights, start, step, state, reverse)
         outputs.append(output)
     return state, outputs[::-1] if reverse else outputs
-
-
-def _read(slots: Any, slot: Array, width: int) -> Any:
-    def read(table: Array) -> Array:
-        units = lax.dynamic_index_in_dim(table, slot, keepdims=False, allow_negative_indices=False)
-        return units[:width]
-
-    return jax.tree.map(read, slots)
-
-
-def _write(slots: Any, slot: Array, value: Any) -> Any:
-    def write(table: Array, units: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(table, units, slot, 0, allow_negative_indices=False)
-
-    return jax.tree.map(write, slots, value)
-
-
-def _child(stack: Layers, index: Array) -> Array:
-    children = jnp.asarray(stack.children.array)
-    return lax.dynamic_index_in_dim(children, index, keepdims=False, allow_negative_indices=False)
-
-
-def _inputs(arithmetic: Logs, values: Any, stack: Layers, layer: _Layer) -> Iterator[Any]:
-    sizes = np.diff(stack.bounds.array)
-    fewest = min(int(sizes.min()), 8)
-    for start, stop, width in zip(layer.starts, layer.stops, stack.input_widths):
-
-        def times_child(index: Array, product: Any, width: int = width) -> Any:
-            return arithmetic.times(product, _read(values, _child(stack, index), width))
-
-        # As many children as every input has are multiplied in one kernel, the rest in a loop.
-        product = _read(values, _child(stack, start), width)
-        for offset in range(1, fewest):
-            product = times_child(start + offset, product)
-        if fewest < sizes.max():
-            product = lax.fori_loop(start + fewest, stop, times_child, product)
-        yield product
-
-
-def _to_children(
-    combine: Callable, slots: Array, stack: Layers, layer: _Layer, parts: Any
-) -> Array:
-    """Combines each input's part into the slots of all that input's children."""
-    for start, stop, part in zip(layer.starts, layer.stops, parts):
-
-        def give(index: Array, slots: Array, part: Array = part) -> Array:
-            child = _child(stack, index)
-            return _write(slots, child, combine(_read(slots, child, len(part)), part))
-
-        slots = lax.fori_loop(start, stop, give, slots)
-    return slots
 
 
 def upward(arithmetic: Logs, network: Network, x: Array) -> tuple[Float[Array, "B"], Any]:
@@ -144,18 +75,21 @@ def upward(arithmetic: Logs, network: Network, x: Array) -> tuple[Float[Array, "
         table = jnp.concatenate([_padded(group, 1, width) for group in groups])
         return _padded(table, 0, network.starts[-1])
 
-    def step(stack: Layers, values: Any, layer: _Layer) -> tuple[Any, None]:
-        value = arithmetic.layer(layer.weights, list(_inputs(arithmetic, values, stack, layer)))
-        if layer.continues is not None:
-            before = _read(values, layer.slot - 1, stack.width)
-            value = arithmetic.plus(value, before, layer.continues)
-        return _write(values, layer.slot, value), None
+    def compute(weights: Any, inputs: list[Any], before: Any, continues: Any) -> Any:
+        value = arithmetic.layer(weights, inputs)
+        return value if before is None else arithmetic.plus(value, before, continues)
+
+    def step(values: Any, layers: Layer | Wave) -> tuple[Any, None]:
+        inputs, before = layers.inputs(arithmetic, values), layers.previous(values)
+        value = layers.apply(compute, layers.weights, inputs, before, layers.continues)
+        return layers.write(values, value), None
 
     def at_leaves(group: Leaves) -> Any:
         units = arithmetic.leaves(group, x)
-        if network.offsets is None or not isinstance(group, GaussianLeaves):
+        if network.offsets is None or isinstance(group, CategoricalLeaves):
             return units
-        return units - network.offsets[group.variables.array, None]
+        variables = group.variables.array.reshape(group.count, -1)
+        return units - network.offsets[variables].sum(1, keepdims=True)
 
     leaves = map(at_leaves, network.leaves)
     values = jax.tree.map(with_room, arithmetic.widths(network.width), *leaves)
@@ -190,21 +124,27 @@ def flows(
     `keep` gets each layer's pulls `[K, B]` and terms `[J, B]`, while they are in the cache.
     """
 
-    def step(stack: Layers, slots: Array, layer: _Layer) -> tuple[Array, Any]:
-        terms, log_scale = arithmetic.terms(list(_inputs(arithmetic, values, stack, layer)))
-        ratios, log_peak = layer.weights
-        sums, flow = matmul(ratios, terms), _read(slots, layer.slot, stack.width)
-        if layer.continues is not None:
-            before = arithmetic.log(_read(values, layer.slot - 1, stack.width))
-            odds = flat_at_zero(jnp.log(sums)) + log_peak + log_scale - before
-            odds = jnp.where(layer.continues & (flow != 0), odds, jnp.inf)
-            earlier = _read(slots, layer.slot - 1, stack.width) + flow * jax.nn.sigmoid(-odds)
-            slots, flow = _write(slots, layer.slot - 1, earlier), flow * jax.nn.sigmoid(odds)
+    def share_out(weights: Weights, inputs: list, before: Any, continues: Any, flow: Array) -> Any:
+        terms, log_scale = arithmetic.terms(inputs)
+        sums, earlier = matmul(weights.ratios, terms), None
+        if before is not None:
+            log_sums = flat_at_zero(jnp.log(sums)) + weights.log_peak + log_scale
+            odds = jnp.where(continues & (flow != 0), log_sums - arithmetic.log(before), jnp.inf)
+            earlier = flow * jax.nn.sigmoid(-odds)
+            flow *= jax.nn.sigmoid(odds)
         pulls = flow / jnp.where(sums == 0, 1, sums)
-        shares = (matmul(ratios.T, pulls) * terms).reshape(*stack.input_widths, -1)
-        axes = set(range(len(stack.input_widths)))
+        widths = [len(jax.tree.leaves(value)[0]) for value in inputs]
+        shares = (matmul(weights.ratios.T, pulls) * terms).reshape(*widths, -1)
+        axes = set(range(len(widths)))
         parts = [shares.sum(tuple(axes - {axis})) for axis in sorted(axes)]
-        return _to_children(jnp.add, slots, stack, layer, parts), keep(pulls, terms)
+        return earlier, parts, keep(pulls, terms)
+
+    def step(slots: Array, layers: Layer | Wave) -> tuple[Array, Any]:
+        inputs, before = layers.inputs(arithmetic, values), layers.previous(values)
+        earlier, parts, kept = layers.apply(
+            share_out, layers.weights, inputs, before, layers.continues, layers.own(slots)
+        )
+        return layers.to_children("add", layers.to_previous("add", slots, earlier), parts), kept
 
     slots = jnp.zeros_like(jax.tree.leaves(values)[0]).at[-1, 0].set(at_root)
     slots, edges = _sweep(network, step, slots, reverse=True)
@@ -225,31 +165,29 @@ def descend(network: Network, log_values: Array, key: Array | None) -> Path:
     A decomposable circuit reaches each slot at most once for a row, so a slot holds one unit.
     """
 
-    def step(stack: Layers, slots: Array, layer: _Layer) -> tuple[Array, Any]:
-        unit = _read(slots, layer.slot, 1)[0]
-        terms = outer(jnp.add, list(_inputs(Logs(), log_values, stack, layer)))
-        scores = layer.weights.log[unit].T + terms
-        if layer.continues is not None:  # All earlier layers of the region are one more option.
-            before = jnp.take_along_axis(
-                _read(log_values, layer.slot - 1, stack.width), unit[None], 0
-            )
-            scores = jnp.concatenate([scores, jnp.where(layer.continues, before, -jnp.inf)])
+    def choose(
+        weights: Weights, inputs: list, before: Any, continues: Any, slot: Array, units: Array
+    ) -> Any:
+        unit, terms = units[0], outer(jnp.add, inputs)
+        scores = weights.log[unit].T + terms
+        if before is not None:  # All earlier layers of the region are one more option.
+            before = jnp.take_along_axis(before, unit[None], 0)
+            scores = jnp.concatenate([scores, jnp.where(continues, before, -jnp.inf)])
         if key is not None:
-            scores += jax.random.gumbel(
-                jax.random.fold_in(key, layer.slot), scores.shape, scores.dtype
-            )
+            scores += jax.random.gumbel(jax.random.fold_in(key, slot), scores.shape, scores.dtype)
         term = scores.argmax(0).astype(jnp.int32)
         is_taken = (unit >= 0) & (term < len(terms))
-        if layer.continues is not None:
-            passed = jnp.maximum(
-                _read(slots, layer.slot - 1, 1), jnp.where(is_taken, -1, unit)[None]
-            )
-            slots = _write(slots, layer.slot - 1, passed)
-        parts = [
-            jnp.where(is_taken, i, -1)[None] for i in jnp.unravel_index(term, stack.input_widths)
-        ]
-        slots = _to_children(jnp.maximum, slots, stack, layer, parts)
-        return slots, (jnp.where(is_taken, unit, -1), term)
+        earlier = None if before is None else jnp.where(is_taken, -1, unit)[None]
+        choices = jnp.unravel_index(term, tuple(map(len, inputs)))
+        parts = [jnp.where(is_taken, choice, -1)[None] for choice in choices]
+        return earlier, parts, (jnp.where(is_taken, unit, -1), term)
+
+    def step(slots: Array, layers: Layer | Wave) -> tuple[Array, Any]:
+        inputs, before = layers.inputs(Logs(), log_values), layers.previous(log_values)
+        earlier, parts, edges = layers.apply(
+            choose, layers.weights, inputs, before, layers.continues, layers.slot, layers.own(slots)
+        )
+        return layers.to_children("max", layers.to_previous("max", slots, earlier), parts), edges
 
     slots = jnp.full_like(log_values[:, :1], -1, jnp.int32).at[-1].set(0)
     slots, edges = _sweep(network, step, slots, reverse=True)

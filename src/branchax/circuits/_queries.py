@@ -15,17 +15,27 @@ from branchax._lanes.loops import largest
 from branchax._tracing.platform import expected_platform
 from branchax.circuits import _passes
 from branchax.circuits._arithmetic import Logs, Maxima, Scaled, matmul
-from branchax.circuits._leaves import CategoricalLeaves, GaussianLeaves
+from branchax.circuits._joint import JointLeaves
+from branchax.circuits._leaves import CategoricalLeaves
 from branchax.circuits._passes import Flows, Network
+from branchax.circuits._scales import Scale
 
 _CPU_CHUNK_CELLS, _ACCELERATOR_CHUNK_CELLS = 1 << 22, 1 << 26
 _MOST_SCALED_FACTORS = 48  # Longer products would mostly underflow, and be done twice.
 
 
+def padded_size(num_rows: int) -> int:
+    """Rounds a small number of rows up, so that tables of about one size share compiled code."""
+    if num_rows <= 512:
+        return max(1 << (num_rows - 1).bit_length(), 64)
+    return -(-num_rows // 256) * 256 if num_rows <= 4096 else num_rows
+
+
 def chunk_rows(network: Network) -> int:
     """Enough rows to hide the cost of a loop's turn, and few enough to stay in the cache."""
     terms = sum(math.prod(stack.logits.shape[::2]) for stack in network.stacks)
-    cells = max(network.starts[-1] * network.width, terms)
+    factors = sum(group.factor.size for group in network.leaves if isinstance(group, JointLeaves))
+    cells = max(network.starts[-1] * network.width, terms, factors)
     if expected_platform() != "cpu":
         return max(_ACCELERATOR_CHUNK_CELLS // cells, 64)
     return max(min(_CPU_CHUNK_CELLS // cells, max(512, 4096 // network.width)), 64)
@@ -135,40 +145,62 @@ def complete(network: Network, x: Array, key: Array | None) -> Float[Array, "B V
     filled = jnp.zeros_like(x.T)
     path = _passes.descend(network, values, path_key)
     for group, units, group_key in zip(network.leaves, path.leaves, keys):
-        chosen = jnp.where(units >= 0, group.choose(units, group_key), 0)
-        filled = filled.at[group.variables.array].add(chosen)
+        variables = group.variables.array
+        is_reached = jnp.repeat(units >= 0, len(variables) // group.count, 0)
+        chosen = jnp.where(is_reached, group.choose(fixed, units, group_key), 0)
+        filled = filled.at[variables].add(chosen)
     return jnp.where(jnp.isnan(x) & jnp.isfinite(root)[:, None], filled.T, x)
 
 
 class Posterior(NamedTuple):
-    """Each variable's distribution, given the observed cells of its row."""
+    """Each variable's distribution, given the observed cells of its row.
 
-    probs: Float[Array, "*rows V C"]  #: 0 past a variable's last value, and for a Gaussian one.
+    The variables are in the circuit's order, and each one's categories in that of its `labels`.
+    A category that is text counts as its position there, and a time as its seconds.
+    """
+
+    probs: Float[Array, "*rows V C"]  #: 0 past a variable's last category, and for a quantity.
     mean: Float[Array, "*rows V"]
     variance: Float[Array, "*rows V"]
 
 
-def posterior(network: Network, x: Array, num_values: np.ndarray) -> Posterior:
+def posterior(
+    network: Network,
+    x: Array,
+    num_values: np.ndarray,
+    category_cells: Float[Array, "V C"],
+    scales: Scale | None,
+) -> Posterior:
+    """The moments of a gap are those of its cell. The mean of any other is left as in `x`."""
     network = network.centred_on(x)
     result, flows = _exactly(network, functools.partial(_flows, network, x, 1, lambda *_: None))
-    groups = list(zip(network.leaves, flows.leaves))
-    gaussians = [(group, flow) for group, flow in groups if isinstance(group, GaussianLeaves)]
     probs = jnp.zeros((x.shape[1], num_values.max(), len(x)), x.dtype)
-    for group, flow in groups:
+    units = []  # For each group of quantities: variables, means, variances and flows.
+    for group, flow in zip(network.leaves, flows.leaves):
+        variables = group.variables.array
         if isinstance(group, CategoricalLeaves):
             shares = matmul(jnp.exp(group.logits), flow)
-            probs = probs.at[group.variables.array, : shares.shape[1]].add(shares)
+            probs = probs.at[variables, : shares.shape[1]].add(shares)
+            continue
+        means, stds, flow = group.marginals(x, flow)
+        if scales is None:
+            units.append((variables, means, stds**2, flow))
+        else:
+            own = Scale(*(field[0, variables, None, None] for field in scales))
+            units.append((variables, *own.moments(means, stds), flow))
+
+    mean = (probs * category_cells[..., None]).sum(1)
+    for variables, means, _, flow in units:
+        mean = mean.at[variables].add((flow * means).sum(1))
+    variance = (probs * (category_cells[..., None] - mean[:, None]) ** 2).sum(1)
+    for variables, means, variances, flow in units:
+        spreads = variances + (means - mean[variables, None]) ** 2
+        variance = variance.at[variables].add((flow * spreads).sum(1))
+    if scales is not None:
+        mean = jnp.clip(scales.centre.T + scales.width.T * mean, scales.low.T, scales.high.T)
+        variance = variance * scales.width.T * scales.width.T
 
     values = jnp.arange(probs.shape[1], dtype=x.dtype)[None, :, None]
-    mean = (probs * values).sum(1)
-    for group, flow in gaussians:
-        mean = mean.at[group.variables.array].add((flow * group.mean[..., None]).sum(1))
-    variance = (probs * (values - mean[:, None]) ** 2).sum(1)
-    for group, flow in gaussians:
-        distances = group.mean[..., None] - mean[group.variables.array, None]
-        spreads = jnp.exp(2 * group.log_std)[..., None] + distances**2
-        variance = variance.at[group.variables.array].add((flow * spreads).sum(1))
-
     missing = jnp.isnan(x.T)
     certain = (values == x.T[:, None]) & (num_values > 0)[:, None, None]
     fields = (

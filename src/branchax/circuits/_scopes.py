@@ -7,7 +7,7 @@ from typing import Any
 def check_scopes(nodes: Sequence[Any], describe: Callable[[Any], str]) -> int:
     """Checks smoothness and decomposability, and returns the number of variables under the root.
 
-    Nodes come after their children. A leaf has a `variable`; any other node has `terms`, the lists
+    Nodes come after their children. A leaf has `variables`; any other node has `terms`, the lists
     of children whose products it sums.
     """
     scopes: dict[Any, int] = {}  # Sets of variables, as bits.
@@ -27,7 +27,7 @@ def check_scopes(nodes: Sequence[Any], describe: Callable[[Any], str]) -> int:
 
     for node in nodes:
         if not node.children:
-            scopes[node] = 1 << node.variable
+            scopes[node] = sum(1 << variable for variable in node.variables)
             continue
         scopes[node], *others = (scope_of_product(node, factors) for factors in node.terms)
         for index, other in enumerate(others, 1):

@@ -8,9 +8,12 @@ import jax
 import numpy as np
 
 from branchax._base import checks
-from branchax.circuits import _tables
-from branchax.circuits._parts import Leaf, Region
-from branchax.circuits._tables import Columns, Table
+from branchax.circuits._columns import Columns, moments
+from branchax.circuits._joint import to_factor
+from branchax.circuits._parts import JointLeaf, Leaf, Region
+from branchax.circuits._tables import Table
+
+_SAMPLED_ROWS = 10_000
 
 
 def generator(key: Any) -> np.random.Generator:
@@ -20,12 +23,22 @@ def generator(key: Any) -> np.random.Generator:
     return np.random.default_rng(np.asarray(seed))
 
 
+def sample_rows(table: Table, columns: Columns) -> np.ndarray:
+    """Returns evenly spaced rows, encoded: all, unless there are many."""
+    return columns.encode(table.cells[:: -(-len(table.cells) // _SAMPLED_ROWS)])
+
+
 class Start:
     """Makes parts whose leaves suit the data's scale, if there is data."""
 
     def __init__(self, key: Any, columns: Columns, table: Table | None) -> None:
-        self.rng, self.columns, self._table = generator(key), columns, table
-        self._stds = np.ones(len(columns)) if table is None else _tables.moments(table, columns)[1]
+        self.rng = generator(key)
+        self.columns = columns
+        self._means, self._stds = np.zeros(len(columns)), np.ones(len(columns))
+        self._sample = np.empty((0, len(columns)))
+        if table is not None:
+            _, self._means, self._stds = moments(table, columns)
+            self._sample = sample_rows(table, columns)
 
     def region(self, width: int, layers: Sequence[Any]) -> Region:
         num_terms = math.prod(factors[0].width for factors in layers[0])
@@ -42,8 +55,15 @@ class Start:
         if count := self.columns.num_values[variable]:
             bonus = np.log(10 * count) * (np.arange(count)[:, None] == cells)
             return Leaf(variable, bonus + self.rng.normal(0, 0.3, (count, width)))
-        seen = np.empty(0) if self._table is None else self._table.cells[:, variable]
+        seen = self._sample[:, variable]
         seen = seen[~np.isnan(seen)]
         others = self.rng.choice(seen, width) if len(seen) else self.rng.normal(size=width)
         means = np.where(np.isnan(cells), others, cells) + self.rng.normal(0, std / 20, width)
         return Leaf(variable, np.stack([means, np.full(width, np.log(std / 2))]))
+
+    def joint_leaf_near(self, variables: list[int], rows: np.ndarray) -> JointLeaf:
+        """A unit at each of the `[K, V]` rows, as wide as the whole table."""
+        cells, stds = rows[:, variables], self._stds[variables]
+        means = np.where(np.isnan(cells), self._means[variables], cells)
+        factors = np.tile(to_factor(np.diag(stds**2)), (len(rows), 1, 1))
+        return JointLeaf(variables, means + self.rng.normal(0, stds / 20, means.shape), factors)

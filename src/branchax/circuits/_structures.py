@@ -16,9 +16,10 @@ from jax import Array
 from branchax._base import checks
 from branchax.circuits import _graph, _tables
 from branchax.circuits._circuit import Circuit, check_circuit
+from branchax.circuits._columns import Column, Quantity
+from branchax.circuits._kinds import Kinds, NumValues, declared_columns, read_columns
 from branchax.circuits._parts import Part, Region, assemble, take_apart
 from branchax.circuits._starts import Start
-from branchax.circuits._tables import NumValues
 
 _MOST_LAYERS, _MOST_WEIGHTS = 10**6, 10**9
 
@@ -27,6 +28,7 @@ def rat_spn(
     data: Any = None,
     *,
     key: Array,
+    kinds: Kinds = None,
     num_values: NumValues = None,
     depth: int = 3,
     num_repetitions: int = 8,
@@ -38,16 +40,19 @@ def rat_spn(
     Args:
         data: A table, for its columns' kinds, names and scales. Without it, give `num_values`.
         key: Draws the splits and the weights.
-        num_values: As in `hidden_chow_liu`.
+        kinds, num_values: As in `hidden_chow_liu`.
         depth: How many times the variables are halved, if there are enough of them.
         num_repetitions: The number of trees.
         num_sums: Sums in each inner region.
         num_leaves: Products of leaves in each tip.
+
+    Returns:
+        A circuit whose weights are a start for `fit`.
     """
     depth, num_repetitions, num_sums, num_leaves = _counts(
         depth=depth, num_repetitions=num_repetitions, num_sums=num_sums, num_leaves=num_leaves
     )
-    start = _start(data, num_values, key)
+    start = _start(data, kinds, num_values, key)
 
     def halves(variables: np.ndarray, depth: int) -> list[list[Part]]:
         return [
@@ -69,6 +74,7 @@ def dense_regions(
     data: Any = None,
     *,
     key: Array,
+    kinds: Kinds = None,
     num_values: NumValues = None,
     num_decompositions: int = 1,
     num_subsets: int = 2,
@@ -78,17 +84,20 @@ def dense_regions(
     """LibSPN's dense generator: every region is split in several ways, down to single variables.
 
     Args:
-        data, key, num_values: As in `rat_spn`.
+        data, key, kinds, num_values: As in `rat_spn`.
         num_decompositions: The ways to split each region. With 2, the size grows as V squared.
         num_subsets: The parts in a split. A sum has `num_sums ** num_subsets` terms for each.
         num_sums: Sums in each region. Regions of the same variables are shared.
         num_leaves: Leaves for each variable.
+
+    Returns:
+        A circuit whose weights are a start for `fit`.
     """
     num_decompositions, num_sums, num_leaves = _counts(
         num_decompositions=num_decompositions, num_sums=num_sums, num_leaves=num_leaves
     )
     num_subsets = checks.check_count("num_subsets", num_subsets, 2)
-    start = _start(data, num_values, key)
+    start = _start(data, kinds, num_values, key)
     everything = tuple(range(len(start.columns)))
     _check_size(len(everything), num_decompositions, num_subsets, max(num_sums, num_leaves))
 
@@ -128,27 +137,38 @@ def _counts(**counts: int) -> list[int]:
     return [checks.check_count(name, count, 1) for name, count in counts.items()]
 
 
-def _start(data: Any, num_values: Any, key: Array) -> Start:
+def _start(data: Any, kinds: Kinds, num_values: Any, key: Array) -> Start:
     if data is not None:
-        table = _tables.read_rows("data", data)
-        return Start(key, _tables.columns_of(table, num_values), table)
-    if np.ndim(num_values) != 1:
-        raise TypeError("Pass data, or num_values as a list with an entry for each variable.")
-    return Start(key, _tables.declared_columns(num_values), None)
+        table, columns = read_columns(_tables.read_rows("data", data), num_values, kinds)
+        return Start(key, columns, table)
+    if np.ndim(num_values) != 1 or kinds is not None:
+        raise TypeError("Pass data, or num_values alone as a list with an entry for each variable.")
+    return Start(key, declared_columns(num_values), None)
 
 
 def mixture(components: Sequence[Circuit], weights: Any = None) -> Circuit:
-    """One circuit that is a weighted sum of circuits over the same columns; equal by default."""
+    """Returns one circuit that is a weighted sum of several; equal by default.
+
+    Raises:
+        ValueError: If they read their columns differently. To build one on other rows than the
+            first, pass it `kinds=first.columns`.
+    """
     if not isinstance(components, Sequence) or not components:
         raise TypeError(f"components must be a list of one or more circuits, got {components!r}.")
     for index, component in enumerate(components):
         check_circuit(f"components[{index}]", component)
     columns = next((each for each in components if each.names), components[0]).columns
     for index, each in enumerate(components):
-        if each.num_values != columns.num_values or each.names not in (None, columns.names):
+        is_alike = list(map(_meaning, each.columns)) == list(map(_meaning, columns))
+        if not is_alike or each.names not in (None, columns.names):
             raise ValueError(
-                f"The components must have the same columns, but components[{index}] has "
-                f"{each.columns} and another has {columns}."
+                f"The components must have the same columns, but components[{index}] has\n"
+                f"{each.columns}\nand another has\n{columns}\nQuantities need the same scales too, "
+                f"which depend on the rows. Build the others with kinds=components[0].columns."
             )
     logits = _graph.log(_graph.probabilities("weights", weights, len(components)))
     return assemble(Region([[[take_apart(c)]] for c in components], logits[:, None, None]), columns)
+
+
+def _meaning(column: Column) -> Any:
+    return column if isinstance(column, Quantity) else tuple(column.labels)

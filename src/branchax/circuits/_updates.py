@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
 from branchax._base.weights import without_infinities
 from branchax.circuits import _queries
 from branchax.circuits._circuit import Circuit
+from branchax.circuits._leaves import Prior
 from branchax.circuits._passes import Network
 from branchax.circuits._static import pytree, static
 
@@ -22,8 +24,19 @@ class Batch(NamedTuple):
     """What a step learns from."""
 
     total: Any  # The sum of what `gather` gave for each block.
-    scale: Any  # Turns that into an estimate for the whole table.
+    size: Any  # Its number of rows.
+    table_size: Any
     rows: Any  # None if they took more than one block.
+
+
+def log_likelihoods(log_prob: Callable[[Any], Any], rows: Any, target: int | None) -> Any:
+    """Returns what a fit maximises for each of the encoded rows."""
+    if target is None:
+        return log_prob(rows)
+    xp = rows.__array_namespace__()
+    rest = xp.where(np.arange(rows.shape[1])[None] == target, np.nan, rows)
+    joint, evidence = log_prob(xp.concat([rows, rest])).reshape(2, -1)
+    return joint - evidence
 
 
 def _sum_over_chunks(function: Callable, network: Network, x: Array) -> tuple[Array, Any]:
@@ -46,14 +59,13 @@ class ExpectationMaximisation:
     The running average of the statistics is kept as the weights, and the mass that they rest on.
     """
 
-    smoothing: float
-    min_std: Array
+    prior: Prior
     is_hard: bool = static()
 
     def start(self, circuit: Circuit) -> list[Array]:
         """The starting weights rest on one row, so a value that a batch lacks stays possible."""
         groups = circuit.leaves + circuit.stacks
-        return [jnp.ones((len(jax.tree.leaves(g)[0]), g.width), circuit.dtype) for g in groups]
+        return [jax.device_put(np.ones((g.count, g.width), circuit.dtype)) for g in groups]
 
     @jax.jit
     def gather(self, circuit: Circuit, x: Array) -> tuple[Array, Any]:
@@ -63,10 +75,9 @@ class ExpectationMaximisation:
 
     @jax.jit
     def apply(self, circuit: Circuit, masses: Any, batch: Batch, rate: Any) -> tuple[Circuit, Any]:
+        scale = rate * batch.table_size / batch.size
         refitted = [
-            group.normalised().refit(
-                (1 - rate) * mass, rate * batch.scale * part, rate * self.smoothing, self.min_std
-            )
+            group.normalised().refit((1 - rate) * mass, scale * part, self.prior.at_rate(rate))
             for group, mass, part in zip(circuit.leaves + circuit.stacks, masses, batch.total)
         ]
         (groups, masses), count = zip(*refitted), len(circuit.leaves)
@@ -75,10 +86,10 @@ class ExpectationMaximisation:
 
 @pytree
 class GradientDescent:
-    """Minimises the mean negative log-likelihood."""
+    """Minimises the mean negative log-likelihood: with a `target`, of that given the rest."""
 
-    num_rows: float
     optimizer: optax.GradientTransformation = static()
+    target: int | None = static()
 
     def start(self, circuit: Circuit) -> Any:
         return self.optimizer.init(without_infinities(circuit))
@@ -88,7 +99,12 @@ class GradientDescent:
         network, to_circuit = jax.vjp(Network.of, circuit)
 
         def gradient(rows: Array) -> tuple[Array, Network]:
-            result, to_network = jax.vjp(lambda network: _queries.log_prob(network, rows), network)
+            def objective(network: Network) -> Array:
+                return log_likelihoods(
+                    functools.partial(_queries.log_prob, network), rows, self.target
+                )
+
+            result, to_network = jax.vjp(objective, network)
             return result, to_network(_queries.has_data(rows).astype(result.dtype))[0]
 
         by_row, total = _sum_over_chunks(gradient, network, x)
@@ -96,7 +112,7 @@ class GradientDescent:
 
     @jax.jit
     def apply(self, circuit: Circuit, state: Any, batch: Batch, _: Any) -> tuple[Circuit, Any]:
-        factor = -batch.scale / self.num_rows
+        factor = -1 / batch.size
 
         def loss(trial: Circuit) -> Array:
             if batch.rows is None:
@@ -105,7 +121,7 @@ class GradientDescent:
                     f"Pass a batch_size of at most {BLOCK_ROWS}."
                 )
             trial = jax.tree.map(lambda w, new: jnp.where(w == -jnp.inf, w, new), circuit, trial)
-            return factor * trial.log_prob(batch.rows).sum()
+            return factor * log_likelihoods(trial.log_prob, batch.rows, self.target).sum()
 
         value, gradient = jax.tree.map(lambda part: factor * part, batch.total)
         updates, state = optax.with_extra_args_support(self.optimizer).update(

@@ -1,0 +1,180 @@
+"""Data frames in and out, through Narwhals.
+
+Its dtypes do not tell pandas' nullable ones from NumPy's, and do not hold the order of
+categories. So to give back the very dtypes that came in, pandas is written with its own calls.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from branchax.circuits import _cells
+from branchax.circuits._cells import Content, Source
+
+LIBRARIES = ("pandas", "polars", "pyarrow")
+
+DType = tuple[Any, ...]  # A name, then its arguments: JSON, since it is saved.
+
+
+class FrameType(NamedTuple):
+    """What it takes to make a frame like one that was read."""
+
+    library: str
+    labels: tuple[int | str, ...]
+    dtypes: tuple[DType, ...]
+
+
+class Fill(NamedTuple):
+    """New cells for one column."""
+
+    rows: np.ndarray  # Booleans.
+    values: np.ndarray  # For those rows: floats, times, or labels as objects.
+    dtype: DType | None  # For a column that the frame lacks, or whose dtype cannot hold them.
+
+
+def is_frame(data: Any) -> bool:
+    """Whether it is a data frame, be it lazy or not."""
+    return hasattr(type(data), "columns")
+
+
+def read_frame(argument: str, data: Any) -> tuple[np.ndarray, dict[int, Source], list[Any]]:
+    """Returns a frame's cells as `[rows, V]` float64, what each column held, and the labels."""
+    try:
+        frame = nw.from_native(data, eager_only=True)
+    except nw.exceptions.DuplicateError as error:
+        raise ValueError(f"{argument} has two columns with one name. Rename one. {error}") from None
+    cells, sources = np.full(frame.shape, np.nan), {}
+    for v, column in enumerate(frame.iter_columns()):
+        subject, is_seen = f"Column {column.name!r} of {argument}", ~column.is_null().to_numpy()
+        if column.dtype.is_nested():
+            raise TypeError(f"{subject} must hold one value in each cell; got {column.dtype}.")
+        values = column.drop_nulls().to_numpy()
+        if column.dtype in (nw.Categorical, nw.Enum):
+            cells[is_seen, v], sources[v] = _read_categories(column, values)
+        else:
+            cells[is_seen, v], sources[v] = _cells.read_column(subject, values)
+    return cells, sources, frame.columns
+
+
+def _read_categories(column: Any, values: np.ndarray) -> tuple[np.ndarray, Source]:
+    if column.implementation.is_pandas_like():
+        categories = column.to_native().dtype.categories.to_numpy()
+    elif column.dtype == nw.Enum:
+        categories = np.array(column.dtype.categories, object)
+    else:  # Polars shares a Categorical's categories between columns, so only its values count.
+        categories = np.unique(values)
+    if categories.dtype.kind in "biuf":
+        return values.astype(float), Source("numbers", tuple(categories.tolist()), True)
+    positions = {label: position for position, label in enumerate(categories)}
+    numbers = np.array([positions[cell] for cell in values], float)
+    return numbers, Source("text", tuple(map(str, categories)), True)
+
+
+def frame_type(data: Any) -> FrameType:
+    """Returns a frame's library, labels and dtypes."""
+    frame = nw.from_native(data, eager_only=True)
+    labels = tuple(label if isinstance(label, int) else str(label) for label in frame.columns)
+    library = "pandas" if frame.implementation.is_pandas_like() else str(frame.implementation)
+    return FrameType(library, labels, tuple(map(_dtype_of, frame.iter_columns())))
+
+
+def _dtype_of(column: Any) -> DType:
+    if column.implementation.is_pandas_like():
+        dtype = column.to_native().dtype
+        if dtype != "category":
+            return (str(dtype),)
+        categories = dtype.categories.to_numpy()
+        labels = categories.tolist() if categories.dtype.kind in "biuf" else map(str, categories)
+        return "category", bool(dtype.ordered), *labels
+    dtype, name = column.dtype, type(column.dtype).__name__
+    match name:
+        case "Datetime":
+            return name, dtype.time_unit, dtype.time_zone
+        case "Duration":
+            return name, dtype.time_unit
+        case "Enum":
+            return name, *dtype.categories
+    return ("Float64",) if name == "Decimal" else (name,)
+
+
+def usual_dtype(library: str, content: Content) -> DType:
+    """Returns the dtype for a column that no frame of this library has shown."""
+    for_pandas, for_others = {
+        "text": ("object", "String"),
+        "dates": ("datetime64[us]", "Datetime"),
+        "durations": ("timedelta64[us]", "Duration"),
+    }.get(content, ("float64", "Float64"))
+    return (for_pandas if library == "pandas" else for_others,)
+
+
+def empty_frame(library: str, num_rows: int) -> Any:
+    """Returns a frame for `fill_frame` to add columns to."""
+    if library == "pandas":
+        return nw.from_dict({"": np.arange(num_rows)}, backend="pandas").to_native().iloc[:, :0]
+    return nw.from_dict({}, backend=library).to_native()  # type: ignore[arg-type]
+
+
+def fill_frame(data: Any, fills: Mapping[Any, Fill]) -> Any:
+    """Returns a copy of a frame with new cells. Every other cell is untouched."""
+    frame = nw.from_native(data, eager_only=True)
+    if frame.implementation.is_pandas_like():
+        result = data.copy()
+        for label, fill in fills.items():
+            result[label] = _filled_pandas(nw.get_native_namespace(frame), data, label, fill)
+        return result
+    columns = {column.name: column for column in frame.iter_columns()}
+    for label, fill in fills.items():
+        columns[str(label)] = _filled(frame.implementation, columns.get(str(label)), fill)
+    natives = {name: column.to_native() for name, column in columns.items()}
+    return nw.from_dict(natives, backend=frame.implementation).to_native()
+
+
+def _filled_pandas(pd: Any, frame: Any, label: Any, fill: Fill) -> Any:
+    values: Any = fill.values
+    column = frame[label] if fill.dtype is None else pd.Series(None, frame.index, object)
+    dtype = column.dtype
+    # An impossible row keeps its gaps, which an integer dtype could not hold.
+    if fill.dtype is not None and fill.rows.all():
+        name, *arguments = fill.dtype
+        dtype = pd.CategoricalDtype(arguments[1:], arguments[0]) if name == "category" else name
+        dtype = pd.api.types.pandas_dtype(dtype)
+
+    if isinstance(dtype, pd.CategoricalDtype):
+        by_text = dict(zip(map(str, dtype.categories.to_numpy()), dtype.categories))
+        values = [by_text.get(value, value) for value in values]
+        added = [value for value in dict.fromkeys(values) if value not in dtype.categories]
+        if added:
+            dtype = pd.CategoricalDtype([*dtype.categories, *added], dtype.ordered)
+    elif values.dtype.kind == "f" and dtype.kind in "iuf":
+        values = _cells.as_dtype(values, getattr(dtype, "numpy_dtype", dtype))
+    new = pd.Series(values)
+    if new.dtype.kind == "M" and dtype.kind == "O":
+        new = new.dt.date
+    elif getattr(dtype, "tz", None) is not None:
+        new = new.dt.tz_localize("UTC")
+    if fill.rows.all():
+        return new.astype(dtype).set_axis(frame.index)
+    column = column.astype(dtype).copy()
+    column.iloc[fill.rows] = new.astype(dtype).array
+    return column
+
+
+def _filled(library: Any, column: Any, fill: Fill) -> Any:
+    if fill.dtype is None:
+        dtype = column.dtype
+    else:
+        name, *arguments = fill.dtype
+        dtype = nw.Enum(arguments) if name == "Enum" else getattr(nw.dtypes, name)(*arguments)
+    values = fill.values
+    if values.dtype.kind == "f" and dtype.is_integer():
+        values = _cells.as_dtype(values, np.dtype(type(dtype).__name__.lower()))
+    cells = np.full(len(fill.rows), None)
+    cells[fill.rows] = values.tolist()
+    new = nw.new_series("", cells.tolist(), backend=library)
+    if getattr(dtype, "time_zone", None) is not None:
+        new = new.dt.replace_time_zone("UTC").dt.convert_time_zone(dtype.time_zone)
+    if fill.dtype is not None:
+        return new.cast(dtype)
+    return new.cast(dtype).zip_with(nw.new_series("", fill.rows, backend=library), column)
