@@ -69,10 +69,11 @@ def test_a_complex_recurrence_with_shared_gates_on_a_gpu():
     assert_close(actual, jax.jit(functools.partial(program, looped_recurrence))(*args), 1e-4)
 
 
-def test_a_half_precision_recurrence_on_a_gpu_does_not_stall():
+def test_half_precision_on_a_gpu_does_not_stall():
+    ones = jnp.ones(5, jnp.bfloat16)
     with as_on_a_gpu():
-        sums = bx.linear_recurrence(1, jnp.ones(5, jnp.bfloat16), initial=256)
-    assert sums[3] == 260
+        assert bx.linear_recurrence(1, ones, initial=256)[3] == 260
+        assert bx.associative_scan(affine, (ones, ones.at[0].set(256)))[1][4] == 260
 
 
 @pytest.mark.parametrize("shape", [(4100,), (1030, 2, 2)], ids=["numbers", "matrices"])
@@ -130,6 +131,7 @@ def test_explain_shows_how_a_gpu_shares_out_the_work():
         (functools.partial(bx.associative_scan, jnp.matmul), (99, 17, 17), "289 numbers at once"),
         (functools.partial(bx.associative_scan, jnp.add, schedule="blocked"), (9,), "is named"),
         (lambda x: bx.associative_scan(jnp.add, x + 0j), (5000,), "complex"),
+        (lambda x: bx.associative_scan(jnp.logaddexp, x.astype("float16")), (5000,), "half"),
         (lambda x: bx.linear_recurrence(x, x), (5000,), "XLA's loop is as fast"),
     ],
 )

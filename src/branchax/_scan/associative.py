@@ -138,8 +138,8 @@ def _unfit(step: AnyJaxpr, consts: Leaves, xs: Leaves) -> str:
         return "a custom rule closes over a value, which may be gone when the rule is needed"
     if any(varying_axes([x]) != varying_axes([*consts, *xs]) for x in xs):
         return "only some of its arrays vary between shards"
-    if any(checks.is_key(x) or checks.is_narrow_float(x.dtype) for x in xs):
-        return "it scans keys, or floats of under 32 bits"
+    if any(map(checks.is_key, xs)):
+        return "it scans random keys"
     return ""
 
 

@@ -13,6 +13,7 @@ from branchax._scan.kernels import Kernels
 from branchax._scan.loop import Leaves
 from branchax._scan.lowering import in_shard
 from branchax._scan.operator import Mask, Scan
+from branchax._scan.plan import has_narrow_floats
 from branchax._scan.schedules import sweep_in_jax
 from branchax._scan.sequential import LONGEST_TANGENT_LOOP
 from branchax._scan.slopes import Slopes, or_zeros, pull_back
@@ -68,7 +69,8 @@ class Derivative(NamedTuple):
         def run(*operands: Array) -> Leaves:
             sweep, axis = self._sweep(operands), self.scan.axis
             # On an accelerator, each step of a loop would be a launch.
-            if not sweep.is_associative and (platform != "cpu" or self._is_long(operands)):
+            is_accurate = not self._is_long(operands) and not has_narrow_floats(self.scan.step)
+            if not sweep.is_associative and not (platform == "cpu" and is_accurate):
                 return self.reference(*operands)
             consts, arrays = self._arranged(operands)
             arrays = [jnp.moveaxis(x, axis, 0) for x in arrays]

@@ -23,10 +23,10 @@ from branchax._kernels.translate import WholeArrays
 from branchax._lanes.kernel_choice import BuiltKernel, build_on_whole_arrays
 from branchax._scan.lane import Lane, Rows
 from branchax._scan.loop import Leaves
-from branchax._scan.plan import is_transcendental, rounds
+from branchax._scan.plan import has_narrow_floats, is_transcendental, rounds
 from branchax._scan.products import with_products_written_out
 from branchax._scan.sweep import Sweep, TracedSweep, Types
-from branchax._scan.widening import can_widen, widened_sweep
+from branchax._scan.widening import TO_DOUBLE, TO_SINGLE, can_widen, is_arithmetic, widened_sweep
 from branchax._tracing.jaxprs import CALLS, all_eqns
 
 _LARGEST = 256  # The most numbers in an array of a step. A warp's fast memory holds no more.
@@ -71,6 +71,10 @@ def _split_channels(
             break
         consts, row = smaller
         channels.append(size)
+    if has_narrow_floats(traced.step) and rounds(traced.step):
+        if not is_arithmetic(traced.step):
+            raise Unsupported("in half precision, a loop is accurate only for plain arithmetic")
+        traced = widened_sweep(traced, TO_SINGLE).traced(consts, row)
     if platform == "cpu":
         traced = traced.sweep.traced(consts, row, with_products_written_out)
     return traced, tuple(channels)
@@ -126,7 +130,7 @@ class Channels:
             return lane.scan(outputs, span, self._length, lane.element(span), self._block)
 
         with jax.enable_x64() if widen else contextlib.nullcontext():
-            sweep = widened_sweep(self.traced) if widen else sweep
+            sweep = widened_sweep(self.traced, TO_DOUBLE) if widen else sweep
             kernel = self._kernel(run, sweep, 1, [], self._results)
         return Kernels(kernel, [kernel])
 

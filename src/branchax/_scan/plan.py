@@ -43,7 +43,7 @@ def choose_plan(schedule: str, step: AnyJaxpr, length: int, platform: str | None
     if schedule != "auto":
         return Plan(schedule)
     is_symbolic = not all(isinstance(aval.size, int) for aval in _arrays(step))
-    if platform != "cpu" or is_symbolic or any(is_narrow_float(y.dtype) for y in step.out_avals):
+    if platform != "cpu" or is_symbolic or has_narrow_floats(step):
         return Plan("brent_kung")  # JAX's own, which needs no sizes and rounds like a tree.
     return _plan_for_cpu(step, length)
 
@@ -80,6 +80,10 @@ def _segment(step: AnyJaxpr, length: int) -> int:
 def _has_few_kernels(step: AnyJaxpr) -> bool:
     operations = sum(eqn.primitive.name not in _FREE for eqn in all_eqns(step))
     return len(step.out_avals) <= 2 and operations <= 3
+
+
+def has_narrow_floats(step: AnyJaxpr) -> bool:
+    return any(is_narrow_float(aval.dtype) for aval in step.out_avals)
 
 
 def rounds(step: AnyJaxpr) -> bool:

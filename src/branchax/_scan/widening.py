@@ -1,8 +1,8 @@
-"""Runs an operator of plain arithmetic on single-precision numbers in double precision.
+"""Runs an operator of plain arithmetic in a wider precision than its operands have.
 
-A CPU does that as fast. A loop whose state is so kept is more accurate than a tree, for half the
-work of one that restarts. It is a primitive, because JAX's transformations would narrow the state
-again unless 64-bit types are on. Its derivative is in `sequential.py`.
+A CPU is as fast in double precision. A loop whose state is so kept is more accurate than a tree,
+for half the work of one that restarts. In plain JAX it is a primitive, because transformations
+would narrow the state again unless 64-bit types are on. Its derivative is in `sequential.py`.
 """
 
 import functools
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal, Primitive
@@ -22,7 +23,12 @@ from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jaxprs import all_eqns, inner_jaxprs
 from branchax._tracing.traits import Traits, declare
 
-_DOUBLE = {np.dtype("float32"): np.dtype("float64"), np.dtype("complex64"): np.dtype("complex128")}
+Widening = dict[np.dtype, np.dtype]  # From each type to the one that replaces it.
+TO_SINGLE: Widening = {np.dtype(half): np.dtype("float32") for half in (jnp.bfloat16, jnp.float16)}
+TO_DOUBLE: Widening = {
+    np.dtype("float32"): np.dtype("float64"),
+    np.dtype("complex64"): np.dtype("complex128"),
+}
 _DTYPE_PARAMS = {"new_dtype", "preferred_element_type"}
 # These take no longer in double precision, and show nothing of the format but its rounding.
 _ARITHMETIC = {"add", "dot_general", "max", "min", "mul", "neg", "reduce_sum", "sub"}
@@ -38,22 +44,23 @@ _ARITHMETIC |= {
 }
 
 
+def is_arithmetic(step: AnyJaxpr) -> bool:
+    return all(eqn.primitive.name in _ARITHMETIC for eqn in all_eqns(step))
+
+
 def can_widen(step: AnyJaxpr) -> bool:
     """Whether an operator is plain arithmetic, with results in single precision."""
-    dtypes = {aval.dtype for aval in step.out_avals}
-    return dtypes <= _DOUBLE.keys() and all(
-        eqn.primitive.name in _ARITHMETIC for eqn in all_eqns(step)
-    )
+    return {aval.dtype for aval in step.out_avals} <= TO_DOUBLE.keys() and is_arithmetic(step)
 
 
-def widened(x: Any) -> Array:
-    """To be called under `jax.enable_x64`."""
-    dtype = _DOUBLE.get(jax.typeof(x).dtype)
+def widened(x: Any, to: Widening = TO_DOUBLE) -> Array:
+    """For double precision, to be called under `jax.enable_x64`."""
+    dtype = to.get(jax.typeof(x).dtype)
     return x if dtype is None else lax.convert_element_type(x, dtype)
 
 
-def widened_sweep(traced: TracedSweep) -> Sweep:
-    """Returns the sweep with a state in double precision, to be run under `jax.enable_x64`."""
+def widened_sweep(traced: TracedSweep, to: Widening) -> Sweep:
+    """Returns the sweep with a wider state. Each prefix is rounded once, for its result."""
     sweep, step, _ = traced
 
     def result(consts: Leaves, is_last: Array, row: Leaves, after: Leaves, wide: Leaves) -> Leaves:
@@ -61,8 +68,8 @@ def widened_sweep(traced: TracedSweep) -> Sweep:
         return sweep.result(consts, is_last, row, after, prefix)
 
     return sweep._replace(
-        element=lambda *args: list(map(widened, sweep.element(*args))),
-        combine=jax.jit(lambda *args: _eval_widened(step, jax.tree.leaves(args))),
+        element=lambda *args: [widened(x, to) for x in sweep.element(*args)],
+        combine=jax.jit(lambda *args: _eval_widened(step, jax.tree.leaves(args), to)),
         result=result,
     )
 
@@ -73,20 +80,20 @@ def split_operands(step: AnyJaxpr, operands: Sequence[Any]) -> tuple[list[Any], 
     return list(operands[:count]), list(operands[count:])
 
 
-def _eval_widened(jaxpr: AnyJaxpr, args: Sequence[Array]) -> list[Array]:
+def _eval_widened(jaxpr: AnyJaxpr, args: Sequence[Array], to: Widening = TO_DOUBLE) -> list[Array]:
     jaxpr, consts = split_consts(jaxpr)
     values = dict(zip(jaxpr.invars, [*consts, *args]))
 
     def read(atom: Any) -> Array:
-        return widened(atom.val if isinstance(atom, Literal) else values[atom])
+        return widened(atom.val if isinstance(atom, Literal) else values[atom], to)
 
     for eqn in jaxpr.eqns:
         operands = list(map(read, eqn.invars))
         if inner := inner_jaxprs(eqn):
-            values.update(zip(eqn.outvars, _eval_widened(inner[0], operands)))
+            values.update(zip(eqn.outvars, _eval_widened(inner[0], operands, to)))
         else:
             dtypes = {name: eqn.params[name] for name in _DTYPE_PARAMS & eqn.params.keys()}
-            wide = {name: _DOUBLE.get(dtype, dtype) for name, dtype in dtypes.items()}
+            wide = {name: to.get(dtype, dtype) for name, dtype in dtypes.items()}
             values[eqn.outvars[0]] = eqn.primitive.bind(*operands, **eqn.params | wide)
     return list(map(read, jaxpr.outvars))
 
