@@ -16,7 +16,7 @@ from tests.support import assert_close, normal
 AFFINE = [(9, 3), (1100, 4100), (500, 7), (20_000,)]
 PRODUCTS = [(100, 3), (500, 3), (100, 8), (2000, 8)]
 if jax.default_backend() == "cpu":
-    AFFINE, PRODUCTS = AFFINE[:1], []
+    AFFINE, PRODUCTS = [], [(9, 2)]
 
 
 def check(fn, elems, reverse):

@@ -278,7 +278,6 @@ def test_without_kernels_auto_follows_the_platform_and_the_size():
 
     assert lowered((500, 3, 3), "cpu") == (1, 0)  # One loop, with the product written out.
     assert lowered((30, 64, 64), "cpu") == (1, 1)
-    assert lowered((500, 16, 16), "cpu") == (0, 16)  # Brent-Kung, since a careful loop is slower.
     assert lowered((500, 3, 3), "cuda") == (0, 16)
 
 

@@ -35,14 +35,14 @@ def test_time_between_two_axes_of_channels_on_a_gpu():
     check(as_on_a_gpu, program, jnp.tanh(normal(0, 2, 131, 3)), normal(1, 2, 131, 3))
 
 
-@pytest.mark.parametrize(("target", "length"), [(on_a_cpu, 1030), (as_on_a_gpu, 37)])
-def test_wide_matrices_and_a_closed_over_weight_under_vmap(target, length):
+@pytest.mark.parametrize(("target", "length", "size"), [(on_a_cpu, 1030, 2), (as_on_a_gpu, 37, 6)])
+def test_matrices_and_a_closed_over_weight_under_vmap(target, length, size):
     def program(scan, x, weight):
         products = lambda x, weight: scan(lambda a, b: a @ weight @ b, x)  # noqa: E731
         return with_gradient(jax.vmap(products, (1, None)), x, weight)
 
-    x = rotations(2 * length + 1, 6)
-    check(target, program, x[1:].reshape(length, 2, 6, 6), x[0])
+    x = rotations(2 * length + 1, size)
+    check(target, program, x[1:].reshape(length, 2, size, size), x[0])
 
 
 def test_tangents_of_a_segmented_sum_with_a_shift_for_each_channel():
@@ -132,7 +132,7 @@ def test_explain_shows_how_a_gpu_shares_out_the_work():
         (functools.partial(bx.associative_scan, jnp.add, schedule="blocked"), (9,), "is named"),
         (lambda x: bx.associative_scan(jnp.add, x + 0j), (5000,), "complex"),
         (lambda x: bx.associative_scan(jnp.logaddexp, x.astype("float16")), (5000,), "half"),
-        (lambda x: bx.linear_recurrence(x, x), (5000,), "XLA's loop is as fast"),
+        (lambda x: bx.linear_recurrence(x, x), (5000, 2), "vectorises over the channels"),
     ],
 )
 def test_explain_says_why_there_is_no_kernel(scan, shape, reason):

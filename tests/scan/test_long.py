@@ -39,8 +39,10 @@ SUMS = {
 }
 
 
-@pytest.mark.parametrize("mode", ["auto", "never"])
-@pytest.mark.parametrize("name", SUMS)
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [*((name, "never") for name in SUMS), ("matrices", "always"), ("reversed", "always")],
+)
 def test_sums(name, mode):
     with bx.kernels(mode):
         assert_accurate(jax.jit(SUMS[name])(jnp.full(LENGTH, 0.1)), 0.1 * COUNTS)

@@ -12,7 +12,7 @@ from jax import lax
 
 from branchax._base import checks
 from branchax._scan.loop import Combine, Leaves
-from branchax._scan.lowering import note_refusal, obstacle, request_for
+from branchax._scan.lowering import TURNED_OFF, note_refusal, obstacle, request_for
 from branchax._scan.operator import Scan
 from branchax._scan.primitive import bind_scan
 from branchax._scan.schedules import SCHEDULES, scan_in_jax
@@ -47,7 +47,7 @@ def associative_scan(
         reverse: Scan from the end, giving `[..., fn(fn(z, y), x), fn(z, y), z]`.
         axis: The scanned axis. A negative one counts from the end of each leaf.
         schedule: "sequential", "hillis_steele", "brent_kung", "sklansky" or "blocked". "auto"
-            chooses from the length, the estimated cost of `fn` and the platform.
+            takes a kernel for a small `fn`, and otherwise the schedule that suits the platform.
 
     Returns:
         A pytree with the structure, shapes and dtypes of `elems`.
@@ -114,7 +114,8 @@ def _scan(combine: Combine, xs: Leaves, axes: list[int], reverse: bool, schedule
     xs, traced = _settle_types(combine, xs, axes)
     step, consts = split_consts(traced)
     request = request_for("associative_scan", schedule)
-    if reason := obstacle(request, list(map(jax.typeof, consts + xs))) or _unfit(step, consts, xs):
+    reason = _unfit(step, consts, xs) if schedule == "auto" else TURNED_OFF
+    if reason:
         note_refusal(request, reason)
         first = [0] * len(xs)
         return _move(scan_in_jax(combine, _move(xs, axes, first), reverse, schedule), first, axes)
@@ -128,6 +129,8 @@ def _scan(combine: Combine, xs: Leaves, axes: list[int], reverse: bool, schedule
 
 def _unfit(step: AnyJaxpr, consts: Leaves, xs: Leaves) -> str:
     """Returns why an operator must be traced as plain JAX, or nothing if it can be deferred."""
+    if jax.config.jax_disable_jit:
+        return "`jit` is disabled"
     if step.effects:
         return "it has a side effect"
     if eqn := find_eqn(step, COLLECTIVES | {"custom_vjp_call"}):
@@ -140,7 +143,7 @@ def _unfit(step: AnyJaxpr, consts: Leaves, xs: Leaves) -> str:
         return "only some of its arrays vary between shards"
     if any(map(checks.is_key, xs)):
         return "it scans random keys"
-    return ""
+    return obstacle(list(map(jax.typeof, [*consts, *xs])))
 
 
 def _steps_again(scan: Scan, consts: Leaves, xs: Leaves, ys: Leaves) -> Leaves:

@@ -27,7 +27,7 @@ from branchax._scan.plan import has_narrow_floats, is_transcendental, rounds
 from branchax._scan.products import with_products_written_out
 from branchax._scan.sweep import Sweep, TracedSweep, Types
 from branchax._scan.widening import TO_DOUBLE, TO_SINGLE, can_widen, is_arithmetic, widened_sweep
-from branchax._tracing.jaxprs import CALLS, all_eqns
+from branchax._tracing.jaxprs import CALLS, all_eqns, without_dead_code
 
 _LARGEST = 256  # The most numbers in an array of a step. A warp's fast memory holds no more.
 _FEW = 4  # So few numbers fill no vector, and many rows of them fit in registers.
@@ -127,7 +127,10 @@ class Channels:
                 return lane.scan_by_trees(outputs, block)
             if needs_care and not widen:
                 return lane.scan_with_restarts(outputs, self._block)
-            return lane.scan(outputs, span, self._length, lane.element(span), self._block)
+            block = (
+                2 * self._block if widen else self._block
+            )  # Its code is half a restarting one's.
+            return lane.scan(outputs, span, self._length, lane.element(span), block)
 
         with jax.enable_x64() if widen else contextlib.nullcontext():
             sweep = widened_sweep(self.traced, TO_DOUBLE) if widen else sweep
@@ -191,7 +194,12 @@ class Channels:
         inputs = [*self.consts, *self.arrays, *extra]
         layout = WholeArrays(is_wide=self._largest_array >= _WIDE)
         return build_on_whole_arrays(
-            run_lane, inputs, outputs, layout, math.prod(grid), self.platform
+            functools.partial(_call_pruned, run_lane),
+            inputs,
+            outputs,
+            layout,
+            math.prod(grid),
+            self.platform,
         )
 
     @property
@@ -236,6 +244,12 @@ class Channels:
         may_be_a_tree = sweep.is_associative and not sweep.guarded and self._length > _SHORT
         is_scalar = self.platform == "cpu" and self._largest_array <= _FEW
         return may_be_a_tree and is_scalar and is_transcendental(step)
+
+
+def _call_pruned(fun: Callable[..., Leaves], *args: Array) -> Leaves:
+    """Leaves out the parts of a state that no result depends on."""
+    jaxpr, consts = without_dead_code(jax.make_jaxpr(fun)(*args))
+    return jax.core.eval_jaxpr(jaxpr, [], *consts, *args)
 
 
 def _with_axis(row: Any, channels: tuple[int, ...], axis: int, length: int) -> ShapedArray:

@@ -80,6 +80,17 @@ class Lane:
 
         return _repeat(-(-count // block), advance, (outputs, prefix))[0]
 
+    def stacked(self) -> Leaves:
+        """Returns all the results of a plain loop, in the form that XLA compiles best."""
+
+        def iteration(prefix: Leaves, position: Array) -> tuple[Leaves, Leaves]:
+            prefix = self.extend(position == 0, prefix, self.element(position))
+            return prefix, self._result(position, prefix)
+
+        reverse, positions = self.rows.reverse, lax.iota(np.int32, self.rows.length)
+        positions = positions[::-1] if reverse else positions
+        return lax.scan(iteration, self.element(jnp.int32(0)), positions, reverse=reverse)[1]
+
     def scan_with_restarts(self, outputs: Leaves, block: int) -> Leaves:
         """Writes all the results, as accurately as a tree would."""
 

@@ -28,7 +28,6 @@ LONGEST_PLAIN_LOOP = 2 * BLOCK
 class Loop(NamedTuple):
     """How a loop is run."""
 
-    unroll: int = 1  # Rows in an iteration. It divides `BLOCK`.
     segment: int = 0  # If set, rows are copied in and out this many at a time. Whole blocks.
     # Two ways to be as accurate as a tree: restarts, or else a state in double precision.
     restart: bool = False
@@ -62,30 +61,24 @@ class Fold:
             restarts = [lax.concatenate(parts, 0) for parts in padded]
         if loop.segment:
             return self._in_segments(loop, state, xs, restarts)
-        return self._unrolled(loop.unroll, state, xs, restarts)[1]
+        return self._row_by_row(state, xs, restarts)[1]
 
     def _in_segments(self, loop: Loop, state: Any, xs: Leaves, restarts: Leaves) -> Leaves:
         def advance(done: Any, count: int, state: Any) -> tuple[Leaves, Leaves]:
             own = self._read(restarts, done >> _LEVELS, -(-count // BLOCK))
             if not _is_start(done):
                 state = self._restarted(state, own, 0)
-            return self._unrolled(loop.unroll, state, self._read(xs, done, count), own)
+            return self._row_by_row(state, self._read(xs, done, count), own)
 
         return self._in_groups(advance, loop.segment, len(xs[0]), state)[1]
 
-    def _unrolled(
-        self, unroll: int, state: Any, xs: Leaves, restarts: Leaves
-    ) -> tuple[Leaves, Leaves]:
+    def _row_by_row(self, state: Any, xs: Leaves, restarts: Leaves) -> tuple[Leaves, Leaves]:
         def advance(done: Any, count: int, state: Any) -> tuple[Leaves, Leaves]:
             if not _is_start(done):
                 state = self._restarted(state, restarts, done)
-            rows = self._read(xs, done, count)
-            results: list[Leaves] = [[]] * count
-            for i in reversed(range(count)) if self.reverse else range(count):
-                state, results[i] = self.step(state, [x[i : i + 1] for x in rows])
-            return state, [lax.concatenate(column, 0) for column in zip(*results)]
+            return self.step(state, self._read(xs, done, count))
 
-        return self._in_groups(advance, unroll, len(xs[0]), state)
+        return self._in_groups(advance, 1, len(xs[0]), state)
 
     def _in_groups(
         self, advance: Callable[..., tuple[Leaves, Leaves]], size: int, length: int, state: Any

@@ -22,6 +22,8 @@ from branchax._tracing.platform import expected_platform
 from branchax._tracing.sharding import relabel, spans_devices, varying_axes, with_axes
 from branchax._tracing.traits import Traits, declare
 
+TURNED_OFF = "a schedule is named, or kernels are turned off"
+
 
 def request_for(name: str, schedule: str) -> KernelRequest:
     """A schedule that is named is plain JAX, whatever the setting for kernels."""
@@ -68,19 +70,17 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, form: Any, platform: str, 
     return mlir.lower_fun(run)(ctx, *args)
 
 
-def obstacle(request: KernelRequest, avals: Sequence[Any]) -> str:
+def obstacle(avals: Sequence[Any]) -> str:
     """Returns what rules out a kernel for any scan of these arrays, or else nothing."""
-    if request.mode == "never":
-        return "a schedule is named, or kernels are turned off"
     if has_symbolic_shape(avals):
         return "a shape is symbolic"
-    if spans_devices(avals):
-        return SHARDED
-    return ""
+    return SHARDED if spans_devices(avals) else ""
 
 
 def _kernels(form: Any, avals: Sequence[Any], platform: str) -> Kernels:
-    if reason := obstacle(form.request, avals):
+    if form.request.mode == "never":
+        raise Unsupported(TURNED_OFF)
+    if reason := obstacle(avals):
         raise Unsupported(reason)
     if any(aval.size == 0 for aval in avals):
         raise Unsupported("an array is empty")

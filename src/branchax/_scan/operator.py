@@ -15,7 +15,7 @@ from branchax._lanes.kernel_choice import KernelRequest
 from branchax._scan.kernels import Kernels, build_kernels
 from branchax._scan.loop import Leaves
 from branchax._scan.lowering import in_shard
-from branchax._scan.plan import is_worth_a_kernel_on_a_cpu
+from branchax._scan.plan import TOO_SMALL, is_worth_a_kernel_on_a_cpu
 from branchax._scan.schedules import scan_in_jax
 from branchax._scan.sequential import on_many_rows
 from branchax._scan.sweep import Sweep, Types
@@ -74,7 +74,7 @@ class Scan(NamedTuple):
     ) -> Kernels:
         is_optional = platform == "cpu" and self.request.mode == "auto"
         if is_optional and not is_worth_a_kernel_on_a_cpu(self.step, max(x.size for x in arrays)):
-            raise Unsupported("on a CPU, XLA's loop is as fast for so small a scan")
+            raise Unsupported(TOO_SMALL)
         return build_kernels(sweep, consts, arrays, self.axis, reverse, platform)
 
     def plain(self, platform: str | None, *operands: Array) -> Leaves:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from branchax._base.checks import is_narrow_float
 from branchax._lanes.axis_rules import AXIS_RULES
 from branchax._scan.loop import BLOCK, LONGEST_PLAIN_LOOP, Loop
+from branchax._scan.products import has_batched_products
 from branchax._scan.widening import can_widen
 from branchax._tracing.compat import FUSES_ONLY_TINY_LOOPS, AnyJaxpr
 from branchax._tracing.cost import estimate_cost
@@ -24,13 +25,12 @@ _SMOOTH |= {"complex", "conj", "convert_element_type", "imag", "real", "relabel_
 _SMOOTH |= {"broadcast_in_dim", "concatenate", "dynamic_slice", "gather", "pad", "reshape", "rev"}
 _SMOOTH |= {"select_n", "slice", "split", "squeeze", "stack", "transpose", "unstack"}
 _TRANSCENDENTAL = {"exp", "expm1", "log", "log1p", "logistic", "tanh"}
-_WORTH_A_KERNEL = 4096
+WORTH_A_KERNEL = 4096  # Numbers in an array, on a CPU.
+TOO_SMALL = "on a CPU, XLA's loop is as fast for so small a scan"
 _DWARFS_A_CALL = 1e4
 _WORTH_A_TREE = 64
-_LARGE_ROW = 1024  # In bytes.
-# These keep a loop within what XLA compiles into one function: see `FUSES_ONLY_TINY_LOOPS`.
+# This keeps a loop within what XLA compiles into one function: see `FUSES_ONLY_TINY_LOOPS`.
 _SMALL_BUFFER = 128 * 1024
-_UNROLLED_BYTES = 32
 
 
 class Plan(NamedTuple):
@@ -53,20 +53,13 @@ def _plan_for_cpu(step: AnyJaxpr, length: int) -> Plan:
     expand = find_eqn(step, {"dot_general"}) is not None
     mostly_calls = find_eqn(step, _LIBRARY_CALLS) and estimate_cost(step).total < _DWARFS_A_CALL
     if mostly_calls and length >= _WORTH_A_TREE:
-        return Plan("brent_kung", expand_products=expand)
+        return Plan("brent_kung" if rounds(step) else "blocked", expand_products=expand)
     needs_care = length > LONGEST_PLAIN_LOOP and rounds(step)
-    # A careful loop does a tree's work, and the tree hands XLA many products at once.
-    if needs_care and expand and _bytes(step.out_avals) >= _LARGE_ROW:
+    if needs_care and has_batched_products(step):  # XLA is slow at them in double precision.
         return Plan("brent_kung")
     widen = needs_care and can_widen(step)
-    loop = Loop(_unroll(step), _segment(step, length), needs_care and not widen, widen)
+    loop = Loop(_segment(step, length), needs_care and not widen, widen)
     return Plan("sequential", loop, expand)
-
-
-def _unroll(step: AnyJaxpr) -> int:
-    if _bytes(_arrays(step)) > _UNROLLED_BYTES or not _has_few_kernels(step):
-        return 1
-    return 4 if FUSES_ONLY_TINY_LOOPS else 4 // len(step.out_avals)
 
 
 def _segment(step: AnyJaxpr, length: int) -> int:
@@ -115,7 +108,7 @@ def is_transcendental(step: AnyJaxpr) -> bool:
 
 def is_worth_a_kernel_on_a_cpu(step: AnyJaxpr, size: int) -> bool:
     """Whether a scan of arrays of this size takes long enough beside the call itself."""
-    return size * (16 if is_transcendental(step) else 1) >= _WORTH_A_KERNEL
+    return size * (16 if is_transcendental(step) else 1) >= WORTH_A_KERNEL
 
 
 def _is_inexact(var: Any) -> bool:

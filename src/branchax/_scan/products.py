@@ -13,13 +13,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from branchax._lanes.axis_rules import AXIS_RULES
 from branchax._scan.loop import Combine, Leaves
 from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.jaxprs import map_eqns, map_jaxprs
+from branchax._tracing.jaxprs import (
+    all_eqns,
+    has_symbolic_shape,
+    map_eqns,
+    map_jaxprs,
+    without_dead_code,
+)
 from branchax._tracing.traits import Traits, declare
 
 _MOST_MULTIPLICATIONS = 8**3
@@ -36,7 +42,8 @@ def expand_small_products(combine: Combine) -> Combine:
 
 def call_expanded(fun: Callable[..., Any], *args: Any) -> Leaves:
     """Returns the leaves of `fun(*args)`, with its small products expanded."""
-    return jaxpr_as_fun(_expand_all(jax.make_jaxpr(fun)(*args)))(*jax.tree.leaves(args))
+    jaxpr, consts = without_dead_code(jax.make_jaxpr(fun)(*args))
+    return jax.core.eval_jaxpr(_expand_all(jaxpr), [], *consts, *jax.tree.leaves(args))
 
 
 def with_products_written_out(jaxpr: AnyJaxpr) -> AnyJaxpr:
@@ -45,6 +52,12 @@ def with_products_written_out(jaxpr: AnyJaxpr) -> AnyJaxpr:
     The result can be evaluated, but not transformed.
     """
     return _replace_products(_written_out_p, _is_short, jaxpr)
+
+
+def has_batched_products(jaxpr: AnyJaxpr) -> bool:
+    """Whether it multiplies several pairs of matrices at once, and they are not small."""
+    products: list[Any] = [x for x in all_eqns(jaxpr) if x.primitive is lax.dot_general_p]
+    return any(_batch_size(eqn) > 1 and not _is_small(eqn) for eqn in products)
 
 
 def _expand_all(jaxpr: AnyJaxpr) -> AnyJaxpr:
@@ -70,13 +83,21 @@ def _has_one_type(eqn: Any) -> bool:
 
 
 def _is_small(eqn: Any) -> bool:
-    _, (batch, _) = eqn.params["dimension_numbers"]
-    multiplications = _num_terms(eqn) * math.prod(eqn.outvars[0].aval.shape[len(batch) :])
-    return isinstance(multiplications, int) and multiplications <= _MOST_MULTIPLICATIONS
+    """A batch of sums that are not written out is slower than a library's batch of products."""
+    if has_symbolic_shape(x.aval for x in eqn.invars):
+        return False
+    terms = _num_terms(eqn)
+    copies = _batch_size(eqn) if terms <= _MOST_WRITTEN_OUT else 1
+    return terms * eqn.outvars[0].aval.size <= _MOST_MULTIPLICATIONS * copies
 
 
 def _is_short(eqn: Any) -> bool:
     return _num_terms(eqn) <= _MOST_WRITTEN_OUT_IN_A_KERNEL
+
+
+def _batch_size(eqn: Any) -> int:
+    _, (batch, _) = eqn.params["dimension_numbers"]
+    return math.prod(eqn.invars[0].aval.shape[axis] for axis in batch)
 
 
 def _num_terms(eqn: Any) -> int:

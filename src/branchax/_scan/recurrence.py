@@ -6,6 +6,7 @@ primitive also defers the choice of schedule until the platform and every `vmap`
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from branchax._scan.associative import check_axis
 from branchax._scan.kernels import Kernels
 from branchax._scan.loop import LONGEST_PLAIN_LOOP, Fold, Leaves, Loop, block_totals, compose
 from branchax._scan.lowering import define, request_for
-from branchax._scan.plan import choose_plan
+from branchax._scan.plan import TOO_SMALL, WORTH_A_KERNEL, choose_plan
 from branchax._scan.recurrence_kernels import recurrence_kernels
 from branchax._scan.schedules import SCHEDULES, run_plan
 from branchax._scan.sequential import delayed, trace_step
@@ -85,7 +86,11 @@ class _Form(NamedTuple):
 
     def kernels(self, types: Types, platform: str) -> Kernels:
         if platform == "cpu" and self.request.mode == "auto":
-            raise Unsupported("on a CPU, XLA's loop is as fast")
+            values = types[1]
+            if math.prod(values.shape[self.axis + 1 :]) > 1:
+                raise Unsupported("on a CPU, XLA's loop vectorises over the channels")
+            if values.size < WORTH_A_KERNEL:
+                raise Unsupported(TOO_SMALL)
         return recurrence_kernels(types, self.axis, self.reverse, self.gate_first, platform)
 
     def plain(self, platform: str, *operands: Array) -> Leaves:
@@ -177,7 +182,7 @@ def _loop(a: Array, b: Array, initial: Array, form: _Form, loop: Loop) -> Array:
         # The states between blocks follow a recurrence too.
         gates, values = block_totals(compose, [a, b if form.gate_first else a * b], form.reverse)
         between = form._replace(gate_first=True)
-        restarts = [_loop(gates, values, initial, between, loop._replace(unroll=1))]
+        restarts = [_loop(gates, values, initial, between, loop)]
     return fold.run(loop, [initial[None]], [a, b], restarts)[0]
 
 

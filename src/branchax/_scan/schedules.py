@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from branchax._base.checks import is_narrow_float
+from branchax._scan.lane import Lane, Rows
 from branchax._scan.loop import Combine, Leaves, Loop
 from branchax._scan.plan import Plan, choose_plan
 from branchax._scan.products import call_expanded, expand_small_products
@@ -59,7 +61,7 @@ def run_plan(plan: Plan, combine: Combine, reverse: bool, xs: Leaves) -> Leaves:
 def scan_in_jax(
     combine: Combine, xs: Leaves, reverse: bool, schedule: str, platform: str | None = None
 ) -> Leaves:
-    """Scans along the first axis. With no platform given, each gets its own plan."""
+    """Scans along the first axis. With no platform, each gets a plan that can be transformed."""
     step, length = trace_step(combine, xs), len(xs[0])
 
     def run(plan: Plan, xs: Leaves) -> Leaves:
@@ -67,7 +69,11 @@ def scan_in_jax(
             return run_plan(plan, combine, reverse, xs)
         return call_compiled(lambda *xs: run_plan(plan, combine, reverse, list(xs)), *xs)
 
-    cpu, other = (choose_plan(schedule, step, length, platform or name) for name in ("cpu", None))
+    if platform:
+        return run_plan(choose_plan(schedule, step, length, platform), combine, reverse, xs)
+    cpu, other = (choose_plan(schedule, step, length, name) for name in ("cpu", None))
+    if cpu.loop.widen:
+        cpu = cpu._replace(loop=cpu.loop._replace(widen=False, restart=True))
     if cpu == other:
         return run(cpu, xs)
     return lax.platform_dependent(
@@ -78,8 +84,11 @@ def scan_in_jax(
 def sweep_in_jax(
     sweep: Sweep, consts: Leaves, arrays: Leaves, reverse: bool, platform: str
 ) -> Leaves:
-    """Runs a sweep along the first axis: a map over the rows, a scan, and another map."""
+    """Runs a sweep along the first axis: as one loop, or as a map, a scan and another map."""
     length = len(arrays[0])
+    is_short = length <= sweep.longest_loop and not any(is_narrow_float(x.dtype) for x in arrays)
+    if platform == "cpu" and is_short:
+        return call_expanded(Lane(sweep, consts, arrays, Rows([], 0, length, reverse)).stacked)
     positions = jnp.arange(length)[:: -1 if reverse else 1]
 
     def neighbours(backwards: bool) -> Leaves:
@@ -90,10 +99,7 @@ def sweep_in_jax(
 
     elements = mapped(sweep.element, positions == 0, arrays, neighbours(reverse))
     combine = functools.partial(mapped, sweep.combine)
-    plan = choose_plan("auto", trace_step(combine, elements), length, platform)
-    if not sweep.is_associative or (plan.schedule == "sequential" and length <= sweep.longest_loop):
-        plan = plan._replace(schedule="sequential", loop=Loop(segment=plan.loop.segment))
-    prefixes = run_plan(plan, combine, reverse, elements)
+    prefixes = scan_in_jax(combine, elements, reverse, "auto", platform)
     rows = positions == length - 1, arrays, neighbours(not reverse), prefixes
     result = functools.partial(mapped, sweep.result)
-    return call_expanded(result, *rows) if plan.expand_products else result(*rows)
+    return call_expanded(result, *rows) if platform == "cpu" else result(*rows)

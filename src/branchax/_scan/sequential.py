@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
 from branchax._scan.loop import (
     LONGEST_PLAIN_LOOP,
@@ -42,7 +41,9 @@ def sequential(combine: Combine, xs: Leaves, reverse: bool, loop: Loop) -> Leave
     if len(xs[0]) < 2:
         return xs
     step, consts = split_consts(trace_step(combine, xs))
-    return _run(step, reverse, loop, consts, xs)
+    if loop.widen:
+        return widened_loop_p.bind(*consts, *xs, step=step, reverse=reverse, loop=loop)
+    return _loop(step, reverse, loop, consts, xs)
 
 
 def trace_step(combine: Combine, xs: Sequence[Any]) -> AnyJaxpr:
@@ -62,18 +63,12 @@ def delayed(x: Array, first: Array, reverse: bool, axis: int = 0) -> Array:
     return jnp.concatenate([rest, first] if reverse else [first, rest], axis)
 
 
-def _run(step: AnyJaxpr, reverse: bool, loop: Loop, consts: Leaves, xs: Leaves) -> Leaves:
-    if loop.widen:
-        return widened_loop_p.bind(*consts, *xs, step=step, reverse=reverse, loop=loop)
-    return _sweep(step, reverse, loop, consts, xs)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _sweep(step: AnyJaxpr, reverse: bool, loop: Loop, consts: Leaves, xs: Leaves) -> Leaves:
+def _loop(step: AnyJaxpr, reverse: bool, loop: Loop, consts: Leaves, xs: Leaves) -> Leaves:
     restarts = []
     if loop.restart and len(xs[0]) > LONGEST_PLAIN_LOOP:
         totals = block_totals(_on_many_rows(step, consts), xs, reverse)
-        restarts = _sweep(step, reverse, loop._replace(unroll=1), consts, totals)
+        restarts = _loop(step, reverse, loop, consts, totals)
     return Fold.of_operator(step, consts, reverse).run(loop, None, xs, restarts)
 
 
@@ -90,18 +85,12 @@ def _on_many_rows(step: AnyJaxpr, consts: Leaves) -> Combine:
     return on_many_rows(lambda left, right: jax.core.eval_jaxpr(step, [], *consts, *left, *right))
 
 
-@functools.partial(_sweep.defjvp, symbolic_zeros=True)
-def _sweep_jvp(
+@functools.partial(_loop.defjvp, symbolic_zeros=True)
+def _loop_jvp(
     step: AnyJaxpr, reverse: bool, loop: Loop, primals: Any, tangents: Any
 ) -> tuple[Leaves, list[Any]]:
-    return _jvp(SymbolicZero, [*chain(*primals)], [*chain(*tangents)], step, reverse, loop)
-
-
-def _jvp(
-    zero: Any, primals: Any, tangents: Any, step: AnyJaxpr, reverse: bool, loop: Loop
-) -> tuple[Leaves, list[Any]]:
-    """Takes the closed-over values and then the elements. `zero` is the type of a zero tangent."""
-    tangents = [None if isinstance(t, zero) else t for t in tangents]
+    primals = [*chain(*primals)]
+    tangents = [None if isinstance(t, SymbolicZero) else t for t in chain(*tangents)]
     consts, xs = split_operands(step, primals)
     dconsts, dxs = split_operands(step, tangents)
 
@@ -112,10 +101,11 @@ def _jvp(
     if loop != Loop() and len(xs[0]) > LONGEST_TANGENT_LOOP:
         ys, dys = sparse_jvp(by_tree, primals, tangents)
     else:
-        ys = _run(step, reverse, loop._replace(unroll=1), consts, xs)  # Unrolling would slow it.
+        ys = _loop(step, reverse, loop, consts, xs)
         dys = _tangent_loop(step, reverse, consts, dconsts, xs, dxs, ys)
     return ys, [
-        zero(jax.typeof(y).to_tangent_aval()) if dy is None else dy for y, dy in zip(ys, dys)
+        SymbolicZero(jax.typeof(y).to_tangent_aval()) if dy is None else dy
+        for y, dy in zip(ys, dys)
     ]
 
 
@@ -166,6 +156,3 @@ def _select(is_first: Array, dx: Array | None, dy: Array | None) -> Array | None
     if dx is None and dy is None:
         return None
     return jnp.where(is_first, 0 if dx is None else dx, 0 if dy is None else dy)
-
-
-ad.primitive_jvps[widened_loop_p] = functools.partial(_jvp, ad.Zero)

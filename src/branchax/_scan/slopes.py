@@ -40,7 +40,8 @@ class Slopes:
     @functools.cached_property
     def reached(self) -> Mask:
         """Which prefixes have a tangent, after any number of steps."""
-        return self._reached_from(self.moving)
+        moving_consts, moving_xs = self.scan.split(self.moving)
+        return self._spread(tuple(moving_xs), lambda mask: (*moving_consts, *mask, *mask))
 
     @functools.cached_property
     def carried(self) -> Mask:
@@ -48,10 +49,10 @@ class Slopes:
         numbers = range(len(self.leaves))
 
         def leads_on(leaf: int) -> bool:
-            alone = (False,) * self.scan.num_consts + tuple(other == leaf for other in numbers)
-            return self.leaves[leaf] or any(pick(self.leaves, self._reached_from(alone)))
+            later = self._spread(tuple(other == leaf for other in numbers), self._only_left)
+            return any(pick(self.leaves, later))
 
-        return tuple(self.reached[leaf] and leads_on(leaf) for leaf in numbers)
+        return tuple(self.reached[k] and (self.leaves[k] or leads_on(k)) for k in numbers)
 
     @property
     def is_associative(self) -> bool:
@@ -103,7 +104,7 @@ class Slopes:
         first_seed = count + sum(saved)
         crossing = 1 if self._is_a_recurrence else first_seed
         moving_consts, moving_xs = self.scan.split(self.moving)
-        only_left = (False,) * len(moving_consts) + carried + (False,) * count
+        only_left = self._only_left(carried)
 
         def operands(consts: Leaves, row: Leaves, following: Leaves) -> Leaves:
             """Returns those of the step from one row's prefix, by the following row's element."""
@@ -155,16 +156,17 @@ class Slopes:
         step = lambda *xs: pick(self.carried, self._step(*xs))  # noqa: E731
         return pull_back(step, operands, wanted, cotangents)
 
-    def _reached_from(self, moving: Mask) -> Mask:
-        moving_consts, moving_xs = self.scan.split(moving)
-        reached = tuple(moving_xs)
-        while not all(reached):
-            _, moved = self._trace_tangents((*moving_consts, *reached, *reached))
-            more = tuple(old or new is not None for old, new in zip(reached, moved))
-            if more == reached:
-                break
-            reached = more
-        return reached
+    def _only_left(self, leaves: Mask) -> Mask:
+        """Marks some leaves of a step's left operand, among all of its operands."""
+        return (False,) * self.scan.num_consts + leaves + (False,) * len(leaves)
+
+    def _spread(self, leaves: Mask, operands: Callable[[Mask], Mask]) -> Mask:
+        """Adds the leaves that tangents reach, if those of `operands(leaves)` enter each step."""
+        if all(leaves):
+            return leaves
+        _, moved = self._trace_tangents(operands(leaves))
+        more = tuple(old or new is not None for old, new in zip(leaves, moved))
+        return leaves if more == leaves else self._spread(more, operands)
 
     def _trace_tangents(self, mask: Mask) -> tuple[AnyJaxpr, list[Any]]:
         """Returns the jaxpr of a step's tangents, and their types, with None for zero."""

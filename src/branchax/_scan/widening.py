@@ -1,11 +1,10 @@
 """Runs an operator of plain arithmetic in a wider precision than its operands have.
 
 A CPU is as fast in double precision. A loop whose state is so kept is more accurate than a tree,
-for half the work of one that restarts. In plain JAX it is a primitive, because transformations
-would narrow the state again unless 64-bit types are on. Its derivative is in `sequential.py`.
+for half the work of one that restarts. JAX's transformations would narrow the state again unless
+64-bit types are on, so this is done only when lowering, and the loop is a primitive.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal, Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from branchax._scan.loop import Fold, Leaves, Loop
 from branchax._scan.sweep import Sweep, TracedSweep
 from branchax._tracing.compat import AnyJaxpr, split_consts
-from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jaxprs import all_eqns, inner_jaxprs
-from branchax._tracing.traits import Traits, declare
 
 Widening = dict[np.dtype, np.dtype]  # From each type to the one that replaces it.
 TO_SINGLE: Widening = {np.dtype(half): np.dtype("float32") for half in (jnp.bfloat16, jnp.float16)}
@@ -113,32 +110,7 @@ def _lower(*args: Any, **params: Any) -> Any:
         return mlir.lower_fun(_execute)(*args, **params)
 
 
-def _in_single_precision(*operands: Array, step: AnyJaxpr, reverse: bool, loop: Loop) -> Leaves:
-    consts, xs = split_operands(step, operands)
-    return Fold.of_operator(step, consts, reverse).run(Loop(), None, xs, [])
-
-
-def _batch(
-    axis_data: Any, operands: Sequence[Array], dims: Sequence[Any], *, step: AnyJaxpr, **params: Any
-) -> tuple[Leaves, list[int | None]]:
-    """The new axis goes just after the scanned one, so that a step reads one stretch of memory."""
-    (consts, xs), (const_dims, x_dims) = split_operands(step, operands), split_operands(step, dims)
-    if all(dim is None for dim in dims):
-        return widened_loop_p.bind(*operands, step=step, **params), x_dims
-    size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
-    xs = [batching.bdim_at_front(*pair, size, mesh_axis).swapaxes(0, 1) for pair in zip(xs, x_dims)]
-    rows = [jax.typeof(x).update(shape=(1, *x.shape[1:])) for x in xs] * 2
-    on_all = jax.vmap(
-        functools.partial(jax.core.eval_jaxpr, step, []), [*const_dims, *[1] * len(rows)], 1
-    )
-    step, _ = split_consts(jax.make_jaxpr(on_all)(*consts, *rows))
-    return widened_loop_p.bind(*consts, *xs, step=step, **params), [1] * len(xs)
-
-
 widened_loop_p = Primitive("widened_loop")
 widened_loop_p.multiple_results = True
-widened_loop_p.def_impl(functools.partial(run_eagerly, widened_loop_p))
 widened_loop_p.def_abstract_eval(lambda *avals, step, **params: split_operands(step, avals)[1])
-batching.fancy_primitive_batchers[widened_loop_p] = _batch
 mlir.register_lowering(widened_loop_p, _lower)
-declare(widened_loop_p, Traits("associative_scan", reference=_in_single_precision))
