@@ -109,6 +109,12 @@ def count_kernels(text):
     return text.count('custom_call_target="__gpu$xla.gpu.ptx"')
 
 
+def list_control_flow(text):
+    """Returns the kind of each loop and conditional in compiled HLO text."""
+    instructions = (each for body in _computations(text).values() for each in body)
+    return [each.kind for each in instructions if each.kind in _CONTROL_FLOW]
+
+
 def count_launches(text):
     """Counts the launches in compiled HLO text, with each inner loop's counted once."""
     entry = re.search(r"^ENTRY %([\w.\-]+)", text, re.MULTILINE)[1]

@@ -1,4 +1,4 @@
-"""What the search and the scans compile to on an H100.
+"""What the search, the scans and a switch compile to on an H100.
 
 Run it in the environment of `make test-cuda`.
 """
@@ -9,10 +9,17 @@ import jax
 import jax.numpy as jnp
 import mctx
 
-from benchmarks.gpu_compiler import compile_for_h100, count_kernels, count_launches, count_loop_body
+from benchmarks.gpu_compiler import (
+    compile_for_h100,
+    count_kernels,
+    count_launches,
+    count_loop_body,
+    list_control_flow,
+)
 from benchmarks.harness import Table, main
 from benchmarks.scan import product_case, recurrence_case, under_vmap
 from benchmarks.search import OUTCOMES, Workload, step
+from benchmarks.switch import differentiated, inputs, ours
 from branchax import mcts
 from tests.mcts.toys import on_path
 
@@ -84,5 +91,18 @@ def scan_launches(fun, elems):
     return [count_launches(compile_for_h100(*program).as_text()) for program in programs]
 
 
+def switch():
+    table = Table(
+        "Loops / conditionals of a switch", "MLPs", "lanes", "value", "value and gradient"
+    )
+    for count, width, lanes in (8, 64, 1024), (2, 1024, 16384), (8, 1024, 16384), (16, 1024, 16384):
+        args = jax.eval_shape(functools.partial(inputs, count, width, lanes=lanes))
+        texts = (compile_for_h100(fun, *args).as_text() for fun in (ours, differentiated(ours)))
+        cells = (
+            f"{x.count('while')} / {x.count('conditional')}" for x in map(list_control_flow, texts)
+        )
+        table.row(f"{count} of width {width}", lanes, *cells)
+
+
 if __name__ == "__main__":
-    main(__doc__, [search, scans])
+    main(__doc__, [search, scans, switch])

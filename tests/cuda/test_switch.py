@@ -1,13 +1,11 @@
 """`batched_switch`, compiled for an H100. Each loop or conditional is a trip to the host."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import pytest
 
 import branchax as bx
-from benchmarks.gpu_compiler import compile_for_h100
+from benchmarks.gpu_compiler import compile_for_h100, list_control_flow
 
 
 def experts(weights, index, x):
@@ -30,4 +28,4 @@ def test_at_most_one_trip_and_none_where_a_select_is_cheaper(fun, num_branches, 
     weights = [jax.ShapeDtypeStruct((width, width), jnp.float32)] * num_branches
     x = jax.ShapeDtypeStruct((4096, width), jnp.float32)
     text = compile_for_h100(fun, weights, jnp.zeros(4096, jnp.int32), x).as_text()
-    assert re.findall(r" (while|conditional)\(", text) == expected
+    assert list_control_flow(text) == expected
