@@ -1,6 +1,5 @@
 """JAX's tools for debugging see into our primitives, and eager calls leave nothing behind."""
 
-import functools
 import gc
 import weakref
 
@@ -107,20 +106,22 @@ def test_checkify_sees_past_a_callback_and_does_not_repeat_it(call):
     assert spy.rows.size == X.size
 
 
-def test_checkify_follows_each_lane_through_a_kernel():
-    def walk(x, steps):
+def test_checkify_sees_the_plain_path_of_a_kernel_but_not_our_own_indexing():
+    def walk(x, i):
         dropped = put_rows(x, jnp.int32(9), 0.0)  # Ours, and out of range on purpose.
-        return lax.fori_loop(0, steps, lambda i, total: total + dropped[i] + 6 // (5 - i), 0.0)
+        return dropped[i] + 6 // (5 - i)
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def error(checks, steps):
-        request = KernelRequest("walk", "auto")
-        run = lambda: lane_map(walk, X[:2], steps, plain=jax.vmap(walk), request=request)  # noqa: E731
-        return checkify.checkify(run, checks)()[0]
+    def run(i):
+        return lane_map(walk, X[:2], i, plain=jax.vmap(walk), request=KernelRequest("walk", "auto"))
 
-    assert error(checkify.index_checks, jnp.array([4, 0])).get() is None
-    assert "out-of-bounds" in error(checkify.index_checks, jnp.array([1, 5])).get()
-    assert "division by zero" in error(checkify.div_checks, jnp.array([6, 1])).get()
+    def error(checks, i):
+        return jax.jit(checkify.checkify(jax.vmap(run), checks))(jnp.array([[0, 1], [i, 2]]))[
+            0
+        ].get()
+
+    assert error(checkify.index_checks, 3) is None
+    assert "out-of-bounds" in error(checkify.index_checks, 4)
+    assert "division by zero" in error(checkify.div_checks, 5)
 
 
 def test_what_checkify_is_shown_is_not_compiled():

@@ -18,7 +18,11 @@ from branchax._kernels.program import Unsupported
 from branchax._lanes.kernel_choice import KernelRequest, kernels
 from branchax._lanes.lane_map import Program, call_per_lane
 from branchax._lanes.notes import Step, note
-from branchax._tracing.checking import show_to_checkify, with_our_drops_unchecked
+from branchax._tracing.checking import (
+    show_our_code_to_checkify,
+    show_to_checkify,
+    with_our_indexing_unchecked,
+)
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.jacobians import sparse_jvp
 from branchax._tracing.jaxprs import (
@@ -62,6 +66,7 @@ def lane_map(
         request.refuse(reason)
         note(Step(request.name, num_lanes, False, "no kernel", str(reason)))
         return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(batched)(*leaves))
+    show_our_code_to_checkify(batched, *leaves)  # As an outer `vmap` would find the plain path.
     with kernels("never"):
         single = jax.make_jaxpr(lambda *xs: fun(*jax.tree.unflatten(structure, xs)))(*one_lane)
 
@@ -73,7 +78,6 @@ def lane_map(
     mesh_axis = next(filter(None, (jax.typeof(x).sharding.spec[0] for x in leaves)), None)
     lanes = num_lanes, in_axes, mesh_axis
     program = LaneFunction(single, request, batched)
-    show_lane_by_lane(single, [*shared.values(), *leaves], [axis == 0 for axis in in_axes])
     outputs = call_per_lane(program, *shared.values(), *leaves, lanes=lanes)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
@@ -88,7 +92,7 @@ def show_lane_by_lane(jaxpr: AnyJaxpr, args: list[Array], mapped: list[bool]) ->
         lax.map(lambda lane: call_in_shard(shown, fill(mapped, lane, args), frozenset()), lanes)
 
     if is_staging() and not has_explicit_mesh(leaves):
-        shown = with_our_drops_unchecked(jaxpr)
+        shown = with_our_indexing_unchecked(jaxpr)
         show_to_checkify(run, *args, runs=[jaxpr])
 
 

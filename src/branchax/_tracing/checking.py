@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
-from branchax._tracing.compat import AnyJaxpr, with_eqns
+from branchax._tracing.compat import AnyJaxpr, is_jaxpr, split_consts, with_eqns
 from branchax._tracing.jaxprs import (
     FOR_CHECKIFY,
     all_eqns,
@@ -34,6 +34,13 @@ from branchax._tracing.jaxprs import (
 _JAX, _BRANCHAX = (
     f"{folder}{os.sep}" for folder in (Path(jax.__file__).parent, Path(__file__).parents[1])
 )
+_INDEXING = {
+    lax.dynamic_slice_p,
+    lax.dynamic_update_slice_p,
+    lax.gather_p,
+    lax.scatter_add_p,
+    lax.scatter_p,
+}
 
 
 def show_to_checkify(fun: Callable[..., Any], *args: Any, runs: Sequence[AnyJaxpr] = ()) -> None:
@@ -56,6 +63,15 @@ def show_to_checkify(fun: Callable[..., Any], *args: Any, runs: Sequence[AnyJaxp
 
     call.__name__ = FOR_CHECKIFY
     (jax.jit(call) if is_staging() else call)(*map(lax.stop_gradient, args))
+
+
+def show_our_code_to_checkify(jaxpr: AnyJaxpr, *args: Any) -> None:
+    """As `show_to_checkify`, for a closed jaxpr in which branchax's own code calls the user's."""
+    if is_staging() or has_checks(jaxpr):
+        bare, consts = split_consts(with_our_indexing_unchecked(jaxpr))
+        show_to_checkify(
+            functools.partial(jax.core.eval_jaxpr, bare, []), *consts, *args, runs=[jaxpr]
+        )
 
 
 def show_results_to_checkify(results: Sequence[Array]) -> None:
@@ -81,22 +97,34 @@ def without_checks(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return _without(_is_check, jaxpr) if has_checks(jaxpr) and can_be_shown(jaxpr) else jaxpr
 
 
-def with_our_drops_unchecked(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """Hides branchax's own scatters, which skip a row by giving it an index out of range."""
+def with_our_indexing_unchecked(jaxpr: AnyJaxpr, is_caller_ours: bool = False) -> AnyJaxpr:
+    """Hides branchax's own indexing, which may go out of range on purpose, to skip a row.
+
+    `checkify` also fails on any write to an array that `vmap` has batched.
+    """
 
     def hidden(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive is lax.scatter_p and _is_ours(eqn):
-            return eqn.replace(primitive=_unchecked_scatter_p)
-        params = map_jaxprs(with_our_drops_unchecked, eqn.params)
+        if eqn.primitive not in _INDEXING and not _holds_jaxprs(eqn):
+            return eqn
+        # Inside `jax.numpy`'s own jitted functions, every frame is JAX's.
+        is_ours = file.startswith(_BRANCHAX) if (file := _file_of(eqn)) else is_caller_ours
+        if eqn.primitive in _INDEXING and is_ours:
+            return eqn.replace(primitive=_unchecked_p, params={**eqn.params, "of": eqn.primitive})
+        params = map_jaxprs(lambda inner: with_our_indexing_unchecked(inner, is_ours), eqn.params)
         return eqn if params is eqn.params else eqn.replace(params=params)
 
     return map_eqns(hidden, jaxpr)
 
 
-def _is_ours(eqn: JaxprEqn) -> bool:
+def _holds_jaxprs(eqn: JaxprEqn) -> bool:
+    return "branches" in eqn.params or any(map(is_jaxpr, eqn.params.values()))
+
+
+def _file_of(eqn: JaxprEqn) -> str:
+    """Returns the file outside JAX that made an equation, or an empty string."""
     traceback: Any = eqn.source_info.traceback
     files = (frame.file_name for frame in traceback.frames) if traceback else ()
-    return next((file for file in files if not file.startswith(_JAX)), "").startswith(_BRANCHAX)
+    return next((file for file in files if not file.startswith(_JAX)), "")
 
 
 def _is_check(eqn: JaxprEqn) -> bool:
@@ -131,13 +159,22 @@ def _without(is_dropped: Callable[[JaxprEqn], bool], jaxpr: AnyJaxpr) -> AnyJaxp
     return pruned(jaxpr)
 
 
-def _batch_scatter(args: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Array, int]:
-    mapped = jax.vmap(functools.partial(lax.scatter_p.bind, **params), tuple(dims))
-    return jaxpr_as_fun(with_our_drops_unchecked(jax.make_jaxpr(mapped)(*args)))(*args)[0], 0
+def _index(*args: Array, of: Primitive, **params: Any) -> Array:
+    return of.bind(*args, **params)
 
 
-_unchecked_scatter_p = Primitive("unchecked_scatter")
-_unchecked_scatter_p.def_impl(lax.scatter_p.bind)
-_unchecked_scatter_p.def_effectful_abstract_eval(lax.scatter_p.abstract_eval)
-batching.primitive_batchers[_unchecked_scatter_p] = _batch_scatter
-mlir.register_lowering(_unchecked_scatter_p, mlir.lower_fun(lax.scatter_p.bind, False))
+def _abstract_eval(*avals: Any, of: Primitive, **params: Any) -> Any:
+    return of.abstract_eval(*avals, **params)
+
+
+def _batch(args: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Array, int]:
+    mapped = jax.vmap(functools.partial(_index, **params), tuple(dims))
+    jaxpr = with_our_indexing_unchecked(jax.make_jaxpr(mapped)(*args), is_caller_ours=True)
+    return jaxpr_as_fun(jaxpr)(*args)[0], 0
+
+
+_unchecked_p = Primitive("unchecked_indexing")
+_unchecked_p.def_impl(_index)
+_unchecked_p.def_effectful_abstract_eval(_abstract_eval)
+batching.primitive_batchers[_unchecked_p] = _batch
+mlir.register_lowering(_unchecked_p, mlir.lower_fun(_index, multiple_results=False))
