@@ -92,7 +92,8 @@ def switch(result, lanes, branches, width, first_share=None):
 def vmap_case(program, *args):
     ours = partial(program, bx.vmap)
     contenders = {"jax.vmap": partial(program, jax.vmap), "ours": ours}
-    return Case({**contenders, "one kernel": with_kernels("always", ours)}, args)
+    paths = {"plain": with_kernels("never", ours), "one kernel": with_kernels("always", ours)}
+    return Case({**contenders, **paths}, args)
 
 
 def vmap_loop(side):
@@ -101,6 +102,13 @@ def vmap_loop(side):
 
     x, y = jnp.meshgrid(jnp.linspace(-2, 1, side), jnp.linspace(-1.5, 1.5, side))
     return vmap_case(mapping(escape_time), x.ravel(), y.ravel())
+
+
+def vmap_newton(lanes):
+    """Newton's method in three unknowns, with a linear solve in each iteration."""
+    from benchmarks.vmap import mapping, newton, newton_targets
+
+    return vmap_case(mapping(newton), newton_targets(lanes))
 
 
 def vmap_resets(game, lanes):
@@ -205,7 +213,8 @@ FULL = {
         ("value", 16384, 32, 1024),
     ],
     vmap_loop: [(128,), (1024,)],
-    vmap_resets: [("sparrow_mahjong", 8192)],
+    vmap_newton: [(262_144,)],
+    vmap_resets: [(game, 8192) for game in ("sparrow_mahjong", "2048", "backgammon", "go_9x9")],
     scan: [
         *(("affine", result, 4096, 8192) for result in ("value", "gradient")),
         *(("product", result, 500, 3) for result in ("value", "gradient")),
@@ -227,6 +236,7 @@ TINY = {
     alphazero: [("tic_tac_toe", 4, 4, 1, 4)],
     switch: [("gradient", 64, 2, 16)],
     vmap_loop: [(8,)],
+    vmap_newton: [(8,)],
     vmap_resets: [("tic_tac_toe", 8)],
     scan: [("affine", "value", 64, 4)],
     ode: [("SIR", "value", 4)],

@@ -1,4 +1,4 @@
-"""What the search, the scans and a switch compile to on an H100.
+"""What the search, the scans, the switch and `vmap` compile to on an H100.
 
 Run it in the environment of `make test-cuda`.
 """
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import mctx
 
+import branchax as bx
 from benchmarks.gpu_compiler import (
     compile_for_h100,
     count_kernels,
@@ -20,6 +21,7 @@ from benchmarks.harness import Table, main
 from benchmarks.scan import product_case, recurrence_case, under_vmap
 from benchmarks.search import OUTCOMES, Workload, step
 from benchmarks.switch import differentiated, inputs, ours
+from benchmarks.vmap import escape_time, newton, random_step
 from branchax import mcts
 from tests.mcts.toys import on_path
 
@@ -104,5 +106,24 @@ def switch():
         table.row(f"{count} of width {width}", lanes, *cells)
 
 
+def vmaps():
+    """A game's figures are those of one step."""
+    import pgx
+
+    table = Table("Launches / loops and branches under vmap", "workload", "jax.vmap", "ours")
+    points, keys = jnp.zeros(16384), jnp.zeros((8192, 2), jnp.uint32)
+    cases = {
+        "Newton in 3 unknowns, 4096 lanes": (newton, jnp.zeros((4096, 3))),
+        "Mandelbrot, 16,384 points": (escape_time, points, points),
+    }
+    for game in "sparrow_mahjong", "2048", "backgammon":
+        env = pgx.make(game)
+        states = jax.eval_shape(jax.vmap(env.init), keys)
+        cases[f"{game}, 8192 lanes"] = random_step(env), states, keys
+    for label, (fun, *args) in cases.items():
+        texts = (compile_for_h100(vmap(fun), *args).as_text() for vmap in (jax.vmap, bx.vmap))
+        table.row(label, *(f"{count_launches(x)} / {len(list_control_flow(x))}" for x in texts))
+
+
 if __name__ == "__main__":
-    main(__doc__, [search, scans, switch])
+    main(__doc__, [search, scans, switch, vmaps])
