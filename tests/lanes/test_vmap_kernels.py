@@ -6,6 +6,7 @@ import diffrax
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+import lineax
 import numpy as np
 import pgx
 import pytest
@@ -237,6 +238,17 @@ def test_the_gradient_of_a_batch_of_diffrax_solves():
 
     with jax.enable_x64():
         check(jax.grad(total, 1), STIFFNESS.astype(float), kernels=1)
+
+
+def test_lineaxs_solves_and_their_derivatives():
+    def lane(x):
+        def solve(y):
+            matrix = lineax.MatrixLinearOperator(jnp.outer(y, x) + 20 * jnp.eye(3))
+            return lineax.linear_solve(matrix, x).value
+
+        return jax.jacfwd(solve)(lax.fori_loop(0, 2 + (x[0] > 0), lambda _, y: solve(y), x))
+
+    check(lambda vmap, x: vmap(lane)(x), X, kernels=1)
 
 
 def test_a_function_that_itself_looks_across_the_batch_is_no_kernel():

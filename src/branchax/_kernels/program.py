@@ -13,10 +13,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from branchax._kernels.dtypes import DTYPES, DType
+from branchax._kernels.dtypes import BOOL, DTYPES, DType
 from branchax._kernels.substitutes import OWN_OPERATIONS, substituted
-from branchax._tracing.equinox import raises_an_error
-from branchax._tracing.jaxprs import all_eqns, without_dead_code
+from branchax._tracing.jaxprs import without_dead_code
 
 MAX_OPERATIONS = 20_000
 MAX_ELEMENTS = 2**30  # Of one lane's array, so that a 32-bit index cannot overflow.
@@ -78,11 +77,10 @@ def lower(fun: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct]) -> Blo
     gave up there. Its other results are then undefined.
     """
     jaxpr, consts = without_dead_code(jax.make_jaxpr(fun)(*types))
-    flags = [False] if any(map(raises_an_error, all_eqns(jaxpr))) else []
     allowed = list(map(jax.export.DisabledSafetyCheck.custom_call, OWN_OPERATIONS))
     try:
         with substituted(jaxpr, consts) as run:
-            lane = jax.jit(lambda *args: [*run(*args), *flags], keep_unused=True)
+            lane = jax.jit(run, keep_unused=True)
             # An ordinary lowering would turn large constants into extra arguments.
             exported = jax.export.export(lane, platforms=["cpu"], disabled_checks=allowed)(*types)
     except (NotImplementedError, ValueError) as error:  # Export refuses callbacks and foreign code.
@@ -90,7 +88,11 @@ def lower(fun: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct]) -> Blo
     with mlir.make_ir_context() as context:
         module = stablehlo.deserialize_portable_artifact(context, exported.mlir_module_serialized)
         reader = _Reader(module)
-        return reader.block(reader.functions["main"], {})
+        body = reader.block(reader.functions["main"], {})
+    if reader.may_give_up:
+        body.results.append(flag := Value((), BOOL))
+        body.operations.append(Operation("constant", [], [flag], {"value": np.array(False)}, []))
+    return body
 
 
 _IDENTITIES = {"optimization_barrier", "sharding_constraint"}
@@ -103,6 +105,7 @@ class _Reader:
             for op in module.body.operations
             if op.operation.name == "func.func"
         }
+        self.may_give_up = False
         self._num_operations = 0
 
     def block(self, source: ir.Block, known: dict[ir.Value, Value]) -> Block:
@@ -136,6 +139,7 @@ class _Reader:
             if (target := op.attributes["call_target_name"].value) not in OWN_OPERATIONS:
                 raise Unsupported(f"it calls the library routine {target}")
             name = OWN_OPERATIONS[target]
+            self.may_give_up |= name == "give_up"
         self._num_operations += 1
         if self._num_operations > MAX_OPERATIONS:
             raise Unsupported(f"it has more than {MAX_OPERATIONS:,} operations")

@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from branchax._kernels import linalg
 from branchax._tracing.compat import HAS_EXACT_BASE_TWO, AnyJaxpr, in_plain_primitives
-from branchax._tracing.equinox import raises_an_error
+from branchax._tracing.equinox import hides_a_program, raises_an_error
 from branchax._tracing.jaxprs import all_eqns, inner_jaxprs, map_eqns, map_jaxprs
 from branchax._tracing.traits import traits_of
 
@@ -68,6 +68,8 @@ def _with_substitutes(jaxpr: AnyJaxpr) -> AnyJaxpr:
 
 
 def _substitute_for(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    if hides_a_program(eqn):
+        return eqn.primitive.impl
     return _give_up if raises_an_error(eqn) else _BY_NAME.get(eqn.primitive.name)
 
 

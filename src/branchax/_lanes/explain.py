@@ -103,7 +103,8 @@ def _kernel_steps(eqn: JaxprEqn, source: str) -> Iterator[Step]:
     else:
         target = f"built for {kernel.dialect.description}"
         if verdict is not None:
-            target += f", {BLOCK_SIZE} lanes at a time" * verdict.in_blocks + f"; {verdict.reason}"
+            blocks = f", {BLOCK_SIZE} lanes at a time" if verdict.in_blocks else ""
+            target = f"{target}{blocks}; {verdict.reason}"
         yield Step(name, num_lanes, False, "one kernel", target, source, kernel.source)
 
 

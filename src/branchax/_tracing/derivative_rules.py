@@ -10,6 +10,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
+from branchax._tracing.equinox import hides_a_program
 from branchax._tracing.jaxprs import (
     CUSTOM_RULES,
     all_eqns,
@@ -55,7 +56,7 @@ def eqns_with_rules(jaxpr: AnyJaxpr, enclosing: Enclosing = frozenset()) -> Iter
 def has_rule_with_tracers(jaxpr: AnyJaxpr) -> bool:
     """Whether a custom rule closes over a traced value, and so cannot be put into a program."""
     for eqn in all_eqns(in_plain_primitives(jaxpr)):
-        if any(map(holds_tracers, inner_jaxprs(eqn))):
+        if not hides_a_program(eqn) and any(map(holds_tracers, inner_jaxprs(eqn))):
             return True
         if eqn.primitive.name in CUSTOM_RULES and _may_be_users(eqn):
             try:

@@ -19,10 +19,23 @@ def raises_an_error(eqn: JaxprEqn) -> bool:
     return is_equinoxs and eqn.primitive.name == "pure_callback"
 
 
+def hides_a_program(eqn: JaxprEqn) -> bool:
+    """Whether this is Lineax's solve, whose primitive's `impl` can be traced."""
+    return _name(eqn) == "linear_solve"
+
+
 def is_lockstep_operation(eqn: JaxprEqn) -> bool:
     """Whether this serves a library to batch code that gives each lane the result it has alone."""
-    if eqn.primitive.name not in _ACROSS_LANES:
-        return eqn.primitive.name in _LANE_BY_LANE
+    if (name := _name(eqn)) not in _ACROSS_LANES:
+        return name in _LANE_BY_LANE or hides_a_program(eqn)
     files = (Path(frame.file_name) for frame in getattr(eqn.source_info.traceback, "frames", ()))
     callers = (x for x in files if x.name != "_unvmap.py" and not x.is_relative_to(_JAX))
     return not _LIBRARIES.isdisjoint(next(callers, Path()).parts[-4:])
+
+
+def _name(eqn: JaxprEqn) -> str:
+    """Looks through the primitive that Equinox wraps round another at each `vmap`."""
+    primitive, params = eqn.primitive, eqn.params
+    while primitive.name == "vprim":
+        primitive, params = params["prim"], dict(params["params"])
+    return primitive.name

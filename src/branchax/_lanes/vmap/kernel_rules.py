@@ -33,13 +33,18 @@ from branchax._tracing.platform import lowering_platform
 from branchax._tracing.sharding import keep_casts_local, spans_devices
 
 _CONTROL_FLOW = {"cond", "scan", "while"}
+_RULE_WITH_TRACERS = "a custom derivative rule closes over a traced value"
 
 
 def whole_function(thunk: Callable[[], Any]) -> Any:
     """Returns `thunk()`, from one kernel if that is fastest. It runs under `compacting_vmap`."""
     with take_current_trace() as swapping:
         lanes = swapping.parent_trace
-    if spans_devices([]) or not (staged := _stage(results := ArrayResults(thunk), lanes)):
+    if spans_devices([]):
+        return thunk()
+    results = ArrayResults(thunk)
+    if isinstance(staged := _stage(results, lanes), str):
+        note(Step("vmap", lanes.axis_data.size, False, "no kernel", staged))
         return thunk()
     jaxpr, inputs = staged
     mapped = [belongs_to(x, lanes) for x in inputs]
@@ -50,13 +55,13 @@ def whole_function(thunk: Callable[[], Any]) -> Any:
     return results.restore(jax.core.eval_jaxpr(jaxpr, [], *inputs))
 
 
-def _stage(thunk: ArrayResults, lanes: Any) -> tuple[AnyJaxpr, list[Array]] | None:
-    """Returns None for a function that `jax.vmap` may accept, though it cannot be a jaxpr."""
+def _stage(thunk: ArrayResults, lanes: Any) -> tuple[AnyJaxpr, list[Array]] | str:
+    """Returns a lane's jaxpr and inputs, or why there is none. `jax.vmap` may still accept it."""
     try:
         jaxpr, inputs = stage_lanes(thunk, lanes)
-    except Exception:  # If the fault is the user's, it is raised again under `jax.vmap`.
-        return None
-    return None if has_rule_with_tracers(jaxpr) else (jaxpr, inputs)
+    except Exception as error:  # If the fault is the user's, it is raised again under `jax.vmap`.
+        return f"tracing it raises {type(error).__name__}"
+    return _RULE_WITH_TRACERS if has_rule_with_tracers(jaxpr) else (jaxpr, inputs)
 
 
 def loop_or_branch(site: Site) -> list[Array] | None:
@@ -97,7 +102,7 @@ def _program_if_faster(
         if obstacle := find_kernel_obstacle(live, is_whole=is_whole):
             raise Unsupported(obstacle)
         if not is_whole and has_rule_with_tracers(jaxpr):  # `_stage` has looked at the whole.
-            raise Unsupported("a custom derivative rule closes over a traced value")
+            raise Unsupported(_RULE_WITH_TRACERS)
         check_platform(platform)
     except Unsupported as reason:
         if is_whole or not verdict.is_negligible:
