@@ -222,7 +222,7 @@ def test_a_batch_and_its_jacobians_are_one_kernel():
     (step,) = bx.explain(gradient, x)
     assert (step.kind, step.action) == ("nested", "one kernel")
     assert_close(jax.jit(gradient)(x), (jnp.sqrt(x), 0.5 / jnp.sqrt(x)), 1e-4)
-    assert "too little" in bx.explain(gradient, x[:2])[0].reason
+    assert bx.explain(gradient, x[:2])[0].action == "no kernel"
 
 
 def test_an_infinite_slope_stays_apart_in_a_kernel_of_vmap():

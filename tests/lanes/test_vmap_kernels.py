@@ -240,6 +240,7 @@ def test_the_gradient_of_a_batch_of_diffrax_solves():
         check(jax.grad(total, 1), STIFFNESS.astype(float), kernels=1)
 
 
+@pytest.mark.filterwarnings("ignore:jax.core.find_top_trace is deprecated")  # In Equinox 0.13.4.
 def test_lineaxs_solves_and_their_derivatives():
     def lane(x):
         def solve(y):
