@@ -8,6 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 
+from benchmarks.gpu_compiler import compile_for_h100, count_run
 from benchmarks.harness import Table, main
 from branchax import circuits
 from branchax.circuits import _queries, _sweeps
@@ -41,8 +42,6 @@ def workload(structure, rows, variables, latents):
 
 
 def launches():
-    from benchmarks.gpu_compiler import compile_for_h100, count_run
-
     columns = "circuit, variables, query", "layers", "layer by layer", "in waves"
     table = Table("Launches / waits for the host, for 512 rows", *columns)
     for structure, variables, latents, name in [

@@ -3,7 +3,6 @@
 Without a file, it makes up a table of penguins, and checks its guesses against the truth.
 """
 
-import csv
 import io
 import sys
 from pathlib import Path
@@ -17,7 +16,7 @@ from branchax.circuits.sklearn import CircuitImputer
 def read_table(text):
     """Takes commas, semicolons or tabs, and drops the empty rows and columns of a spreadsheet."""
     text = text.lstrip()
-    separator = csv.Sniffer().sniff(text.splitlines()[0], ",;\t").delimiter
+    separator = max(",;\t", key=text.partition("\n")[0].count)
     table = pd.read_csv(io.StringIO(text), sep=separator, skipinitialspace=True)
     return table.dropna(how="all").dropna(how="all", axis=1).reset_index(drop=True)
 

@@ -86,6 +86,7 @@ def cycle():
         (lambda: learn(FRAME.assign(c=[1.5, "?"] * 10)), "'c' of data must hold only.*'\\?'"),
         (lambda: learn(FRAME.assign(c=[f"{n},5" for n in range(20)])), "looks like numbers"),
         (lambda: learn(FRAME.assign(c=["-", *map(str, range(19))])), "holds '-'. Convert"),
+        (lambda: learn(FRAME.assign(c=["male", "Male "] * 10)), "both 'Male ' and 'male'"),
         (lambda: learn(FRAME.assign(c=np.nan)), "'c' of data has no finite value"),
         (lambda: learn(FRAME.assign(c=[-1, 0, 1, 1] * 5)), "holds -1 beside the categories"),
         (lambda: learn(FRAME).log_prob([-1, 0, 0.5]), "as a gap or as a value"),

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator
 
 from branchax.circuits.sklearn import CircuitClassifier, CircuitDensity, CircuitImputer
 
@@ -18,11 +18,14 @@ COSTLY = """
     n_features_in_after_fitting outliers_fit_predict outliers_train positive_only_tag_during_fit
     readonly_memmap_input
 """
+CHECKS = [
+    pytest.param(estimator, check, id=f"{kind.__name__}-{check.func.__name__}")
+    for kind in (CircuitImputer, CircuitDensity, CircuitClassifier)
+    for estimator, check in estimator_checks_generator(kind(**SMALL))
+]
 
 
-@parametrize_with_checks(
-    [CircuitImputer(**SMALL), CircuitDensity(**SMALL), CircuitClassifier(**SMALL)]
-)
+@pytest.mark.parametrize(("estimator", "check"), CHECKS)
 def test_scikit_learns_own_checks(estimator, check):
     name = check.func.__name__.removeprefix("check_")
     if name in COSTLY.split() and not os.environ.get("BRANCHAX_ALL_ESTIMATOR_CHECKS"):

@@ -78,14 +78,11 @@ class Circuit:
     def posterior(self, x: Any) -> Posterior:
         """Returns every variable's distribution given its row; NaN if the row is impossible."""
         cells, columns = self._read("x", x).cells, self.columns
-        shown = (
-            None
-            if columns.is_encoded
-            else cells.__array_namespace__().where(columns.gaps(cells), np.nan, cells)
-        )
-        tables = jax.tree.map(
-            lambda a: a.astype(self.dtype), (columns.category_cells, columns.scales)
-        )
+        shown = None
+        if not columns.is_encoded:
+            shown = cells.__array_namespace__().where(columns.gaps(cells), np.nan, cells)
+        tables = columns.category_cells, columns.scales
+        tables = jax.tree.map(lambda table: table.astype(self.dtype), tables)
         return self._run(_posterior, [self._encode(cells), shown], *tables)
 
     def mpe(self, x: Any) -> Any:
@@ -114,7 +111,8 @@ class Circuit:
         """
         shape = checks.check_count("n", n), len(self.columns)
         key, table = checks.check_key("key", key), _matching.blank_table(self.columns, shape[0])
-        drawn = self._run(_complete, [np.full(shape, np.nan, self.dtype)], key)
+        xp = np if checks.is_concrete(key) else jnp  # Under jit, NumPy's would be a large constant.
+        drawn = self._run(_complete, [xp.full(shape, np.nan, self.dtype)], key)
         if table is not None and checks.is_concrete(drawn):
             return _matching.fill(table, self.columns, self.columns.decode(np.asarray(drawn)))
         return _decode(self.columns, drawn, None)

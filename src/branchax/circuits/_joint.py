@@ -210,7 +210,8 @@ class JointLeaves:
         most = cells.shape[-1] - 1
         sizes = sorted({0, most if most < 12 else math.ceil(0.4 * most), most})
         needed = largest(is_gap.sum(-1, dtype=jnp.int32))
-        branches = [functools.partial(with_room_for, size) for size in sizes]
+        # Without the checkpoint, a gradient would fill the largest branch's arrays with zeros.
+        branches = [jax.checkpoint(functools.partial(with_room_for, size)) for size in sizes]
         return lax.switch((needed > np.array(sizes, np.int32)).sum(), branches)
 
 

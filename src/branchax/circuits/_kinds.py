@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -150,7 +151,8 @@ class _Cells:
         if len(self.distinct) == 0 and not self.source.categories:
             raise ValueError(f"{self.subject} has no finite value to learn from. Drop it.")
         if content == "text" and not self.source.is_categorical:
-            self._check_text()
+            self._check_spellings()
+            self._check_not_numbers()
         if content in ("text", "booleans") or self.source.is_categorical:
             return self._categories()
         if content == "numbers" and self.is_whole:
@@ -178,7 +180,17 @@ class _Cells:
             and (len(distinct) == 2 or counts.min() >= _LEAST_SHARE * counts.sum())
         )
 
-    def _check_text(self) -> None:
+    def _check_spellings(self) -> None:
+        spellings: dict[str, str] = {}
+        for label in self.source.categories[:_MOST_LABELS]:
+            plain = unicodedata.normalize("NFKC", label).casefold().strip().rstrip(".")
+            if (other := spellings.setdefault(plain, label)) != label:
+                raise ValueError(
+                    f"{self.subject} holds both {other!a} and {label!a}. If they are one category, "
+                    f"spell them alike. If not, pass kinds={{{self.label!r}: 'category'}}."
+                )
+
+    def _check_not_numbers(self) -> None:
         """One stray word or a decimal comma makes a CSV reader take a column of numbers as text."""
         labels = self.source.categories
         others = [label for label in labels if not _NUMBER_OR_DATE.fullmatch(label)]

@@ -243,7 +243,7 @@ class CircuitClassifier(base.ClassifierMixin, _Ensemble):
         train, held_out = (cells[rows] for rows in _split(cells[:, target], split_key))
         options: Any = {"validation": held_out, "patience": 3, "progress": False}
         circuit, _ = fit(circuit, train, key=em_key, shrinkage=_SHRINKAGE, **options)
-        options |= {"method": _OPTIMIZER, "target": target, "batch_size": 128}
+        options |= {"method": _OPTIMIZER, "target": target, "batch_size": 128, "epochs": 10}
         return fit(circuit, train, key=tuning_key, **options)[0]
 
     def predict_proba(self, X: Any) -> np.ndarray:
