@@ -123,7 +123,9 @@ def _holds_jaxprs(eqn: JaxprEqn) -> bool:
 def _file_of(eqn: JaxprEqn) -> str:
     """Returns the file outside JAX that made an equation, or an empty string."""
     traceback: Any = eqn.source_info.traceback
-    files = (frame.file_name for frame in traceback.frames) if traceback else ()
+    frames = traceback.frames if traceback else ()
+    # The traces of `vmap` only hand on what their caller has made.
+    files = (x.file_name for x in frames if not x.function_name.endswith("process_primitive"))
     return next((file for file in files if not file.startswith(_JAX)), "")
 
 
