@@ -102,8 +102,8 @@ class _Ensemble(base.BaseEstimator):
                 circuit.posterior(cells[first : first + size] - centres) for circuit in circuits
             ]
             probs, means, variances = (np.array(field, float) for field in zip(*each))
-            moments: Any = centres + means.mean(0), variances.mean(0) + means.var(0)
-            yield Posterior(probs.mean(0), *moments)
+            mean, variance = centres + means.mean(0), variances.mean(0) + means.var(0)
+            yield Posterior._make([probs.mean(0), mean, variance])
 
 
 def _key(random_state: np.random.RandomState) -> jax.Array:
