@@ -144,29 +144,12 @@ def scan(operator, result, length, width, batch=0):
 def ode(problem, result, lanes):
     """Solves in float64 at equal tolerances. Each lane has its own rates."""
     jax.config.update("jax_enable_x64", True)
-    import diffrax
+    from benchmarks.ode import batch_of
 
-    from benchmarks.ode import ROBERTSON, SIR, by_branchax, by_diffrax
-
-    problem, method, solver = {
-        "SIR": (SIR, "nonstiff", diffrax.Tsit5()),
-        "Robertson": (ROBERTSON, "stiff", diffrax.Kvaerno5()),
-    }[problem]
-
-    def one_lane(solve, derivative, **options):
-        def loss(scales):
-            start, rates = jnp.asarray(problem.y0), problem.rates * scales
-            tolerances = 1e-6, 1e-6 * problem.atol_ratios[1]
-            ys, _ = solve(problem.f, start, problem.ts, rates, *tolerances, **options)
-            return problem.loss(ys)
-
-        return derivative(loss) if result == "gradient" else loss
-
-    ours = one_lane(by_branchax, jax.grad, method=method)
-    peer = one_lane(by_diffrax, jax.jacfwd, solver=solver, adjoint=diffrax.ForwardMode())
-    contenders = {"Diffrax": jax.vmap(peer), "ours": jax.vmap(ours)}
-    scales = np.random.default_rng(0).uniform(0.8, 1.25, (lanes, len(problem.rates)))
-    return Case({**contenders, "one kernel": with_kernels("always", bx.vmap(ours))}, (scales,))
+    ours, peer, num_rates = batch_of(problem, result == "gradient")
+    contenders = {"Diffrax": peer, "plain": with_kernels("never", ours), "ours": ours}
+    scales = np.random.default_rng(0).uniform(0.8, 1.25, (lanes, num_rates))
+    return Case({name: jax.vmap(fun) for name, fun in contenders.items()}, (scales,))
 
 
 def indicators(result, rows):
@@ -223,7 +206,12 @@ FULL = {
         ("affine", "value", 4096, 256),
         ("affine", "value", 1_000_000, 1),
     ],
-    ode: [("SIR", "gradient", 1024), ("SIR", "value", 262_144), ("Robertson", "gradient", 1024)],
+    ode: [
+        ("SIR", "gradient", 1024),
+        ("Lorenz", "value", 524_288),
+        ("Robertson", "value", 100_000),
+        ("Robertson", "gradient", 1024),
+    ],
     indicators: [("value", 60_000), ("gradient", 60_000)],
     circuits: [
         ("Chow-Liu", "log_prob", 512, 180, 32),

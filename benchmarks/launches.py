@@ -1,4 +1,4 @@
-"""What the search, the scans, the switch and `vmap` compile to on an H100.
+"""What the search, the scans, the switch, `vmap` and ODE solves compile to on an H100.
 
 Run it in the environment of `make test-cuda`.
 """
@@ -22,7 +22,7 @@ from benchmarks.scan import product_case, recurrence_case, under_vmap
 from benchmarks.search import OUTCOMES, Workload, step
 from benchmarks.switch import differentiated, inputs, ours
 from benchmarks.vmap import escape_time, newton, random_step
-from branchax import mcts
+from branchax import mcts, ode
 from tests.mcts.toys import on_path
 
 WORKLOADS = [
@@ -125,5 +125,37 @@ def vmaps():
         table.row(label, *(f"{count_launches(x)} / {len(list_control_flow(x))}" for x in texts))
 
 
+def _oscillator(t, y, k):
+    return jnp.stack([y[1], k[0] * (1 - y[0] ** 2) * y[1] - k[1] * y[0]])
+
+
+def _total(k, **options):
+    return ode.solve(_oscillator, jnp.array([2.0, 0]), [0, 1, 5], k, **options).ys.sum()
+
+
+_KICK = ode.Event(lambda t, y, _: y[0], lambda t, y, _: y.at[1].multiply(1.1))
+ODE_BATCHES = {
+    "solves": _total,
+    "stiff gradients": jax.grad(functools.partial(_total, method="stiff")),
+    "adjoint gradients": jax.grad(functools.partial(_total, sensitivity="adjoint", max_steps=4096)),
+    "gradients with events": jax.grad(functools.partial(_total, events=_KICK)),
+}
+
+
+def compiled_solves(name, mode="auto"):
+    with bx.kernels(mode):
+        rates = jax.ShapeDtypeStruct((1024, 2), jnp.float32)
+        return compile_for_h100(jax.vmap(ODE_BATCHES[name]), rates).as_text()
+
+
+def solves():
+    table = Table(
+        "Loops and branches / launches of 1,024 solves", "batch", "ours", "with no kernel"
+    )
+    for name in ODE_BATCHES:
+        texts = compiled_solves(name), compiled_solves(name, "never")
+        table.row(name, *(f"{len(list_control_flow(x))} / {count_launches(x)}" for x in texts))
+
+
 if __name__ == "__main__":
-    main(__doc__, [search, scans, switch, vmaps])
+    main(__doc__, [search, scans, switch, vmaps, solves])

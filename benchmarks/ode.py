@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import branchax as bx
 from benchmarks import stan
 from benchmarks.harness import Table, compile_times, figure, main, milliseconds, race, ratio
 from branchax import ode
@@ -66,13 +67,49 @@ ROBERTSON = Problem(
 )
 
 
+STARTS = 12.0 * np.arange(20) + np.random.default_rng(0).uniform(0, 2, 20)
+LENGTHS = np.random.default_rng(1).uniform(0.5, 2, 20)
+
+
+def two_compartments(t, y, k):
+    exchange = k[0] * y[0] - k[1] * y[1]
+    return jnp.stack([-exchange - k[2] * y[0] / (k[3] + y[0]), exchange])
+
+
+def with_infusions(t, y, k):
+    inflow = jnp.where((t >= STARTS) & (t < STARTS + LENGTHS), 100 / LENGTHS, 0).sum()
+    return two_compartments(t, y, k) + inflow * np.array([1, 0])
+
+
+def lorenz(t, y, p):
+    return jnp.stack([p[0] * (y[1] - y[0]), y[0] * (p[1] - y[2]) - y[1], y[0] * y[1] - p[2] * y[2]])
+
+
+INFUSIONS = Problem(
+    with_infusions,
+    np.zeros(2),
+    12.0 * np.arange(1, 21) - 1,
+    lambda ys: jnp.log(ys[:, 0]).sum(),
+    np.array([0.4, 0.2, 30, 50]),
+    None,
+    (1, 1e2),
+)
+
+
+LORENZ = Problem(
+    lorenz, np.array([1.0, 0, 0]), np.array([1.0]), jnp.sum, np.array([10, 28, 8 / 3]), None, (1, 1)
+)
+
+
 def by_branchax(f, y0, ts, args, rtol, atol, **options):
     solution = ode.solve(f, y0, ts, args, t0=0, rtol=rtol, atol=atol, **options)
     return solution.ys, sum(solution.stats)
 
 
-def by_diffrax(f, y0, ts, args, rtol, atol, solver, **options):
+def by_diffrax(f, y0, ts, args, rtol, atol, solver, jumps=None, **options):
     control = diffrax.PIDController(rtol, atol)
+    if jumps is not None:
+        control = diffrax.ClipStepSizeController(control, jump_ts=jumps)
     saveat = diffrax.SaveAt(ts=ts) if len(ts) > 1 else diffrax.SaveAt(t1=True)
     term, options = diffrax.ODETerm(f), {"saveat": saveat, "throw": False, **options}
     solution = diffrax.diffeqsolve(
@@ -189,6 +226,71 @@ def robertson(plots):
     compare("Robertson gradient", ROBERTSON, loops, plots)
 
 
+def infusions():
+    """Diffrax is given the times of the jumps. The reference is its much tighter solve."""
+    jumps = np.sort(np.concatenate([STARTS, STARTS + LENGTHS]))
+    peer = functools.partial(gradients, INFUSIONS, by_diffrax, solver=diffrax.Tsit5(), jumps=jumps)
+    forward = peer(jax.jacfwd, adjoint=diffrax.ForwardMode(), max_steps=100_000)
+    problem = INFUSIONS._replace(gradient=jax.jit(forward)(INFUSIONS.rates, 1e-13, 1e-13)[0])
+    doses = ode.Doses(STARTS, np.tile([100.0, 0], (20, 1)), LENGTHS)
+    loops = {
+        "branchax": gradients(problem._replace(f=two_compartments), by_branchax, doses=doses),
+        "branchax, finding the switches": gradients(problem, by_branchax),
+        "Diffrax, forward mode": forward,
+        "Diffrax, default adjoint": peer(),
+    }
+    compare("Infusions gradient", problem, loops, None)
+
+
+def one_lane(problem, solve, derivative, **options):
+    """Returns a function of the factors by which a lane's rates differ from the problem's."""
+
+    def loss(scales):
+        tolerances = 1e-6, 1e-6 * problem.atol_ratios[1]
+        start, rates = jnp.asarray(problem.y0), problem.rates * scales
+        return problem.loss(solve(problem.f, start, problem.ts, rates, *tolerances, **options)[0])
+
+    return derivative(loss) if derivative else loss
+
+
+def batch_of(name, is_gradient):
+    """Returns our function of one lane, Diffrax's, and the number of rates."""
+    problem, method, solver = {
+        "SIR": (SIR, "nonstiff", diffrax.Tsit5()),
+        "Lorenz": (LORENZ, "nonstiff", diffrax.Tsit5()),
+        "Robertson": (ROBERTSON, "stiff", diffrax.Kvaerno5()),
+    }[name]
+    ours = one_lane(problem, by_branchax, is_gradient and jax.grad, method=method)
+    options = {"solver": solver, "adjoint": diffrax.ForwardMode()}
+    return (
+        ours,
+        one_lane(problem, by_diffrax, is_gradient and jax.jacfwd, **options),
+        len(problem.rates),
+    )
+
+
+def batches():
+    """At equal tolerances, of which ours is the stricter."""
+    columns = (
+        "problem",
+        "branchax ms",
+        "with no kernel",
+        "Diffrax ms",
+        "Diffrax / ours",
+        "compile s",
+    )
+    table = Table("1,024 gradients", *columns)
+    for name in "Lorenz", "Robertson":
+        ours, peer, num_rates = batch_of(name, True)
+        scales = np.random.default_rng(0).uniform(0.8, 1.25, (1024, num_rates))
+        lanes = {"ours": ours, "plain": bx.kernels("never")(ours), "peer": peer}
+        results = race({key: jax.vmap(fun) for key, fun in lanes.items()}, scales)
+        mine, plain, theirs = results.values()
+        np.testing.assert_allclose(mine.output, theirs.output, 1e-2, 1e-2)
+        times = map(milliseconds, results.values())
+        table.row(name, *times, ratio(theirs, mine), compile_times(mine, plain, theirs))
+
+
 def neural():
     """Both take at most 4,096 steps, Diffrax's default. The reference is a much tighter solve."""
     rng, shapes = np.random.default_rng(0), [(8, 92), (92, 92), (92, 8)]
@@ -244,4 +346,8 @@ def neural():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    main(__doc__, [sir, robertson, neural], plots="where to draw work-precision plots")
+    main(
+        __doc__,
+        [sir, robertson, infusions, batches, neural],
+        plots="where to draw work-precision plots",
+    )

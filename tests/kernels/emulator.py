@@ -60,7 +60,7 @@ class Emulator:
 
     check_available = staticmethod(cpu.check_available)
 
-    def write(self, block, mapped, grid):
+    def write(self, block, mapped, grid, is_wide=None):
         return translate(block, mapped, len(grid), self.dialect)
 
     def build(self, kernel):

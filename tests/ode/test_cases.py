@@ -43,7 +43,7 @@ def test_the_sensitivities_move_while_the_state_rests():
 @pytest.mark.parametrize("sensitivity", ["forward", "adjoint"])
 def test_a_trial_step_gives_nan(sensitivity):
     def final(y0):
-        f, ts = (lambda t, y, _: y + 0 * jnp.sqrt(20 - y)), [0, np.log(19.9)]
+        f, ts = (lambda t, y, _: y + 0 * jnp.log(20 - y)), [0, np.log(19.9)]
         solution = ode.solve(f, y0, ts, rtol=1e-4, atol=1e-4, sensitivity=sensitivity)
         return solution.ys[-1], solution.stats.rejected_steps
 

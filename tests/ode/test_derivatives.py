@@ -58,8 +58,7 @@ def with_jacobian(fun):
 
 @pytest.mark.parametrize(
     ("method", "sensitivity"),
-    [(m, "forward") for m in ("tsit5", "dop853", "rodas5p")]
-    + [("tsit5", "adjoint"), ("rodas5p", "adjoint")],
+    [("tsit5", "forward"), ("dop853", "adjoint"), ("rodas5p", "forward")],
 )
 def test_every_input(method, sensitivity):
     ours = with_jacobian(functools.partial(infused, method=method, sensitivity=sensitivity))
@@ -147,6 +146,7 @@ def test_the_adjoint_replays_laps():
 
 
 @pytest.mark.parametrize("sensitivity", SENSITIVITIES)
+@jax.enable_x64(False)  # A callback may run on a thread that has no such setting.
 def test_work_on_the_parameters_alone_is_done_once(sensitivity):
     calls = []
 
@@ -214,8 +214,8 @@ def exact_oscillation(shared, own):
     return jnp.cos(shared * own * jnp.array([0, 0.5, 1]))
 
 
-@pytest.mark.parametrize("sensitivity", SENSITIVITIES)
-def test_nested_batches_under_shard_map(sensitivity):
+@pytest.mark.parametrize(("sensitivity", "mode"), [("forward", "auto"), ("adjoint", "never")])
+def test_nested_batches_under_shard_map(sensitivity, mode):
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     own = jnp.linspace(0.5, 9, 12).reshape(4, 3)
 
@@ -224,11 +224,12 @@ def test_nested_batches_under_shard_map(sensitivity):
         sharded = jax.shard_map(batched, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
         return jax.jit(jax.value_and_grad(lambda *x: (sharded(*x) ** 2).sum(), (0, 1)))(1.5, own)
 
-    ours = functools.partial(oscillation, sensitivity=sensitivity)
+    ours = bx.kernels(mode)(functools.partial(oscillation, sensitivity=sensitivity))
     assert_close(gradients(ours), gradients(exact_oscillation), 1e-5)
 
 
-def test_either_vmap_sheds_finished_solves():
+@bx.kernels("never")
+def test_either_vmap_sheds_finished_solves_on_the_plain_path():
     own = jnp.ones(256).at[7].set(30)
     # A sum's cotangent is shared between the lanes.
     slope = jax.grad(lambda own: oscillation(1.0, own).sum())

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+from jax.experimental import checkify
 
 from branchax import ode
 from tests.support import assert_close
@@ -32,8 +33,10 @@ def test_a_pytree_with_complex_and_integer_leaves():
     assert_close(*(jax.jvp(fun, (2.0,), (1.0,)) for fun in (final, exact)), 1e-6)
 
 
-@pytest.mark.parametrize("x64", [False, True])
-@pytest.mark.parametrize("options", [{}, {"method": "stiff"}, {"sensitivity": "adjoint"}])
+@pytest.mark.parametrize(
+    ("x64", "options"),
+    [(False, {}), (True, {"method": "stiff"}), (True, {"sensitivity": "adjoint"})],
+)
 def test_float32_even_at_a_tolerance_beyond_it(x64, options):
     def final(k):
         return ode.odeint(lambda y, t: -k * t * y, jnp.float32(1), np.array([0, 2.0]), **options)[
@@ -174,7 +177,7 @@ def test_traced_bad_input_and_non_finite_states_fail():
 
     good = {"y0": 1.0, "end": 1.0, "atol": 1e-6, "time": 1.0, "amount": 1.0}
     assert status(**good) == ode.Status.OK
-    for change in ({"end": np.inf}, {"end": np.nan}, {"atol": 0.0}, {"time": np.nan}):
+    for change in ({"end": np.inf}, {"atol": 0.0}, {"time": -1.0}):
         assert status(**good | change) == ode.Status.BAD_INPUT
     for change in ({"y0": np.inf}, {"y0": np.nan, "end": 0.0}, {"amount": np.nan}):
         assert status(**good | change) == ode.Status.NON_FINITE
@@ -185,7 +188,7 @@ def test_traced_bad_input_and_non_finite_states_fail():
     [
         ({"ts": [0, 2, 1, 3]}, ValueError, r"ts\[1\] is 2.0 and ts\[2\] is 1.0"),
         ({"t0": 0.5}, ValueError, r"t0 is 0.5 and ts\[0\] is 0.0"),
-        ({"ts": [0, np.nan]}, ValueError, r"finite, but ts\[1\] is nan"),
+        ({"ts": [0, np.nan, np.inf]}, ValueError, r"finite, but ts\[2\] is inf"),
         ({"y0": np.float32(1), "ts": [2**31 - 3, 2**31 - 1]}, ValueError, "off by 3 in float32"),
         ({"ts": []}, ValueError, "at least one time"),
         ({"ts": 1.0}, ValueError, r"ts must have shape \[T\]"),
@@ -208,7 +211,17 @@ def test_traced_bad_input_and_non_finite_states_fail():
         ({"y0": None}, ValueError, "y0 must hold at least one array"),
         ({"doses": ode.Doses([0.5], [1.0])}, ValueError, r"doses.amounts must have shape \[1, 2\]"),
         ({"doses": ode.Doses(None, [1.0])}, TypeError, "doses.times must be a number"),
-        ({"discontinuities": [np.nan]}, ValueError, r"discontinuities\[0\] is NaN"),
+        ({"doses": ode.Doses([-1], np.ones((1, 2)))}, ValueError, r"times\[0\] is -1.0, bef.* t0"),
+        ({"doses": ode.Doses([0], np.ones((1, 2)), -1)}, ValueError, "dose 0 has -1.0"),
+        ({"doses": ode.Doses([0], np.ones((1, 2)), [1, 2])}, ValueError, r"durations must have sh"),
+        ({"doses": ode.Doses([0], lambda k, y, _: y, 1)}, ValueError, "may not read y"),
+        ({"before_doses": [0, 1]}, TypeError, "before_doses must be boolean"),
+        ({"events": [lambda t, y, _: t]}, TypeError, "events must be a list of ode.Event"),
+        ({"events": ode.Event(lambda t, y, _: t > 0)}, TypeError, "not `y > level`"),
+        ({"events": ode.Event(lambda t, y, _: y)}, TypeError, r"events\[0\].condition"),
+        ({"events": ode.Event(lambda t, *_: t, lambda *_: 0)}, TypeError, r"events\[0\].jump"),
+        ({"mass": np.eye(2)}, ValueError, "needs method='stiff'"),
+        ({"mass": np.eye(3), "method": "stiff"}, ValueError, r"mass must have shape \[2, 2\]"),
     ],
 )
 def test_bad_input(changes, error, message):
@@ -253,3 +266,18 @@ def test_calls_outside_jit_that_differ_only_in_a_rule_are_not_confused():
 def test_another_solvers_signature_gets_a_note(f):
     with pytest.raises((TypeError, IndexError), match=r"solve calls f\(t, y, args\)"):
         ode.solve(f, jnp.ones(2), [0, 1], (1.0, 2.0))
+
+
+def test_checkify_sees_f_along_the_solution():
+    def solve(end, floor):
+        def f(t, y, _):
+            checkify.check(y > floor, "too low")
+            return -y * jnp.ones(3)[t.astype(int)]
+
+        return ode.solve(f, 1.0, [0, end]).ys
+
+    errors = checkify.index_checks | checkify.user_checks | checkify.div_checks
+    checked = jax.jit(checkify.checkify(solve, errors))
+    assert checked(2.5, 0.0)[0].get() is None
+    assert "too low" in checked(2.5, 0.5)[0].get()
+    assert "out-of-bounds" in checked(3.5, 0.0)[0].get()

@@ -35,7 +35,9 @@ def check_available() -> None:
     _describe(_command())
 
 
-def write(block: Block, layout: Layout, grid: tuple[int, ...]) -> Kernel:
+def write(
+    block: Block, layout: Layout, grid: tuple[int, ...], is_wide: bool | None = None
+) -> Kernel:
     kernel = translate(block, layout, len(grid), CPU)
     if kernel.workspace_bytes > MAX_WORKSPACE_BYTES:
         raise Unsupported(f"a lane needs {kernel.workspace_bytes:,} bytes of working memory")

@@ -21,7 +21,7 @@ from jax import Array
 from branchax._kernels import cache, self_check
 from branchax._kernels.dialects import THREAD, WARP
 from branchax._kernels.program import Block, Unsupported
-from branchax._kernels.translate import Kernel, Layout, WholeArrays, translate
+from branchax._kernels.translate import Kernel, Layout, translate
 
 MAX_WORKSPACE_BYTES = 4 << 30  # Of all lanes together.
 _MAX_BUFFERS = 500  # A launch takes 4 kB of parameters.
@@ -37,11 +37,14 @@ def check_available() -> None:
         raise Unsupported(problem)
 
 
-def write(block: Block, layout: Layout, grid: tuple[int, ...]) -> Kernel:
+def write(
+    block: Block, layout: Layout, grid: tuple[int, ...], is_wide: bool | None = None
+) -> Kernel:
+    """A lane gets a warp if it `is_wide`, or by default if one of its loops is."""
     if len(block.arguments) + len(block.results) > _MAX_BUFFERS:
         raise Unsupported(f"it has more than {_MAX_BUFFERS} arguments and results")
     kernel = translate(block, layout, len(grid), THREAD)
-    if layout.is_wide if isinstance(layout, WholeArrays) else kernel.widest_loop >= _WIDE:
+    if kernel.widest_loop >= _WIDE if is_wide is None else is_wide:
         kernel = translate(block, layout, len(grid), WARP)
     if (total := kernel.workspace_bytes * math.prod(grid)) > MAX_WORKSPACE_BYTES:
         raise Unsupported(f"its lanes need {total:,} bytes of working memory")

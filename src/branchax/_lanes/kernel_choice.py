@@ -104,6 +104,7 @@ def build_kernel(
     mapped: Sequence[Mapped],
     grid: tuple[int, ...],
     platform: str,
+    is_wide: bool | None = None,
 ) -> BuiltKernel:
     """Returns the kernel for one lane's function, or raises `Unsupported` with the reason.
 
@@ -117,7 +118,7 @@ def build_kernel(
     counts = [*(math.prod(pick(axes, grid)) for axes in mapped), *[math.prod(grid)] * len(outputs)]
     if not all(map(_fits, [*block.arguments, *block.results], counts, [*inputs, *outputs])):
         raise Unsupported("it was traced with another setting of jax_enable_x64")
-    kernel = backend.write(block, mapped, grid)
+    kernel = backend.write(block, mapped, grid, is_wide)
     backend.build(kernel)
     return BuiltKernel(backend, kernel, grid, outputs, may_give_up)
 
@@ -136,7 +137,7 @@ def build_on_whole_arrays(
     block = lower(run, [jax.ShapeDtypeStruct((), "int32"), *map(_stored, avals)])
     if not all(_fits(value, 1, aval) for value, aval in zip(block.arguments[1:], avals)):
         raise Unsupported("it was traced with another setting of jax_enable_x64")
-    kernel = backend.write(block, layout, (num_lanes,))
+    kernel = backend.write(block, layout, (num_lanes,), layout.is_wide)
     backend.build(kernel)
     return BuiltKernel(backend, kernel, (num_lanes,), outputs)
 

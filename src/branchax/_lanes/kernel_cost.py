@@ -51,6 +51,7 @@ class Verdict(NamedTuple):
     reason: str
     is_negligible: bool = False  # No kernel for any part of the program could pay either.
     in_blocks: bool = False  # The kernel should run `BLOCK_SIZE` lanes at a time, in vectors.
+    is_wide: bool | None = None  # Whether a lane should get a warp. By default its loops decide.
 
 
 def weigh(

@@ -88,6 +88,19 @@ class KernelProgram(Program, Protocol):
         """Returns the program for some of the outputs, and which arguments it still takes."""
 
 
+@runtime_checkable
+class PlannedProgram(Program, Protocol):
+    """A program that has no jaxpr until it is lowered, and so weighs a kernel for itself."""
+
+    @property
+    def request(self) -> KernelRequest: ...
+
+    def verdict(self, grid: tuple[int, ...], platform: str) -> Verdict: ...
+
+    def on(self, platform: str) -> "PlannedProgram":
+        """Returns the program for that platform's plain path."""
+
+
 @contextlib.contextmanager
 def standard_promotion() -> Iterator[None]:
     """For programs that mix counts, flags and precisions, whatever the caller's setting."""
@@ -104,6 +117,9 @@ def call_per_lane(
     outputs = lane_map_p.bind(*(vary(x, axes) for x in args), batch=_Batch(program, levels))
     show_results_to_checkify(outputs)
     return outputs
+
+
+_ASKING = KernelProgram, PlannedProgram
 
 
 class _Level(NamedTuple):
@@ -131,7 +147,7 @@ class _Batch:
 
     @property
     def request(self) -> KernelRequest | None:
-        request = self.program.request if isinstance(self.program, KernelProgram) else None
+        request = self.program.request if isinstance(self.program, _ASKING) else None
         return None if request is None or request.mode == "never" else request
 
     @property
@@ -175,13 +191,24 @@ class _Batch:
             for number in range(len(avals))
         ]
         outputs, _ = _abstract_eval(*avals, batch=self)
-        (jaxpr,) = self.program.jaxprs
-        in_types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in jaxpr.invars]
-        build = build_in_blocks if verdict and verdict.in_blocks else build_kernel
-        return build(self.program.run, in_types, avals, outputs, mapped, self.grid, platform)
+        if isinstance(self.program, PlannedProgram):
+            shapes = [x.shape[sum(axes) :] for x, axes in zip(avals, mapped)]
+        else:
+            shapes = [var.aval.shape for var in self.program.jaxprs[0].invars]
+        in_types = [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, avals)]
+        run = standard_promotion()(self.program.run)
+        lanes = run, in_types, avals, outputs, mapped, self.grid, platform
+        if verdict and verdict.in_blocks:
+            return build_in_blocks(*lanes)
+        return build_kernel(*lanes, is_wide=verdict.is_wide if verdict else None)
 
     def verdict(self, platform: str) -> Verdict | None:
         """Weighs a kernel that is wanted only if it is faster, and raises `Unsupported` if not."""
+        if isinstance(self.program, PlannedProgram):
+            verdict = self.program.verdict(self.grid, platform)
+            if self.program.request.only_if_faster and not verdict.is_faster:
+                raise Unsupported(verdict.reason)
+            return verdict
         if self.request is None or not self.request.only_if_faster:
             return None
         jaxpr, consts = without_dead_code(self.program.jaxprs[0])
@@ -204,11 +231,14 @@ def _in_shard(fun: Callable[..., list[Array]], *args: Array) -> list[Array]:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, batch: _Batch, platform: str) -> Any:
-    run: Callable[..., list[Array]] = batch
+    plain = batch
+    if isinstance(batch.program, PlannedProgram):
+        plain = replace(batch, program=batch.program.on(platform))
+    run: Callable[..., list[Array]] = plain
     if batch.request is not None and 0 not in batch.grid:
         try:
             check_context(ctx.module_context)
-            run = functools.partial(_run_kernel, batch.kernel(ctx.avals_in, platform), batch)
+            run = functools.partial(_run_kernel, batch.kernel(ctx.avals_in, platform), plain)
         except Unsupported as reason:
             batch.request.refuse(reason)
     return mlir.lower_fun(run)(ctx, *args)

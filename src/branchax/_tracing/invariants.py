@@ -4,7 +4,7 @@ XLA leaves most such work inside a loop.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
@@ -17,15 +17,16 @@ from branchax._tracing.jaxprs import without_dead_code
 # These cost nothing where they are used, and a pass over memory if they are stored.
 _FREE = {"broadcast_in_dim", "iota"}
 
-Arrays = list[Array]
+T = TypeVar("T")
 
 
 def split_invariants(
-    fun: Callable[..., Arrays], fixed: Sequence[Any], *args: Any
-) -> tuple[Callable[..., Arrays], Callable[..., Arrays]]:
+    fun: Callable[..., T], fixed: Sequence[Any], *args: Any
+) -> tuple[Callable[..., list[Array]], Callable[..., T]]:
     """Returns `before` and `rest`, where `rest(before(*fixed), *args) == fun(fixed, *args)`."""
     # Much of `jax.numpy` mixes fixed and moving work inside one `jit`.
-    jaxpr, consts = without_dead_code(inline_jits(jax.make_jaxpr(fun)(fixed, *args)))
+    traced, shapes = jax.make_jaxpr(fun, return_shape=True)(fixed, *args)
+    jaxpr, consts = without_dead_code(inline_jits(traced))
     num_fixed = len(consts) + len(fixed)
     moving = jaxpr.invars[num_fixed:]
     early, late = _split(jaxpr.eqns, moving)
@@ -34,10 +35,12 @@ def split_invariants(
     handed = [var for var in dict.fromkeys(read) if var not in made_late]
     before = _part(jaxpr, jaxpr.invars[:num_fixed], early, handed)
     rest = _part(jaxpr, [*handed, *moving], late, jaxpr.outvars)
-    return (
-        lambda *fixed: jax.core.eval_jaxpr(before, [], *consts, *fixed),
-        lambda values, *args: jax.core.eval_jaxpr(rest, [], *values, *jax.tree.leaves(args)),
-    )
+
+    def finish(values: Sequence[Array], *args: Any) -> T:
+        results = jax.core.eval_jaxpr(rest, [], *values, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return lambda *fixed: jax.core.eval_jaxpr(before, [], *consts, *fixed), finish
 
 
 def _split(eqns: list[JaxprEqn], moving: Sequence[Any]) -> tuple[list[JaxprEqn], list[JaxprEqn]]:

@@ -1,8 +1,12 @@
-"""`sensitivity="adjoint"`: gives JAX a taped solve and its backward pass as a reverse rule."""
+"""`sensitivity="adjoint"`: gives JAX a taped solve and its backward pass as a reverse rule.
+
+The taped solve carries one tangent in a random direction. Its steps then suit the derivatives too,
+even where the state rests, and the backward pass only has to differentiate them.
+"""
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,27 +14,32 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from branchax._lanes.lane_map import call_per_lane, standard_promotion
-from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.sharding import call_in_shard, keep_sums_local, vary, varying_axes, with_axes
 from branchax.ode._backward import Backward
-from branchax.ode._forward import NUM_SETTINGS, Solve
+from branchax.ode._forward import NUM_SETTINGS, Results, Solve, SolverProgram
+from branchax.ode._problem import Problem
+from branchax.ode._sensitivities import WithProbe
 from branchax.ode._tape import blank_tape, record
 
 
-def call_with_adjoint(solve: Solve, *args: Array) -> list[Array]:
+def call_with_adjoint(solve: Solve, *args: Array) -> Results:
     return _call(solve, *(vary(x, varying_axes(args)) for x in args))
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Pass(SolverProgram):
     solve: Solve
+    perturbed: tuple[bool, ...]
     out_avals: tuple[Any, ...]
-    takes_split_lanes: ClassVar[bool] = False
 
     @property
-    def jaxprs(self) -> list[AnyJaxpr]:
-        return self.solve.jaxprs
+    def problem(self) -> Problem:
+        return self.solve.problem
+
+    @property
+    def size(self) -> int:
+        return 2 * self.solve.size
 
     def jvp(self, primals: list[Array], tangents: list[Any]) -> NoReturn:
         raise TypeError(
@@ -41,58 +50,78 @@ class _Pass:
 
 @dataclass(frozen=True)
 class _Taped(_Pass):
-    """Gives the solve's outputs, then the tape."""
+    """Gives the solve's results, then the tape."""
 
-    def run(self, *args: Array) -> list[Array]:
-        integrator = self.solve.integrator(*args)
+    def run_as_written(self, *args: Array) -> list[Array]:
+        solve = self.solve
+        if any(self.perturbed):
+            solve = replace(solve, system=WithProbe(solve.system, self.perturbed))
+        integrator = solve.integrator(*args)
         walk, tape = record(integrator)
-        return [*self.solve.results(integrator, walk), *jax.tree.leaves(tape)]
+        return jax.tree.leaves((self.solve.results(integrator, walk), tape))
 
 
 @dataclass(frozen=True)
 class _Swept(_Pass):
-    """Takes the solve's arguments, the tape, how many times were reached, and their cotangent."""
+    """Takes the solve's arguments, the tape, two counts of its results, and their cotangents."""
 
-    perturbed: tuple[bool, ...]
-
-    def run(self, *args: Array) -> list[Array]:
+    def run_as_written(self, *args: Array) -> list[Array]:
         # Shards take different steps, so their cotangents may only be summed afterwards.
         return call_in_shard(keep_sums_local(jax.make_jaxpr(self._sweep)(*args)), args, frozenset())
 
     def _sweep(self, *args: Array) -> list[Array]:
         count = NUM_SETTINGS + len(self.perturbed)
-        integrator, (*leaves, reached, to_ys) = self.solve.integrator(*args[:count]), args[count:]
-        tape = jax.tree.unflatten(jax.tree.structure(blank_tape(integrator)), leaves)
-        return Backward(integrator, self.perturbed, tape, to_ys)(reached)
+        integrator = self.solve.integrator(*args[:count])
+        layout = blank_tape(integrator), 0, 0, 0, 0 if integrator.problem.events else None
+        tape, reached, num_firings, *to = jax.tree.unflatten(
+            jax.tree.structure(layout), args[count:]
+        )
+        return Backward(integrator, self.perturbed, tape, *to)(reached, num_firings)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _call(solve: Solve, *args: Array) -> list[Array]:
-    return call_per_lane(solve, *args)
+def _call(solve: Solve, *args: Array) -> Results:
+    return solve(*args)
 
 
 @standard_promotion()
-def _forward(solve: Solve, *primals: Any) -> tuple[list[Array], Any]:
-    args = [primal.value for primal in primals]
+def _forward(solve: Solve, *primals: Any) -> tuple[Results, Any]:
+    args, inputs = [primal.value for primal in primals], primals[NUM_SETTINGS:]
+    moving = [x.value if x.perturbed and jnp.size(x.value) else None for x in inputs]
     solve = replace(solve, num_orders=1 + primals[0].perturbed)
     blank = jax.make_jaxpr(lambda *xs: blank_tape(solve.integrator(*xs)))(*_plain_types(args))
-    results = call_per_lane(_Taped(solve, (*solve.out_avals, *blank.out_avals)), *args)
-    outputs, tape = results[: len(solve.out_avals)], results[len(solve.out_avals) :]
-    slopes = outputs.pop(1) if primals[0].perturbed else None
-    moving = [primal.value if primal.perturbed else None for primal in primals[NUM_SETTINGS:]]
-    return outputs, (args, moving, tape, outputs[1], slopes)
+    taped = _Taped(
+        solve, _are_given(moving), (*solve.out_avals, *blank.out_avals), request=solve.request
+    )
+    leaves, count = call_per_lane(taped, *args), len(solve.out_avals)
+    results = solve.unflatten(leaves[:count])
+    residuals = args, moving, leaves[count:], results.counts, results.ys[1:]
+    return results._replace(ys=results.ys[:1]), residuals
 
 
 @standard_promotion()
-def _backward(solve: Solve, residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-    (args, moving, tape, reached, slopes), to_ys = residuals, cotangents[0]
-    if isinstance(to_ys, SymbolicZero):
-        return (None,) * len(args)
-    perturbed = tuple(x is not None for x in moving)
-    sweep = _Swept(solve, _plain_types(pick(perturbed, moving)), perturbed)
-    to_inputs = call_per_lane(sweep, *args, *tape, reached, to_ys) if any(perturbed) else []
-    to_ts = None if slopes is None else jnp.sum(slopes * to_ys, axis=1).astype(args[0].dtype)
+def _backward(solve: Solve, residuals: Any, cotangents: Results) -> tuple[Any, ...]:
+    args, moving, tape, counts, time_derivatives = residuals
+    to_ys, *to_firings = (
+        jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x
+        for x in (*cotangents.ys[0], *cotangents.firings)
+    )
+    perturbed, to_inputs, to_ts = _are_given(moving), [], None
+    if any(perturbed):
+        sweep = _Swept(
+            solve, perturbed, _plain_types(pick(perturbed, moving)), request=solve.request
+        )
+        fired = (
+            jnp.int32(0) if counts.events is None else jnp.sum(counts.events >= 0, dtype="int32")
+        )
+        to_inputs = call_per_lane(sweep, *args, *tape, counts.reached, fired, to_ys, *to_firings)
+    for (slopes,) in time_derivatives:
+        to_ts = jnp.sum(slopes * to_ys, axis=1).astype(args[0].dtype)
     return to_ts, *[None] * (NUM_SETTINGS - 1), *fill(perturbed, to_inputs)
+
+
+def _are_given(values: list[Any]) -> tuple[bool, ...]:
+    return tuple(x is not None for x in values)
 
 
 def _plain_types(values: list[Array]) -> tuple[Any, ...]:

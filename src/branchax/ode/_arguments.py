@@ -11,8 +11,6 @@ from branchax._base import checks
 from branchax._tracing import jacobians
 from branchax._tracing.closures import replicated
 
-_MOST_ROUNDING = 1e-3  # Of a time, as a share of the whole span.
-
 
 class Layout:
     """Maps between a pytree state and one vector of real numbers."""
@@ -29,6 +27,14 @@ class Layout:
             for x in leaves
         ]
         self.size = jacobians.count_columns(self._leaves)
+
+    @property
+    def is_one_array(self) -> bool:
+        return jax.tree_util.treedef_is_leaf(self.structure)
+
+    def fits(self, array: Any) -> bool:
+        """Whether the state is one array of that shape."""
+        return self.is_one_array and jnp.asarray(array).shape == self._leaves[0].shape
 
     def flatten(self, name: str, tree: Any) -> Array:
         return jacobians.coordinates(self._leaves_of(name, tree))
@@ -100,7 +106,7 @@ def _numbers(name: str, value: Any) -> Array:
     return replicated(array)
 
 
-def real_array(name: str, value: Any, shape: tuple[str, ...]) -> Array:
+def real_array(name: str, value: Any, shape: tuple[int | str, ...]) -> Array:
     array = _numbers(name, value)
     checks.check_shape(name, array, shape)
     if jnp.iscomplexobj(array):
@@ -108,55 +114,11 @@ def real_array(name: str, value: Any, shape: tuple[str, ...]) -> Array:
     return array
 
 
-def check_times(t0: Any, ts: Any) -> None:
-    if not len(ts):
-        raise ValueError("ts must hold at least one time.")
-    if (values := _concrete(ts)) is None:
-        return
-    if t0 is not None and (start := _concrete(t0)) is not None:
-        values = np.append(start, values)
-
-    def quoted(i: Any) -> str:
-        place = i + len(ts) - len(values)
-        return f"{'t0' if place < 0 else f'ts[{place}]'} is {values[i]}"
-
-    if not (finite := np.isfinite(values)).all():
-        raise ValueError(f"Times must be finite, but {quoted(finite.argmin())}.")
-    wrong_way = np.diff(values) * (-1 if values[-1] < values[0] else 1) < 0
-    if wrong_way.any():
-        i = wrong_way.argmax()
-        raise ValueError(
-            f"Times must run one way, from t0 through ts, but {quoted(i)} and {quoted(i + 1)}, "
-            f"on the way from {values[0]} to {values[-1]}."
-        )
-
-
-def check_precision(t0: Any, ts: Any, dtype: Any) -> None:
-    """Timestamps in float32 would merge, and the solve would return its start."""
-    known = [x for x in map(_concrete, [ts] if t0 is None else [t0, ts]) if x is not None]
-    if _concrete(ts) is None or not (span := np.ptp(values := np.hstack(known))):
-        return
-    with np.errstate(over="ignore"):
-        rounding = abs(values.astype(dtype) - values)
-    if rounding.max() > _MOST_ROUNDING * span:
-        raise ValueError(
-            f"The time {values[rounding.argmax()]} is off by {rounding.max():.3g} in {dtype}, on a "
-            f"span of {span:.3g}. Measure times from the start, or use float64."
-        )
-
-
-def check_not_nan(name: str, times: Any) -> None:
-    if (values := _concrete(times)) is not None and np.isnan(values).any():
-        raise ValueError(
-            f"{name}[{np.isnan(values).argmax()}] is NaN. Use inf for an unused place."
-        )
-
-
 def check_range(name: str, tree: Any, *, zero: bool = False, infinite: bool = False) -> None:
     """Checks that numbers are positive and finite, unless they may be `zero` or `infinite`."""
     for path, leaf in checks.named_leaves(name, tree):
         _numbers(path, leaf)
-        if (values := _concrete(leaf)) is not None:
+        if (values := concrete(leaf)) is not None:
             fits = (values >= 0 if zero else values > 0) & (infinite | np.isfinite(values))
             if not fits.all():
                 wanted = (
@@ -165,7 +127,8 @@ def check_range(name: str, tree: Any, *, zero: bool = False, infinite: bool = Fa
                 raise ValueError(f"{path} must be {wanted}, got {leaf}.")
 
 
-def _concrete(value: Any) -> np.ndarray | None:
+def concrete(value: Any) -> np.ndarray | None:
+    """Returns the value in float64, or None if any of it is traced."""
     if not all(map(checks.is_concrete, jax.tree.leaves(value))):
         return None
     return np.asarray(value, float)

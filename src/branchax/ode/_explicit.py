@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax.ode._method import Field, Norm, State, Trial, tainted, weighted
+from branchax.ode._method import Field, Norm, Trial, Vector, tainted, weighted
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class RungeKutta:
     error_order: int
     bends: np.ndarray
 
-    def attempt(self, f: Field, t: Array, h: Array, y: State, slope: State, norm: Norm) -> Trial:
+    def attempt(self, f: Field, t: Array, h: Array, y: Vector, slope: Vector, norm: Norm) -> Trial:
         size, points, stages = h.astype(y.dtype), [y], [slope]
         for row in self.rows:
             points.append(y + size * weighted(row, stages))

@@ -4,15 +4,21 @@ That system holds the whole Jacobian, so steps never depend on a tangent, the ta
 product that JAX can transpose, and a second derivative only applies the same rule again.
 """
 
+import abc
 import functools
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
+from branchax._lanes.kernel_choice import KernelRequest
+from branchax._lanes.kernel_cost import Verdict
 from branchax._lanes.lane_map import call_per_lane
 from branchax._lanes.live_loop import while_live
 from branchax._tracing import jacobians
@@ -20,53 +26,133 @@ from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jaxprs import holds_tracers
 from branchax._tracing.masks import pick
 from branchax._tracing.sharding import with_axes
-from branchax.ode._control import Limits
-from branchax.ode._integrator import Integrator, Walk
-from branchax.ode._method import Method, pack, unpack
-from branchax.ode._records import Status
-from branchax.ode._system import Blocks, Inputs, System, WithSensitivities, leaving
+from branchax.ode._integrator import Integrator, Options, Walk
+from branchax.ode._method import pack, unpack
+from branchax.ode._plan import weigh_kernel, with_full_precision
+from branchax.ode._problem import Blocks, Inputs, Problem
+from branchax.ode._records import Stats, Status
+from branchax.ode._sensitivities import System, WithSensitivities
+from branchax.ode._tolerance import Limits
 
 NUM_SETTINGS = 1 + len(Limits._fields)  # The arguments are `ts`, the limits, and the inputs.
-_NUM_COUNTS = 4  # The outputs end with how many times were reached, the status and the stats.
 _ADJOINT = "pass sensitivity='adjoint'"
 
 
-@dataclass(frozen=True)
-class Solve:
-    """Gives the blocks at `ts`, then their first derivatives in time, and so on."""
+class Counts(NamedTuple):
+    """The results that have no derivative."""
 
-    system: System
-    method: Method
-    max_steps: int
-    max_jacobian_size: int
-    blocks: tuple[ShapedArray, ...]  # Each with a leading axis for the times.
-    num_orders: int = 1
+    reached: Any  # How many of the times.
+    events: Any  # `[max_events]`: which fired, then -1. None if there are no events.
+    status: Any
+    stats: Stats
+
+
+class Results(NamedTuple):
+    ys: list[Blocks]  # The blocks at `ts`, then their first derivatives in time, and so on.
+    firings: Blocks  # A row for each event that fired: its time, then the state.
+    counts: Counts
+
+
+@dataclass(frozen=True, kw_only=True)
+class SolverProgram(abc.ABC):
+    """What a solve and the two passes of its adjoint share, as programs of `lane_map`."""
+
+    request: KernelRequest
+    platform: str = "cpu"
     takes_split_lanes: ClassVar[bool] = False
 
     @property
-    def out_avals(self) -> list[ShapedArray]:
-        return [*self.blocks * self.num_orders, *[ShapedArray((), jnp.int32)] * _NUM_COUNTS]
+    @abc.abstractmethod
+    def problem(self) -> Problem: ...
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """How many numbers it integrates."""
+
+    @abc.abstractmethod
+    def run_as_written(self, *args: Array) -> list[Array]: ...
 
     @property
     def jaxprs(self) -> list[AnyJaxpr]:
-        return self.system.jaxprs
+        return self.problem.jaxprs
+
+    def on(self, platform: str) -> Self:
+        return replace(self, platform=platform)
+
+    def verdict(self, grid: tuple[int, ...], platform: str) -> Verdict:
+        return weigh_kernel(self.problem, self.size, grid, platform)
+
+    def run(self, *args: Array) -> list[Array]:
+        if self.platform == "cpu":
+            return self.run_as_written(*args)
+        return with_full_precision(self.run_as_written, *args)
+
+
+@dataclass(frozen=True)
+class Solve(SolverProgram):
+    system: System
+    options: Options
+    max_jacobian_size: int
+    blocks: tuple[ShapedArray, ...]  # Each with a leading axis for the times.
+    num_orders: int = 1
+
+    def __call__(self, *args: Array) -> Results:
+        return self.unflatten(call_per_lane(self, *args))
+
+    @property
+    def shapes(self) -> Results:
+        count, rows = ShapedArray((), jnp.int32), self.options.max_events
+        firings = [ShapedArray((rows, 1 + x.shape[1], *x.shape[2:]), x.dtype) for x in self.blocks]
+        events = ShapedArray((rows,), jnp.int32)
+        if not self.system.problem.events:
+            firings, events = [], None  # type: ignore[assignment]
+        counts = Counts(count, events, count, Stats(count, count))  # type: ignore[arg-type]
+        return Results([list(self.blocks)] * self.num_orders, firings, counts)  # type: ignore[arg-type]
+
+    @property
+    def out_avals(self) -> list[ShapedArray]:
+        return jax.tree.leaves(self.shapes)
+
+    @property
+    def problem(self) -> Problem:
+        return self.system.problem
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(block.shape[1:]) for block in self.blocks)
+
+    def unflatten(self, leaves: Sequence[Array]) -> Results:
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
     def integrator(self, *args: Array) -> Integrator:
         (ts, *limits), inputs = args[:NUM_SETTINGS], args[NUM_SETTINGS:]
-        return Integrator(self.system, self.method, self.max_steps, ts, Limits(*limits), inputs)
+        options = replace(self.options, keeps_phases=self.num_orders > 1)
+        return Integrator(self.system, options, ts, Limits(*limits), inputs)
 
-    def run(self, *args: Array) -> list[Array]:
+    def run_as_written(self, *args: Array) -> list[Array]:
         integrator = self.integrator(*args)
-        walk = while_live(integrator.is_live, integrator.turn, integrator.start())
-        return self.results(integrator, walk)
+        walk = while_live(
+            integrator.is_live, lambda walk: integrator.advance(walk)[0], integrator.start()
+        )
+        return jax.tree.leaves(self.results(integrator, walk))
 
-    def results(self, integrator: Integrator, walk: Walk) -> list[Array]:
-        packed, reached, status = integrator.finish(walk)
-        ys = unpack(packed, integrator.shapes)
+    def results(self, integrator: Integrator, walk: Walk) -> Results:
+        """Leaves out any blocks that the integrator has and this solve has not."""
+        (packed, phases, reached), status = integrator.finish(walk)
+        ys = [unpack(packed, integrator.shapes)[: len(self.blocks)]]
         if self.num_orders > 1:
-            ys += _time_derivatives(integrator, ys, self.num_orders - 1)
+            at_output = functools.partial(self._time_derivatives, integrator.inputs)
+            ys += jax.vmap(at_output)(integrator.times.ts, ys[0], phases)
             ys, reached, status = _while_finite(ys, reached, status)
-        return [*ys, reached, status, *walk.stats]
+        if walk.firings is None:
+            return Results(ys, [], Counts(reached, None, status, walk.stats))
+        is_used = jnp.arange(self.options.max_events) < walk.firings.filled
+        notes = jnp.where(is_used[:, None], walk.firings.notes[:-1], 0)
+        counts = Counts(
+            reached, jnp.where(is_used, walk.firings.events[:-1], -1), status, walk.stats
+        )
+        return Results(ys, unpack(notes, integrator.note_shapes)[: len(self.blocks)], counts)
 
     def jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
         dts, dinputs = tangents[0], tangents[NUM_SETTINGS:]
@@ -75,25 +161,29 @@ class Solve:
         if any(perturbed):
             larger = larger._with_sensitivities(primals, perturbed)
             direction = jacobians.coordinates(pick(perturbed, dinputs))
-        flat = call_per_lane(larger, *primals)
-        size, stride = len(self.blocks), len(larger.blocks)
-        values, moved = [], []
-        for place in (order * stride + i for order in range(self.num_orders) for i in range(size)):
-            terms = []
+        (ys, firings, counts), size = larger(*primals), len(self.blocks)
+
+        def tangents_of(blocks: Blocks, slopes: Blocks | None = None) -> list[Any]:
+            moved: list[Any] = [None] * len(blocks[:size])
             if any(perturbed):
-                terms.append(jacobians.contract(flat[place + size], direction))
-            if dts is not None:
-                slopes = flat[place + stride].T
-                terms.append((slopes * jacobians.along_last(dts, slopes)).T)
-            values.append(flat[place])
-            moved.append(sum(terms[1:], terms[0]) if terms else None)
-        return [*values, *flat[-_NUM_COUNTS:]], [*moved, *[None] * _NUM_COUNTS]
+                moved = [jacobians.contract(jacobian, direction) for jacobian in blocks[size:]]
+            if slopes is None:
+                return moved
+            later = [(x.T * jacobians.along_last(dts, x.T)).T for x in slopes[:size]]
+            return [y if x is None else x + y for x, y in zip(moved, later)]
+
+        orders = range(self.num_orders)
+        values = Results([ys[order][:size] for order in orders], firings[:size], counts)
+        moved = [tangents_of(ys[order], None if dts is None else ys[order + 1]) for order in orders]
+        still = [None] * len(jax.tree.leaves(counts))
+        return jax.tree.leaves(values), [*itertools.chain(*moved), *tangents_of(firings), *still]
 
     def _with_sensitivities(self, args: list[Array], perturbed: tuple[bool, ...]) -> "Solve":
         inputs = [with_axes(jax.typeof(x), frozenset()) for x in args[NUM_SETTINGS:]]
         moving = pick(perturbed, inputs)
-        jacobians.check_size("This solve", moving, self.blocks, self.max_jacobian_size, _ADJOINT)
-        system, width = WithSensitivities(self.system, perturbed), jacobians.count_columns(moving)
+        outputs = [*self.blocks, *self.shapes.firings]
+        jacobians.check_size("This solve", moving, outputs, self.max_jacobian_size, _ADJOINT)
+        system = WithSensitivities(_differentiable(self.system), perturbed)
         with jacobians.forward_mode_only(f"A solve {jacobians.ALWAYS_FORWARD}", _ADJOINT):
             rehearsal = jax.make_jaxpr(functools.partial(_rehearse, system))(inputs)
         if holds_tracers(rehearsal):
@@ -101,39 +191,60 @@ class Solve:
                 "A jax.custom_jvp rule in this solve closes over a traced value, which will be "
                 "gone when the solve is compiled. Make that value an argument of its function."
             )
+        width = jacobians.count_columns(moving)
         widened = [ShapedArray((*block.shape, width), block.dtype) for block in self.blocks]
         return replace(self, system=system, blocks=(*self.blocks, *widened))
 
+    def _time_derivatives(self, inputs: Inputs, t: Array, y: Blocks, phase: Any) -> list[Blocks]:
+        def derivative(order: int, t: Array, y: Blocks) -> Blocks:
+            rate = self.system.rate(inputs, t, y, phase)
+            if order == 1:
+                return rate
+            return jax.jvp(
+                functools.partial(derivative, order - 1), (t, y), (jnp.ones_like(t), rate)
+            )[1]
 
-def _rehearse(system: System, inputs: Inputs) -> Blocks:
+        return [derivative(order, t, y) for order in range(1, self.num_orders)]
+
+
+def _differentiable(system: System) -> System:
+    """Where `f` has a kink, the slope of its sensitivities jumps. So that must be a switch."""
+    if isinstance(system, WithSensitivities) and isinstance(system.inner, Problem):
+        return replace(system, inner=replace(system.inner, holds_kinks=True))
+    return system
+
+
+def _rehearse(system: WithSensitivities, inputs: Inputs) -> Any:
     """Meets the errors in the user's functions now, instead of when the solve is compiled."""
-    (t0, breaks), y = system.times(inputs), system.initial(inputs)
-    return system.slope(inputs, t0, system.jump(inputs, jnp.int32(0), y) if len(breaks) else y)
+
+    def call_all(*inputs: Array) -> list[list[Array]]:
+        problem, none = system.problem, jnp.int32(-1)
+        (t0, _), (y0,) = problem.times(inputs), problem.y0(inputs)
+        # Past the start the state depends on every input, whatever it does here.
+        y = y0 + sum(x.real.sum().astype(y0.dtype) for x in pick(system.perturbed, inputs))
+        jumped = [jump(inputs, t0, y) for jump in problem.jumps]
+        return [problem.dynamics(inputs, none, t0, y), problem.dose(inputs, none, y), *jumped]
+
+    fun, inner = call_all, system
+    while isinstance(inner, WithSensitivities):
+        fun, inner = _pushed(fun, inner.perturbed), inner.inner  # type: ignore[assignment]
+    return fun(*inputs)
 
 
-def _time_derivatives(integrator: Integrator, ys: Blocks, count: int) -> Blocks:
-    """Reads them off the right-hand side, after any break."""
+def _pushed(fun: Any, perturbed: tuple[bool, ...]) -> Any:
+    def moved(*inputs: Array) -> Any:
+        seeds = jacobians.identity(inputs, perturbed)
+        return jacobians.push(lambda *xs: jax.tree.leaves(fun(*xs)), inputs, seeds)
 
-    def slope(t: Array, y: Blocks) -> Blocks:
-        return integrator.slope(integrator.invariants, t, y)
-
-    def derivative(order: int, t: Array, y: Blocks) -> Blocks:
-        if order == 1:
-            return slope(t, y)
-        along = jnp.ones_like(t), slope(t, y)
-        return jax.jvp(lambda t, y: derivative(order - 1, t, y), (t, y), along)[1]
-
-    def at_output(t: Array, y: Blocks) -> Blocks:
-        t = leaving(integrator.breaks, t)
-        return [x for order in range(1, count + 1) for x in derivative(order, t, y)]
-
-    return jax.vmap(at_output)(integrator.ts[:-1], ys)
+    return moved
 
 
-def _while_finite(blocks: Blocks, reached: Array, status: Array) -> tuple[Blocks, Array, Array]:
+def _while_finite(ys: list[Blocks], reached: Array, status: Array) -> tuple[Any, Array, Array]:
     """Fails from the first time with a NaN, which would spoil even a zero cotangent."""
+    blocks, structure = jax.tree.flatten(ys)
     index = jnp.arange(len(blocks[0]), dtype=reached.dtype)
     is_finite = jax.vmap(lambda row: jnp.isfinite(pack(row)).all())(blocks)
     kept = jnp.min(index, where=~is_finite, initial=reached)
     blocks = [jax.vmap(lambda i, x: jnp.where(i < kept, x, 0))(index, x) for x in blocks]
-    return blocks, kept, jnp.where(kept < reached, jnp.int32(Status.NON_FINITE), status)
+    status = jnp.where(kept < reached, jnp.int32(Status.NON_FINITE), status)
+    return jax.tree.unflatten(structure, blocks), kept, status

@@ -1,192 +1,389 @@
-"""The adaptive loop. A turn tries one step, and crosses a break if it has arrived at one.
+"""The adaptive loop. Each iteration tries one step, and makes a crossing if it arrives at one.
 
-A turn changes nothing that matters in a lane that has finished, so a batch needs no masks.
+An iteration changes nothing that matters in a lane that has finished, so a batch needs no masks.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from branchax._lanes.loops import largest
 from branchax._tracing.invariants import split_invariants
-from branchax.ode._control import Limits, Pace, first_pace, next_pace, smallest_step
-from branchax.ode._method import Field, Method, State, Trial, interpolate, pack, unpack
+from branchax.ode._arrays import blank_rows, choose, rarely, row
+from branchax.ode._control import Pace, first_pace, next_pace
+from branchax.ode._locate import Location, Survey
+from branchax.ode._method import Field, Method, Trial, Vector, interpolate, pack, unpack
+from branchax.ode._outputs import Notes, Outputs, OutputTimes
+from branchax.ode._problem import BREAK, Blocks, Crossing, Inputs, Phase, State
 from branchax.ode._records import Stats, Status
-from branchax.ode._system import Blocks, Inputs, System, nudge
+from branchax.ode._sensitivities import System, WithProbe
+from branchax.ode._time import Time, clipped
+from branchax.ode._tolerance import Limits, Scales, Tolerance, norm
 
-T = TypeVar("T")
+_MOST_STALLS = 16  # And two more for each level, since all may cross at one moment.
+_MOST_INCONSISTENCY = 100  # Of a DAE's start, in tolerances.
+
+
+@dataclass(frozen=True)
+class Options:
+    method: Method
+    max_steps: int
+    max_events: int
+    follows_scale: bool
+    keeps_phases: bool = False
 
 
 class Point(NamedTuple):
-    t: Float[Array, ""]
-    y: State
-    next_break: Int[Array, ""]
+    t: Time
+    y: Vector
+    latest: Vector  # The note of the latest crossing.
+    phase: Phase
 
 
-class Outputs(NamedTuple):
-    ys: Float[Array, "T+1 size"]  # Rows from `filled` on are scratch.
-    filled: Int[Array, ""]
+class Step(NamedTuple):
+    """What it takes to repeat a step. `size` is for a problem with levels, `holds` for guards."""
+
+    end: Time
+    size: Float[Array, ""] | None  # Before it was cut back to a crossing.
+    holds: Bool[Array, ""] | None
 
 
 class Walk(NamedTuple):
     point: Point
-    slope: State
+    slope: Vector
     pace: Pace
+    scales: Scales
+    holds: Bool[Array, ""] | None  # False after a step on which holding the outcomes gave NaN.
+    stalls: Int[Array, ""] | None  # Crossings in a row that made no progress.
     outputs: Outputs
+    firings: Notes | None
     status: Int[Array, ""]
     stats: Stats
 
 
-def row(table: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+class Move(NamedTuple):
+    """What an iteration did."""
 
-
-def with_row(table: Array, index: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(table, value, index, 0, allow_negative_indices=False)
-
-
-def choose(condition: Array, on_true: T, on_false: T) -> T:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), on_true, on_false)
+    step: Step
+    crosses: Bool[Array, ""]
+    crossing: Crossing
 
 
 class Integrator:
     """One problem, with its inputs."""
 
     def __init__(
-        self,
-        system: System,
-        method: Method,
-        max_steps: int,
-        ts: Array,
-        limits: Limits,
-        inputs: Inputs,
+        self, system: System, options: Options, ts: Array, limits: Limits, inputs: Inputs
     ) -> None:
-        self.system, self.method, self.max_steps, self.inputs = system, method, max_steps, inputs
-        self.t0, self.breaks = system.times(inputs)
-        self.ts, self.end = jnp.append(ts, jnp.inf), ts[-1]
-        # The next break's index is that of the bound before it.
-        self.bounds = jnp.concatenate([self.t0[None], self.breaks, self.ts[-1:]])
-        y0 = system.initial(inputs)
-        self.shapes = [block.shape for block in y0]
-        self.origin = Point(self.t0, pack(y0), jnp.sum(self.breaks < self.t0, dtype=jnp.int32))
+        self.system, self.options, self.limits, self.inputs = system, options, limits, inputs
+        self.problem = problem = system.problem
+        self.t0, self.breaks = problem.times(inputs)
+        self.end = ts[-1]
+        self.times = OutputTimes(ts, problem.troughs(inputs)[0] if problem.troughs else None)
+        self._is_differential = (
+            problem.is_differential(inputs)[0] if problem.is_differential else None
+        )
+        self._stops = jnp.append(self.breaks, jnp.inf)
         self.is_valid = limits.are_valid() & _are_in_order(self.t0, ts, self.breaks)
-        self.limits = limits._replace(atol=pack(system.tolerances(inputs, limits.atol)))
-        self.prepare, self.slope = split_invariants(system.slope, inputs, self.t0, y0)
-        self.invariants = self.prepare(*inputs)
 
-    def field(self, next_break: Array, invariants: Sequence[Array] | None = None) -> Field:
-        """The right-hand side, which is never read on the far side of a break."""
-        low, high = self._stretch(next_break)
-        after_break = (next_break > 0) & (low == row(self.bounds, next_break))
-        before_break = (next_break < len(self.breaks)) & (high == row(self.bounds, next_break + 1))
-        low = jnp.where(after_break, low + nudge(low), low)
-        high = jnp.where(before_break, high - nudge(high), high)
+        phase = problem.first_phase(inputs)
+        state = system.start(inputs, phase)
+        self.shapes, self.note_shapes = ([block.shape for block in blocks] for blocks in state)
+        self.size = len(state.y[0])
+        self.origin = Point(Time.at(self.t0), pack(state.y), pack(state.latest), phase)
+        self._holds = jnp.array(True) if problem.findings.has_guards else None
+        self.prepare, self._slope = split_invariants(
+            system.slope, inputs, self.t0, state.y, phase, self._holds
+        )
+        self.invariants = self.prepare(*inputs)
+        self._tolerance = Tolerance(
+            limits,
+            functools.partial(system.tolerances, inputs),
+            options.follows_scale,
+            self._probe_rtol(),
+            self.end - self.t0,
+        )
+        if problem.num_levels:
+            self._survey = self._once(self._measure, self.t0, state.y[0], phase)
+        if problem.findings.has_roots:
+            self._plain_slope = self._once(problem.plain_slope, self.t0, state.y[0], phase)
+        if self.has_crossings:
+            self._cross = self._once(self._crossed, self.origin, jnp.int32(BREAK), self.t0)
+
+    @property
+    def has_crossings(self) -> bool:
+        return bool(len(self.breaks) or self.problem.num_levels)
+
+    def field(
+        self, phase: Phase, holds: Array | None, invariants: Sequence[Array] | None = None
+    ) -> Field:
+        """The right-hand side, which is never read beyond the last time."""
         values = self.invariants if invariants is None else invariants
 
         def on_blocks(t: Array, y: Blocks) -> Blocks:
-            return self.slope(values, t + lax.stop_gradient(jnp.clip(t, low, high) - t), y)
+            return self._slope(values, clipped(t, self.t0, self.end), y, phase, holds)
 
-        return Field(on_blocks, self.shapes)
+        return Field(on_blocks, self.shapes, self._is_differential)
+
+    def state_of(self, point: Point) -> State:
+        return State(unpack(point.y, self.shapes), unpack(point.latest, self.note_shapes))
 
     def start(self) -> Walk:
         point, zero = self.origin, jnp.int32(0)
-        outputs = Outputs(jnp.zeros((len(self.ts), *point.y.shape), point.y.dtype), zero)
-        status = jnp.where(self.is_valid, Status.OK, Status.BAD_INPUT).astype(jnp.int32)
-        return Walk(point, *self._set_out(point), outputs, status, Stats(zero, zero))
-
-    def is_live(self, walk: Walk) -> Array:
-        may_step = (walk.point.t < self.end) & (sum(walk.stats) < self.max_steps)
-        return (walk.status == Status.OK) & (may_step | self.is_at_break(walk.point))
-
-    def is_at_break(self, point: Point) -> Array:
-        return point.t == row(self.bounds, point.next_break + 1)
-
-    def turn(self, walk: Walk) -> Walk:
-        stepped = self._step(walk)
-        if not len(self.breaks):
-            return stepped
-        crosses = (stepped.status == Status.OK) & self.is_at_break(stepped.point)
-        state = stepped.point, stepped.slope, stepped.pace
-        point, slope, pace = lax.cond(crosses, self._cross, lambda *same: same, *state)
-        return stepped._replace(point=point, slope=slope, pace=pace)
-
-    def finish(self, walk: Walk) -> tuple[Array, Array, Array]:
-        """Returns the outputs, which are zero where not reached, how many were, and the status."""
-        (t, y, _), (ys, filled), ts = walk.point, walk.outputs, self.ts[:-1]
-        is_finite, index = jnp.isfinite(y).all(), jnp.arange(len(ts))
-        reached = filled + jnp.sum((ts == t) & is_finite & self.is_valid, dtype=jnp.int32)
-        last = jnp.where((index < reached)[:, None], y, 0)
-        ending = jnp.where(t < self.end, Status.MAX_STEPS, Status.OK)
-        ending = jnp.where(is_finite, ending, Status.NON_FINITE)
-        status = jnp.where(walk.status == Status.OK, ending, walk.status).astype(jnp.int32)
-        return jnp.where((index < filled)[:, None], ys[:-1], last), reached, status
-
-    def attempt(self, f: Field, point: Point, slope: State, t_next: Array) -> Trial:
-        def norm(error: State, new: State) -> Array:
-            return self.limits.norm(error, jnp.maximum(abs(point.y), abs(new)))
-
-        return self.method.attempt(f, point.t, t_next - point.t, point.y, slope, norm)
-
-    def output(self, point: Point, trial: Trial, t_next: Array, index: Array) -> State:
-        h = t_next - point.t
-        fraction = (row(self.ts, index) - point.t) / h
-        return interpolate(self.method.bends, point.y, h, trial, fraction)
-
-    def jump(self, point: Point, inputs: Inputs | None = None) -> Point:
-        y = self.system.jump(inputs or self.inputs, point.next_break, unpack(point.y, self.shapes))
-        return Point(point.t, pack(y), point.next_break + 1)
-
-    def _stretch(self, next_break: Array) -> tuple[Array, Array]:
-        if not len(self.breaks):
-            return self.t0, self.end
-        low, high = row(self.bounds, next_break), row(self.bounds, next_break + 1)
-        return jnp.maximum(low, self.t0), jnp.minimum(high, self.end)
-
-    def _set_out(self, point: Point) -> tuple[State, Pace]:
-        f, (_, stop) = self.field(point.next_break), self._stretch(point.next_break)
-        slope, order = f(point.t, point.y), self.method.error_order
-        return slope, first_pace(f, self.limits, order, point.t, stop - point.t, point.y, slope)
-
-    def _cross(self, point: Point, *_: object) -> tuple[Point, State, Pace]:
-        after = self.jump(point)
-        return after, *self._set_out(after)
-
-    def _step(self, walk: Walk) -> Walk:
-        point, (_, stop) = walk.point, self._stretch(walk.point.next_break)
-        is_live, floor = self.is_live(walk) & (point.t < stop), smallest_step(point.t)
-        step = jnp.fmax(jnp.minimum(walk.pace.step, self.limits.max_step_size), floor)
-        t_next = jnp.where(point.t + 1.01 * step >= stop, stop, point.t + step)
-        trial = self.attempt(self.field(point.next_break), point, walk.slope, t_next)
-        error = trial.error
-        accepted, rejected = is_live & (error <= 1), is_live & ~(error <= 1)
-        failure = jnp.where(jnp.isnan(error), Status.NON_FINITE, Status.STEP_TOO_SMALL)
+        status = jnp.where(self._is_consistent(), Status.OK, Status.INCONSISTENT)
+        firings = blank_rows(self.options.max_events + 1, (point.latest, zero))
         return Walk(
-            choose(accepted, Point(t_next, trial.y, point.next_break), point),
-            jnp.where(accepted, trial.slope, walk.slope),
-            next_pace(walk.pace, t_next - point.t, error, self.method.error_order),
-            self._write_outputs(walk.outputs, point, trial, t_next, accepted),
-            jnp.where(rejected & (step <= floor), failure, walk.status).astype(jnp.int32),
-            Stats(walk.stats.accepted_steps + accepted, walk.stats.rejected_steps + rejected),
+            point,
+            *self._set_out(point),
+            self._tolerance.first_scales(),
+            self._holds,
+            zero if self.problem.num_levels else None,
+            self.times.start(point.t, point.y, point.phase if self.options.keeps_phases else None),
+            Notes(*firings, zero) if self.problem.events else None,
+            jnp.where(self.is_valid, status, Status.BAD_INPUT).astype(jnp.int32),
+            Stats(zero, zero),
         )
 
-    def _write_outputs(
-        self, outputs: Outputs, point: Point, trial: Trial, t_next: Array, accepted: Array
-    ) -> Outputs:
-        """Leaves an output at the step's very end to the next step, which is after any dose."""
+    def is_live(self, walk: Walk) -> Array:
+        may_step = (walk.point.t.until(self.end) > 0) & (sum(walk.stats) < self.options.max_steps)
+        return (walk.status == Status.OK) & (may_step | self._is_at_break(walk.point))
 
-        def is_due(outputs: Outputs) -> Array:
-            return (accepted & (row(self.ts, outputs.filled) < t_next)).astype(jnp.int32)
+    def advance(self, walk: Walk) -> tuple[Walk, Move]:
+        walk, step, location = self._step(walk)
+        point = walk.point
+        idle = Crossing(location.level, jnp.array(False), point.phase, point.phase)
+        if not self.has_crossings:
+            return walk, Move(step, jnp.array(False), idle)
 
-        def write(outputs: Outputs) -> Outputs:
-            y = self.output(point, trial, t_next, outputs.filled)
-            ys = with_row(outputs.ys, outputs.filled, y)
-            return Outputs(ys, outputs.filled + is_due(outputs))
+        def cross(point: Point, _: Vector, pace: Pace, __: Crossing) -> tuple[Any, ...]:
+            point, crossing = self._cross(point, location.level, location.side)
+            if not len(self.breaks):
+                return point, self._slope_at(point, self._holds), pace, crossing
+            slope, fresh = self._set_out(point)
+            return point, slope, choose(location.level == BREAK, fresh, pace), crossing
 
-        return lax.while_loop(lambda outputs: largest(is_due(outputs)) > 0, write, outputs)
+        crosses = (walk.status == Status.OK) & (
+            (location.level != BREAK) | self._is_at_break(point)
+        )
+        point, slope, pace, crossing = lax.cond(
+            crosses, cross, lambda *same: same, point, walk.slope, walk.pace, idle
+        )
+        walk = walk._replace(point=point, slope=slope, pace=pace)
+        return self._with_firing(walk, crossing), Move(step, crosses, crossing)
+
+    def finish(self, walk: Walk) -> tuple[Outputs, Array]:
+        """Returns the outputs and the status."""
+        t, y, _, phase = walk.point
+        is_finite = jnp.isfinite(y).all()
+        has_started = self.is_valid & (walk.status != Status.INCONSISTENT)
+        outputs = walk.outputs._replace(filled=walk.outputs.filled * has_started)
+        # Steps this near to the rounding of the time mean that `f` cannot be read precisely enough.
+        is_blurred = walk.pace.step < 100 * jnp.finfo(t.value.dtype).eps * jnp.abs(t.value)
+        is_blurred &= t.remainder is not None
+        ending = jnp.where(is_blurred, Status.LOW_PRECISION, Status.MAX_STEPS)
+        ending = jnp.where(t.until(self.end) > 0, ending, Status.OK)
+        ending = jnp.where(is_finite, ending, Status.NON_FINITE)
+        has_ended = (walk.status == Status.OK) | (walk.status == Status.STOPPED) & ~is_finite
+        status = jnp.where(has_ended, ending, walk.status).astype(jnp.int32)
+        return self.times.finish(outputs, t, y, phase, has_started & is_finite), status
+
+    def attempt(
+        self,
+        f: Field,
+        point: Point,
+        slope: Vector,
+        size: Array,
+        tolerance: Callable[[Vector], Vector] = jnp.ones_like,
+    ) -> Trial:
+        return self.options.method.attempt(
+            f, point.t.value, size, point.y, slope, lambda error, new: norm(error, tolerance(new))
+        )
+
+    def partway(self, y: Vector, trial: Trial, size: Array, fraction: Array) -> Vector:
+        """Returns the state at a fraction of a step from `y`, which is exact at both ends."""
+        inside = interpolate(self.options.method.bends, y, size, trial, fraction)
+        return jnp.where(fraction == 0, y, jnp.where(fraction == 1, trial.y, inside))
+
+    def output(self, point: Point, trial: Trial, size: Array, t: Array) -> Vector:
+        return interpolate(self.options.method.bends, point.y, size, trial, point.t.until(t) / size)
+
+    def _step(self, walk: Walk) -> tuple[Walk, Step, Location]:
+        point, stop = walk.point, self._stop(walk.point.phase)
+        room, floor = point.t.until(stop), point.t.smallest_step()
+        is_live = self.is_live(walk) & (room > 0)
+        wanted = jnp.fmax(jnp.minimum(walk.pace.step, self.limits.max_step_size), floor)
+        end = choose(1.01 * wanted >= room, Time.at(stop), point.t.plus(wanted))
+        size, age, is_least = point.t.until(end), point.t.value - self.t0, wanted <= floor
+        tolerance = self._tolerance.for_step(walk.scales, point.y, walk.slope, age, size, is_least)
+        trial = self.attempt(
+            self.field(point.phase, walk.holds), point, walk.slope, size, tolerance
+        )
+
+        error, y = trial.error, trial.y
+        location = Location(jnp.ones_like(size), jnp.int32(BREAK), jnp.ones_like(size), is_live)
+        if self.problem.num_levels:
+            error, location = self._locate(point, trial, size, tolerance(point.y), is_live)
+            y = self.partway(point.y, trial, size, location.fraction)
+            end = choose(location.fraction < 1, point.t.plus(location.fraction * size), end)
+        if self.problem.findings.has_roots:
+            needs_check = is_live & (error <= 1) & (location.fraction > 0)
+            is_outside = self._is_out_of_domain(
+                end.value, y, point.phase, tolerance(y), needs_check
+            )
+            error = jnp.where(is_outside, jnp.nan, error)
+
+        accepted, rejected = is_live & (error <= 1), is_live & ~(error <= 1)
+        location = location._replace(level=jnp.where(accepted, location.level, BREAK))
+        pace = next_pace(walk.pace, size, error, self.options.method.error_order)
+        if self.problem.num_levels:  # The part of a step beyond a crossing is no reason to grow.
+            most = size * jnp.maximum(10 * location.fraction, 1)
+            pace = pace._replace(step=jnp.minimum(pace.step, most))
+            pace = choose(accepted & (location.fraction == 0), walk.pace, pace)
+        failure = jnp.where(jnp.isnan(error), Status.NON_FINITE, Status.STEP_TOO_SMALL)
+        state_at = functools.partial(self.output, point, trial, size)
+        stepped = walk._replace(
+            point=choose(accepted, point._replace(t=end, y=y), point),
+            slope=jnp.where(accepted, trial.slope, walk.slope),
+            pace=choose(is_live, pace, walk.pace),
+            scales=choose(
+                accepted, self._tolerance.after_step(walk.scales, point.y, y), walk.scales
+            ),
+            outputs=self.times.write(walk.outputs, state_at, point.phase, end, accepted),
+            status=jnp.where(rejected & is_least, failure, walk.status).astype(jnp.int32),
+            stats=Stats(walk.stats.accepted_steps + accepted, walk.stats.rejected_steps + rejected),
+        )
+        stepped = self._after_rejection(stepped, rejected, jnp.isnan(error))
+        step = Step(stepped.point.t, size if self.problem.num_levels else None, walk.holds)
+        return self._with_stall(stepped, accepted, location), step, location
+
+    def _locate(
+        self, point: Point, trial: Trial, size: Array, tolerance: Vector, is_live: Array
+    ) -> tuple[Array, Location]:
+        """Returns the step's error, counting that of the levels, and its first crossing."""
+        y, tolerance = point.y[: self.size], tolerance[: self.size]
+        stages = [stage[: self.size] for stage in trial.stages]
+        of_state = trial._replace(y=trial.y[: self.size], stages=stages)
+
+        def path(fraction: Array) -> tuple[Array, Array]:
+            return point.t.plus(fraction * size).value, self.partway(y, of_state, size, fraction)
+
+        survey = Survey(
+            lambda t, y: self._survey(t, y, point.phase)[0],
+            path,
+            self._survey(point.t.value, y, point.phase)[1:],
+            self.problem.findings,
+            tolerance,
+        )
+        # A level that no step can resolve, such as noise, is only sampled.
+        least = 1e-6 * (point.t.value - self.t0) + 1e-12 * (self.end - self.t0)
+        doubt = jnp.where(size > least, survey.error, 0).astype(y.dtype)
+        error = jnp.where(survey.is_pending, 0, jnp.maximum(trial.error, doubt))
+        return error, survey.first_crossing(is_live & (error <= 1))
+
+    def _is_out_of_domain(
+        self, t: Array, y: Vector, phase: Phase, tolerance: Vector, needs_check: Array
+    ) -> Array:
+        """Whether the user's own `f` is NaN at a state, and also a tolerance away on both sides."""
+        y, shift = y[: self.size], 2 * tolerance[: self.size]
+
+        def is_nan(y: Array) -> Array:
+            return jnp.isnan(self._plain_slope(clipped(t, self.t0, self.end), y, phase))
+
+        def is_nan_nearby() -> Array:
+            return lax.map(is_nan, jnp.stack([y - shift, y + shift])).all(0).any()
+
+        return rarely(needs_check & is_nan(y).any(), is_nan_nearby, jnp.array(False))
+
+    def _after_rejection(self, walk: Walk, rejected: Array, is_nan: Array) -> Walk:
+        """A guard such as `where(y > 0, log(y), 0)` cannot be held past its threshold."""
+        if walk.holds is None and walk.scales.noise is None:
+            return walk
+        point, holds = walk.point, None if walk.holds is None else ~rejected | walk.holds & ~is_nan
+
+        def measured() -> tuple[Vector, Scales]:
+            slope = walk.slope if holds is None else self._slope_at(point, holds)
+            f = self.field(point.phase, holds)
+            return slope, self._tolerance.after_rejection(
+                walk.scales, f, point.t.value, point.y, slope, walk.stats.rejected_steps
+            )
+
+        slope, scales = rarely(rejected, measured, (walk.slope, walk.scales))
+        return walk._replace(slope=slope, scales=scales, holds=holds)
+
+    def _with_stall(self, walk: Walk, accepted: Array, location: Location) -> Walk:
+        if walk.stalls is None:
+            return walk
+        stalls = jnp.where(accepted, (walk.stalls + 1) * location.is_stalled, walk.stalls)
+        chatters = stalls > _MOST_STALLS + 2 * self.problem.num_levels
+        return walk._replace(stalls=stalls, status=_ended(walk.status, chatters, Status.CHATTER))
+
+    def _with_firing(self, walk: Walk, crossing: Crossing) -> Walk:
+        if walk.firings is None:
+            return walk
+        event = self.problem.event_of(crossing)
+        is_terminal = row(jnp.array(self.problem.events.are_terminal), jnp.maximum(event, 0))
+        status = _ended(walk.status, crossing.fires & walk.firings.is_full, Status.MAX_EVENTS)
+        return walk._replace(
+            firings=walk.firings.with_firing(event, walk.point.latest),
+            status=_ended(status, crossing.fires & is_terminal, Status.STOPPED),
+        )
+
+    def _measure(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> list[Array]:
+        """Returns the levels, then their bounds."""
+        return [self.problem.levels(inputs, t, y, phase), *self.problem.bounds(inputs, t, y, phase)]
+
+    def _crossed(
+        self, inputs: Inputs, point: Point, index: Array, side: Array
+    ) -> tuple[Point, Crossing]:
+        t, state = point.t.value, self.state_of(point)
+        crossing = self.problem.crossing(inputs, t, state.y[0], point.phase, index, side)
+        y, latest = self.system.cross(inputs, t, state, crossing)
+        return Point(point.t, pack(y), pack(latest), crossing.after), crossing
+
+    def _once(self, fun: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+        """Returns `fun` without its first argument, with the work on the inputs alone done now."""
+        prepare, rest = split_invariants(fun, self.inputs, *examples)
+        return functools.partial(rest, prepare(*self.inputs))
+
+    def _stop(self, phase: Phase) -> Array:
+        if not len(self.breaks):
+            return self.end
+        return jnp.minimum(row(self._stops, phase.next_break), self.end)
+
+    def _is_at_break(self, point: Point) -> Array:
+        if not len(self.breaks):
+            return jnp.array(False)
+        return point.t.until(row(self._stops, point.phase.next_break)) == 0
+
+    def _slope_at(self, point: Point, holds: Array | None) -> Vector:
+        return self.field(point.phase, holds)(point.t.value, point.y)
+
+    def _set_out(self, point: Point) -> tuple[Vector, Pace]:
+        f, order = self.field(point.phase, self._holds), self.options.method.error_order
+        slope, span = self._slope_at(point, self._holds), point.t.until(self._stop(point.phase))
+        tolerance = self._tolerance.for_restart(point.y[: self.size])
+        return slope, first_pace(f, tolerance, order, point.t.value, span, point.y, slope)
+
+    def _is_consistent(self) -> Array:
+        if self._is_differential is None:
+            return jnp.array(True)
+        (given,), found = self.problem.y0(self.inputs), self.origin.y[: self.size]
+        return norm(found - given, self._tolerance.for_restart(given)) <= _MOST_INCONSISTENCY
+
+    def _probe_rtol(self) -> Array | None:
+        """At a kink a tangent's slope jumps, and to follow it closely would take many steps."""
+        if not isinstance(self.system, WithProbe):
+            return None
+        rtol = jnp.maximum(self.limits.rtol, jnp.finfo(self.limits.rtol.dtype).eps)
+        return jnp.cbrt(rtol) if self.problem.findings.has_kinks else 10 * rtol
+
+
+def _ended(status: Array, condition: Array, ending: Status) -> Array:
+    return jnp.where((status == Status.OK) & condition, jnp.int32(ending), status)
 
 
 def _are_in_order(t0: Array, ts: Array, breaks: Array) -> Array:

@@ -12,13 +12,13 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from branchax.ode._system import Blocks
+from branchax.ode._problem import Blocks
 
-State = Float[Array, "size"]  # The blocks, one after another.
-Norm = Callable[[State, State], Array]  # The size of an error in a new state; 1 is the tolerance.
+Vector = Float[Array, "size"]  # The blocks, one after another.
+Norm = Callable[[Vector, Vector], Array]  # The size of an error in a new state; 1 is the tolerance.
 
 
-def pack(blocks: Blocks) -> State:
+def pack(blocks: Blocks) -> Vector:
     # Fused into a join or a split, arithmetic would be done a number at a time, with branches.
     return jnp.concatenate([block.ravel() for block in lax.optimization_barrier(blocks)])
 
@@ -31,21 +31,22 @@ def unpack(state: Array, shapes: Sequence[tuple[int, ...]]) -> Blocks:
 
 @dataclass(frozen=True)
 class Field:
-    """The right-hand side between two breaks."""
+    """The right-hand side between two crossings."""
 
     on_blocks: Callable[[Array, Blocks], Blocks]
     shapes: Sequence[tuple[int, ...]]
+    is_differential: Array | None = None  # `[n]`. Where false, the equation is `0 = f`.
 
-    def __call__(self, t: Array, y: State) -> State:
+    def __call__(self, t: Array, y: Vector) -> Vector:
         return pack(self.on_blocks(t, unpack(lax.optimization_barrier(y), self.shapes)))
 
 
 class Trial(NamedTuple):
     """A step that may yet be rejected."""
 
-    y: State
-    slope: State
-    stages: list[State]  # Slopes that the dense output is made from.
+    y: Vector
+    slope: Vector
+    stages: list[Vector]  # Slopes that the dense output is made from.
     error: Float[Array, ""]  # NaN if any of these is not finite.
 
 
@@ -59,23 +60,23 @@ class Method(Protocol):
         """`[degree, stages]`: see `interpolate`."""
 
     def attempt(
-        self, f: Field, t: Array, h: Array, y: State, slope: State, norm: Norm
+        self, f: Field, t: Array, h: Array, y: Vector, slope: Vector, norm: Norm
     ) -> Trial: ...
 
 
-def weighted(weights: Iterable[float], stages: Sequence[State]) -> State:
+def weighted(weights: Iterable[float], stages: Sequence[Vector]) -> Vector:
     terms = [float(weight) * stage for weight, stage in zip(weights, stages) if weight]
     return functools.reduce(operator.add, terms)
 
 
-def tainted(error: State, *others: State) -> State:
+def tainted(error: Vector, *others: Vector) -> Vector:
     """Makes an error NaN wherever one of the others is not finite."""
     return functools.reduce(
         lambda error, x: jnp.where(jnp.isfinite(x), error, jnp.nan), others, error
     )
 
 
-def interpolate(bends: np.ndarray, y: State, h: Array, trial: Trial, fraction: Array) -> State:
+def interpolate(bends: np.ndarray, y: Vector, h: Array, trial: Trial, fraction: Array) -> Vector:
     """The chord of a step, plus `h s (1 - s) sum(bends[j, i] s^j stages[i])` at a fraction `s`."""
     s = fraction.astype(y.dtype)
     rows = list(bends.astype(y.dtype))

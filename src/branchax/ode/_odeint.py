@@ -21,7 +21,7 @@ def odeint(
     t: ArrayLike,
     *args: Any,
     rtol: ArrayLike = 1.4e-8,
-    atol: Any = 1.4e-8,
+    atol: Any = None,
     mxstep: float = math.inf,
     hmax: ArrayLike = math.inf,
     **options: Any,
@@ -34,6 +34,7 @@ def odeint(
     [1.0, 0.1353]
 
     Args:
+        atol: By default `rtol`, scaled down for a component that stays smaller than 1.
         mxstep: The steps allowed for each interval of `t`. They are pooled over all intervals.
             By default a solve fails after a million.
         hmax: The largest step.

@@ -1,43 +1,123 @@
 """What a solve takes and returns."""
 
 import enum
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
+
+from branchax._base import checks
 
 
 class Doses(NamedTuple):
-    """Amounts that are added to the state at given times.
+    """Amounts that are added to the state, at once or by infusion.
 
     Attributes:
-        times: `[K]`, in any order. Those outside the solve are ignored, so pad with `inf`.
+        times: `[K]`, in any order. Pad with NaN or `inf`.
         amounts: A pytree like `y0`, whose leaves have a leading axis of `K`. Or a function
-            `amounts(k, y, args)` that returns dose `k` as a pytree like `y0`.
+            `amounts(k, y, args)` that returns dose `k` as a pytree like `y0`. With `durations`, it
+            may not read `y`.
+        durations: `[K]`, or one number for all. Each amount flows in evenly for that long from its
+            time, or at once if its duration is zero. Infusions may overlap.
     """
 
     times: ArrayLike
     amounts: Any
+    durations: ArrayLike | None = None
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happens whenever a condition crosses zero.
+
+    >>> bounce = Event(lambda t, y, _: y[0], lambda t, y, _: (y[0], -0.5 * y[1]), direction=-1)
+    >>> from branchax import ode
+    >>> fall = ode.solve(lambda t, y, _: (y[1], -2.0), (1.0, 0.0), [0, 2.2], events=[bounce])
+    >>> [round(float(t), 4) for t in fall.events.ts[: fall.events.count]]
+    [1.0, 2.0]
+
+    Attributes:
+        condition: `condition(t, y, args)` returns one real number.
+        jump: `jump(t, y, args)` returns the new state. Without one, the event is only recorded.
+        direction: 1 to fire only as the condition rises, -1 only as it falls, and 0 for both.
+        terminal: Whether the solve stops there.
+    """
+
+    condition: Callable[[Any, Any, Any], Any]
+    jump: Callable[[Any, Any, Any], Any] | None = None
+    direction: Literal[-1, 0, 1] = 0
+    terminal: bool = False
+
+    def __post_init__(self) -> None:
+        checks.check_function("An event's condition", self.condition, of="(t, y, args)")
+        if self.jump is not None:
+            checks.check_function("An event's jump", self.jump, of="(t, y, args)")
+        if not checks.is_concrete(self.direction) or self.direction not in (-1, 0, 1):
+            raise ValueError(f"An event's direction must be -1, 0 or 1, got {self.direction!r}.")
+        if not isinstance(self.terminal, (bool, np.bool_)):
+            raise TypeError(f"An event's terminal must be True or False, got {self.terminal!r}.")
+
+
+class Firings(NamedTuple):
+    """The events that fired, in order. Rows from `count` on are NaN, with an `index` of -1.
+
+    Attributes:
+        ts: `[max_events]` times.
+        ys: The states at those times, before each jump. Leaves are `[max_events, ...]`.
+        index: `[max_events]` places in the list of events.
+        count: How many fired.
+    """
+
+    ts: Float[Array, "max_events"]
+    ys: Any
+    index: Int[Array, "max_events"]  # type: ignore[assignment]
+    count: Int[Array, ""]  # type: ignore[assignment]
 
 
 class Status(enum.IntEnum):
+    """How a solve ended. `OK` and `STOPPED` are successes."""
+
     OK = 0
     MAX_STEPS = 1
     STEP_TOO_SMALL = 2
     NON_FINITE = 3
     BAD_INPUT = 4
+    STOPPED = 5
+    CHATTER = 6
+    MAX_EVENTS = 7
+    INCONSISTENT = 8
+    LOW_PRECISION = 9
 
 
 _MESSAGES = {
     Status.OK: "The solve succeeded.",
     Status.MAX_STEPS: "The solve reached max_steps. Raise it, or try method='stiff'.",
     Status.STEP_TOO_SMALL: (
-        "The step became too small to move the time. The solution may blow up, or f may jump at a "
-        "time that is not among the discontinuities."
+        "The step became too small to move the time. The solution may blow up there. If it does "
+        "not, the tolerance is beyond the precision: loosen it, or go from float32 to float64."
     ),
     Status.NON_FINITE: "The state, its slope or a derivative of them became NaN or infinite.",
-    Status.BAD_INPUT: "The times are out of order or not finite, or a tolerance is out of range.",
+    Status.BAD_INPUT: (
+        "The times are out of order or infinite, a tolerance or a duration is out of range, or a "
+        "dose comes before the first output and t0 is not given."
+    ),
+    Status.STOPPED: "A terminal event stopped the solve.",
+    Status.CHATTER: (
+        "The state chatters on a threshold: a switch in f flips back and forth, or an event fires "
+        "again and again, while no time passes. Smooth the switch, or say what happens there."
+    ),
+    Status.MAX_EVENTS: "More than max_events events fired. Raise it, unless they never end.",
+    Status.INCONSISTENT: (
+        "y0 does not meet the algebraic equations that the mass matrix leaves, or those do not fix "
+        "the algebraic components: the index of the DAE must be 1."
+    ),
+    Status.LOW_PRECISION: (
+        "The solve reached max_steps, with steps near the rounding of the time in float32. Use "
+        "float64, or measure times from nearer the start."
+    ),
 }
 
 
@@ -47,12 +127,22 @@ class Stats(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """The states `ys`, whose leaves are `[T, ...]`. They are NaN from where a solve failed."""
+    """The result of a solve.
+
+    Attributes:
+        ys: A pytree like `y0`, whose leaves are `[T, ...]`. It is NaN at a time that is NaN, and
+            from where the solve failed or an event stopped it.
+        ok: Whether the solve reached its last time or a terminal event.
+        status: A `Status`, as an integer.
+        stats: The numbers of steps.
+        events: The events that fired, or None if the solve was given none.
+    """
 
     ys: Any
     ok: Bool[Array, ""]
     status: Int[Array, ""]
     stats: Stats
+    events: Firings | None = None
 
     @property
     def message(self) -> Any:

@@ -14,20 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax._tracing.jacobians import forward_mode_only, sparse_jvp
+from branchax._tracing.jacobians import along_last, forward_mode_only, sparse_jvp
 from branchax.ode._linear import factorize
 from branchax.ode._method import (
     Field,
     Norm,
-    State,
     Trial,
+    Vector,
     interpolate,
     pack,
     tainted,
     unpack,
     weighted,
 )
-from branchax.ode._system import Blocks
+from branchax.ode._problem import Blocks
 
 # fmt: off
 _GAMMA = 0.21193756319429014
@@ -70,7 +70,7 @@ class Rodas5P:
     error_order = 5
     bends = _BENDS
 
-    def attempt(self, f: Field, t: Array, h: Array, y: State, slope: State, norm: Norm) -> Trial:
+    def attempt(self, f: Field, t: Array, h: Array, y: Vector, slope: Vector, norm: Norm) -> Trial:
         size = h.astype(y.dtype)
         with forward_mode_only("The stiff method differentiates f", "use method='nonstiff'"):
             solve = _stage_solver(f, t, y, _GAMMA * size)
@@ -78,13 +78,13 @@ class Rodas5P:
         stages = [solve(_GAMMA * (slope + _GAMMA * drift))]
         for node, point, feedback, late in zip(_NODES, _POINTS, _FEEDBACK, _TIME_WEIGHTS):
             pull = f(t + node * h, y + size * weighted(point, stages)) + late * drift
-            stages.append(solve(_GAMMA * (pull + weighted(feedback, stages))))
+            stages.append(solve(_GAMMA * (pull + _times_mass(f, weighted(feedback, stages)))))
         new = y + size * weighted(_WEIGHTS, stages)
         trial = Trial(new, f(t + h, new), stages, error=jnp.zeros(()))
         # A very stiff step ends on the solution however long it is, so its middle is checked too.
         middle = interpolate(_BENDS, y, h, trial, jnp.array(0.5))
         middle_slope = weighted(_WEIGHTS + (_BENDS[1] + _BENDS[2]) / 4, stages)
-        astray = solve(_GAMMA * (f(t + h / 2, middle) - middle_slope))
+        astray = solve(_GAMMA * (f(t + h / 2, middle) - _times_mass(f, middle_slope)))
         error = size * jnp.maximum(abs(stages[-1]), abs(astray))
         return trial._replace(error=norm(tainted(error, new, trial.slope), new))
 
@@ -94,17 +94,20 @@ def rodas5p() -> Rodas5P:
     return Rodas5P()
 
 
-def _stage_solver(f: Field, t: Array, y: State, scale: Array) -> Callable[[State], State]:
-    """Returns the function that solves `(1 - scale * Jacobian) k = b` for `k`, block by block."""
+def _stage_solver(f: Field, t: Array, y: Vector, scale: Array) -> Callable[[Vector], Vector]:
+    """Returns a function to solve `(mass - scale * Jacobian) k = b` for `k`, block by block."""
     blocks = unpack(y, f.shapes)
     jacobian = jax.jacfwd(lambda state: f.on_blocks(t, [state, *blocks[1:]])[0])(blocks[0])
-    solve_block = factorize(jnp.eye(len(jacobian), dtype=y.dtype) - scale * _finite(jacobian))
+    mass = jnp.eye(len(jacobian), dtype=y.dtype)
+    if f.is_differential is not None:
+        mass = jnp.where(f.is_differential[:, None], mass, 0)
+    solve_block = factorize(mass - scale * _finite(jacobian))
 
     def coupling(solved: Blocks) -> Array | None:
         tangents = [*solved, *[None] * (len(blocks) - len(solved))]
         return sparse_jvp(lambda *ys: f.on_blocks(t, list(ys)), blocks, tangents)[1][len(solved)]
 
-    def solve(b: State) -> State:
+    def solve(b: Vector) -> Vector:
         solved: Blocks = []
         for block in unpack(b, f.shapes):
             coupled = coupling(solved) if solved else None
@@ -114,6 +117,12 @@ def _stage_solver(f: Field, t: Array, y: State, scale: Array) -> Callable[[State
         return pack(solved)
 
     return solve
+
+
+def _times_mass(f: Field, slope: Vector) -> Vector:
+    if f.is_differential is None:
+        return slope
+    return pack([(x.T * along_last(f.is_differential, x)).T for x in unpack(slope, f.shapes)])
 
 
 def _finite(derivative: Array) -> Array:

@@ -1,48 +1,36 @@
 """`solve`: checks a problem, traces it, and hands it to the integrator."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from branchax._base import checks
-from branchax._lanes.lane_map import call_per_lane, standard_promotion
+from branchax._lanes.kernel_choice import KernelRequest, current_mode
+from branchax._lanes.lane_map import standard_promotion
 from branchax._tracing import jacobians
-from branchax._tracing.closures import Hoister
-from branchax._tracing.sharding import varying_axes, with_axes
 from branchax.ode._adjoint import call_with_adjoint
-from branchax.ode._arguments import (
-    Layout,
-    check_not_nan,
-    check_precision,
-    check_range,
-    check_times,
-    real_array,
-)
-from branchax.ode._control import Limits
+from branchax.ode._arguments import Layout, check_range, real_array
+from branchax.ode._checking import show_solution, unchecked
+from branchax.ode._dosing import as_doses
 from branchax.ode._explicit import dop853, tsit5
-from branchax.ode._failure import spoil
+from branchax.ode._failure import nan_where
 from branchax.ode._forward import Solve
+from branchax.ode._integrator import Options
+from branchax.ode._mass import read_mass
 from branchax.ode._method import Method
-from branchax.ode._records import Doses, Solution, Stats, Status
+from branchax.ode._records import Doses, Event, Firings, Solution, Status
 from branchax.ode._rosenbrock import rodas5p
-from branchax.ode._system import Problem
+from branchax.ode._schedule import Schedule
+from branchax.ode._tolerance import DEFAULT_ATOL, Limits
+from branchax.ode._trace import trace_problem
 
 _METHODS: dict[str, Callable[[], Method]] = {"tsit5": tsit5, "dop853": dop853, "rodas5p": rodas5p}
-_SENSITIVITIES: dict[str, Callable[..., list[Array]]] = {
-    "forward": call_per_lane,
-    "adjoint": call_with_adjoint,
-}
-_HOW_F_IS_CALLED = (
-    "solve calls f(t, y, args), with args in one piece, and odeint calls func(y, t, *args). "
-    "y has the structure of y0, so a list stays a list."
-)
 _TIGHT = 1e-9  # From this rtol down, the higher order pays for its stages.
 
 
@@ -54,19 +42,25 @@ def solve(
     args: Any = None,
     *,
     t0: ArrayLike | None = None,
-    method: str = "nonstiff",
+    method: Literal["nonstiff", "stiff", "tsit5", "dop853", "rodas5p"] = "nonstiff",
     rtol: ArrayLike = 1e-6,
-    atol: Any = 1e-6,
+    atol: Any = None,
     max_steps: int = 100_000,
     max_step_size: ArrayLike = math.inf,
     doses: Doses | None = None,
+    before_doses: ArrayLike = False,
+    events: Sequence[Event] | Event = (),
+    max_events: int = 100,
+    mass: Any = None,
     discontinuities: ArrayLike | None = None,
-    sensitivity: str = "forward",
+    find_switches: bool = True,
+    sensitivity: Literal["forward", "adjoint"] = "forward",
     max_jacobian_size: int = jacobians.MAX_SIZE,
 ) -> Solution:
     """Solves `dy/dt = f(t, y, args)` from `y(t0) = y0`, and returns the states at `ts`.
 
     It can be differentiated in `args`, values that `f` closes over, `y0`, and every time and dose.
+    Where `f` switches, on the time or the state, the solver finds that moment and its derivative.
 
     >>> def decayed(rate):
     ...     return solve(lambda t, y, k: -k * y, 1.0, [0.0, 1.0], rate).ys[-1]
@@ -76,138 +70,105 @@ def solve(
     Args:
         f: Returns a pytree like `y`.
         y0: A pytree of real or complex arrays, which are solved in their common precision.
-        ts: `[T]` times that never turn back. They may repeat, and may decrease from `t0`.
+        ts: `[T]` times that never turn back. They may repeat, and may decrease from `t0`. Pad with
+            NaN.
         args: Any pytree. Its floats, Python's or NumPy's, become JAX arrays.
-        t0: The time of `y0`; `ts[0]` by default.
+        t0: The time of `y0`; the first of `ts` by default.
         method: "tsit5", "dop853" or "rodas5p". "nonstiff" is the first, or the second at an
             `rtol` of 1e-9 or less in float64. "stiff" is the third.
         rtol: With `atol`, bounds each step's estimated error in every number and its derivatives.
-        atol: One number, or a pytree like `y0` with a number or an array for each leaf.
+        atol: One number, or a pytree like `y0` with a number or an array for each leaf. By default
+            it is `min(rtol, 1e-6)`, times each component's largest size so far if that is under 1.
         max_steps: The solve fails after this many steps, rejected ones included.
-        max_step_size: Keeps the solver from stepping over a brief event.
+        max_step_size: Keeps the solver from stepping over a brief, smooth pulse.
         doses: Added to the state at their times. An output at such a time includes the dose.
-        discontinuities: Times at which `f` jumps. No step crosses one.
+        before_doses: One flag, or `[T]`: whether an output at a dose's time leaves the dose out.
+        events: Each fires whenever its condition crosses zero.
+        max_events: The number of rows in `solution.events`. The solve fails if more fire.
+        mass: A constant `M`, to solve `M dy/dt = f` by the stiff method. It is `[n, n]`, for the
+            `n` numbers of `y0` in the order of its leaves, or a diagonal as a pytree like `y0`. If
+            it is singular, the DAE must have index 1 and `y0` must meet its equations.
+        discontinuities: Times at which `f` jumps in code that cannot be traced, such as a callback.
+        find_switches: If false, comparisons in `f` are left to the error control, which can miss
+            them, as derivatives then do.
         sensitivity: "forward" integrates the Jacobian with the state. "adjoint" is for many
-            parameters: it gives one reverse derivative, and controls the state's error alone.
+            parameters: it gives one reverse derivative.
         max_jacobian_size: Refuses forward sensitivities of `N` outputs in `P` numbers if
             `P * (P + N)` is more than this.
 
     Returns:
         A `Solution`. If it is not `ok`, its `ys` are NaN from where the solve failed.
+
+    Raises:
+        TypeError: If an argument, or what one of the functions returns, has the wrong structure.
+        ValueError: If a concrete time, tolerance or duration is out of range, or if a dose comes
+            before the first output and `t0` is not given. Traced ones give `Status.BAD_INPUT`.
     """
     checks.check_function("f", f, of="(t, y, args)")
-    checks.check_choice("sensitivity", sensitivity, _SENSITIVITIES)
-    layout = Layout(y0)
-    clock = _Clock(t0, ts, doses, discontinuities, layout.dtype)
-    limits = _limits(rtol, atol, max_step_size, layout, clock.ts.dtype)
-    problem, inputs = _trace(f, y0, args, doses, layout, clock)
-    program = Solve(
-        problem,
-        _choose_method(method, rtol, layout.dtype),
+    checks.check_choice("sensitivity", sensitivity, ["forward", "adjoint"])
+    layout, doses, events = Layout(y0), as_doses(doses), _as_events(events)
+    schedule = Schedule(t0, ts, before_doses, doses, discontinuities, layout.dtype)
+    limits = _limits(rtol, atol, max_step_size, layout, schedule.dtype)
+    options = Options(
+        _choose_method(method, rtol, layout.dtype, has_mass=mass is not None),
         min(checks.check_count("max_steps", max_steps, 1), 2**30),
-        checks.check_count("max_jacobian_size", max_jacobian_size),
-        (ShapedArray((len(clock.ts), layout.size), layout.dtype),),
+        checks.check_count("max_events", max_events, 1, 2**30),
+        follows_scale=atol is None,
     )
-    call = _SENSITIVITIES[sensitivity]
-    ys, reached, status, *stats = call(program, clock.direction * clock.ts, *limits, *inputs)
-    ys = spoil((jnp.arange(len(ys)) >= reached)[:, None], ys)
-    return Solution(layout.unflatten(ys), status == Status.OK, status, Stats(*stats))
+    mass = read_mass(mass, layout)
+    problem, inputs = trace_problem(
+        f, y0, args, doses, events, layout, schedule, mass, finds_switches=bool(find_switches)
+    )
+    program = Solve(
+        unchecked(problem),
+        options,
+        checks.check_count("max_jacobian_size", max_jacobian_size),
+        (ShapedArray((len(schedule.ts), layout.size), layout.dtype),),
+        request=KernelRequest("ode.solve", current_mode(), only_if_faster=current_mode() == "auto"),
+    )
+    call = call_with_adjoint if sensitivity == "adjoint" else Solve.__call__
+    ((ys,),), notes, counts = call(program, schedule.ts, *limits, *inputs)
+    show_solution(problem, inputs, schedule.ts, ys, counts.reached)
+
+    def states(rows: Array, are_missing: Array) -> Any:
+        return layout.unflatten(nan_where(are_missing[:, None], mass.to_user(rows)))
+
+    firings = None
+    if events:
+        is_unused = counts.events < 0
+        times = nan_where(is_unused, schedule.direction * notes[0][:, 0])
+        count = jnp.sum(~is_unused, dtype=jnp.int32)
+        firings = Firings(times, states(notes[0][:, 1:], is_unused), counts.events, count)
+    is_missing = schedule.as_given(jnp.arange(len(ys)) >= counts.reached) | schedule.is_padding
+    is_ok = (counts.status == Status.OK) | (counts.status == Status.STOPPED)
+    return Solution(
+        states(schedule.as_given(ys), is_missing), is_ok, counts.status, counts.stats, firings
+    )
 
 
-class _Clock:
-    """The times of a problem. Multiplied by `direction`, they run forward."""
-
-    def __init__(self, t0: Any, ts: Any, doses: Any, discontinuities: Any, dtype: Any) -> None:
-        if doses is not None and not (isinstance(doses, tuple) and len(doses) == 2):
-            raise TypeError(f"doses must be ode.Doses(times, amounts), got {type(doses).__name__}.")
-        breaks = {
-            "discontinuities": [] if discontinuities is None else discontinuities,
-            "doses.times": [] if doses is None else doses[0],
-        }
-        self.breaks = [real_array(name, x, ("K",)) for name, x in breaks.items()]
-        self.ts = real_array("ts", ts, ("T",))
-        check_times(t0, ts)
-        self.t0 = self.ts[0] if t0 is None else real_array("t0", t0, ())
-        for name, times in breaks.items():
-            check_not_nan(name, times)
-        self.ts = self.ts.astype(jnp.result_type(self.t0, self.ts, dtype))
-        check_precision(t0, ts, self.ts.dtype)
-        self.direction = jnp.where(self.ts[-1] < self.t0, -1, 1).astype(self.ts.dtype)
-        # Stable, so that a discontinuity comes before a dose at its time.
-        self.order = jnp.argsort(self._unsorted(), stable=True)
-
-    def times(self) -> list[Array]:
-        return [self.direction * self.t0.astype(self.ts.dtype), self._unsorted()[self.order]]
-
-    def _unsorted(self) -> Array:
-        return jnp.concatenate([self.direction * x.astype(self.ts.dtype) for x in self.breaks])
+def _as_events(events: Any) -> Sequence[Event]:
+    listed = [] if events is None else [events] if isinstance(events, Event) else events
+    if not isinstance(listed, (list, tuple)) or not all(isinstance(x, Event) for x in listed):
+        raise TypeError(f"events must be a list of ode.Event(condition, jump), got {events!r}.")
+    return listed
 
 
 def _limits(rtol: Any, atol: Any, max_step_size: Any, layout: Layout, time_dtype: Any) -> Limits:
     check_range("rtol", rtol, zero=True)
     check_range("atol", atol)
     check_range("max_step_size", max_step_size, infinite=True)
-    return lax.stop_gradient(
-        Limits(
-            real_array("rtol", rtol, ()).astype(layout.dtype),
-            layout.spread("atol", atol),
-            real_array("max_step_size", max_step_size, ()).astype(time_dtype),
-        )
-    )
+    rtol = real_array("rtol", rtol, ()).astype(layout.dtype)
+    if atol is None:
+        atol = jnp.clip(rtol, jnp.finfo(layout.dtype).eps, DEFAULT_ATOL)
+    max_step_size = real_array("max_step_size", max_step_size, ()).astype(time_dtype)
+    return lax.stop_gradient(Limits(rtol, layout.spread("atol", atol), max_step_size))
 
 
-def _choose_method(name: str, rtol: Any, dtype: Any) -> Method:
+def _choose_method(name: str, rtol: Any, dtype: Any, *, has_mass: bool) -> Method:
     checks.check_choice("method", name, ["nonstiff", "stiff", *_METHODS])
     is_known = not isinstance(rtol, jax.core.Tracer)
     is_tight = dtype == jnp.float64 and is_known and float(rtol) <= _TIGHT
-    families = {"nonstiff": "dop853" if is_tight else "tsit5", "stiff": "rodas5p"}
-    return _METHODS[families.get(name, name)]()
-
-
-def _trace(
-    f: Callable[..., Any], y0: Any, args: Any, doses: Any, layout: Layout, clock: _Clock
-) -> tuple[Problem, list[Array]]:
-    y0, args = jax.tree.map(_as_input, (y0, args))
-    dose = _dose_function(doses, args, layout, len(clock.breaks[1]))
-
-    def slope(t: Array, y: Array) -> list[Array]:
-        try:
-            dy = f(clock.direction * t, layout.unflatten(y), args)
-        except (TypeError, IndexError) as error:
-            error.add_note(_HOW_F_IS_CALLED)
-            raise
-        return [clock.direction.astype(y.dtype) * layout.flatten("f(t, y, args)", dy)]
-
-    def jump(k: Array, y: Array) -> list[Array]:
-        if dose is None:
-            return [y]
-        index = clock.order[k] - len(clock.breaks[0])
-        amount = layout.flatten("doses.amounts", dose(jnp.maximum(index, 0), layout.unflatten(y)))
-        return [jnp.where(index >= 0, y + clock.direction.astype(y.dtype) * amount, y)]
-
-    axes = varying_axes(x for x in jax.tree.leaves((y0, args, clock.ts)) if isinstance(x, Array))
-    t, k = ShapedArray((), clock.ts.dtype), ShapedArray((), jnp.int32)
-    t, k, y = (with_axes(x, axes) for x in (t, k, ShapedArray((layout.size,), layout.dtype)))
-    hoister = Hoister()
-    problem = Problem(
-        hoister.trace("ts", clock.times),
-        hoister.trace("y0", lambda: [layout.flatten("y0", y0)]),
-        hoister.trace("f", slope, t, y),
-        hoister.trace("doses.amounts", jump, k, y),
-    )
-    return problem, hoister.inputs
-
-
-def _as_input(x: Any) -> Any:
-    """A constant would compile again for each value, and NumPy cannot take a traced index."""
-    is_table = isinstance(x, np.ndarray) and np.issubdtype(x.dtype, np.inexact)
-    return jnp.asarray(x) if is_table or isinstance(x, float) else x
-
-
-def _dose_function(doses: Any, args: Any, layout: Layout, count: int) -> Callable[..., Any] | None:
-    if not count:
-        return None
-    if callable(amounts := doses[1]):
-        return lambda k, y: amounts(k, y, args)
-    leaves = layout.rows("doses.amounts", amounts, count)
-    return lambda k, y: layout.structure.unflatten([leaf[k] for leaf in leaves])
+    chosen = {"nonstiff": "dop853" if is_tight else "tsit5", "stiff": "rodas5p"}.get(name, name)
+    if has_mass and chosen != "rodas5p":
+        raise ValueError(f"A mass matrix needs method='stiff', got {name!r}.")
+    return _METHODS[chosen]()

@@ -1,93 +1,167 @@
 """The record of a solve that its backward pass reads.
 
-A move is a turn that changed the point. The tape holds the time after every move, the point at the
-start of each lap of about `sqrt(max_steps)` moves, and every point of the last lap. So an earlier
-lap is replayed once, and a solve that is shorter than a lap is not replayed at all.
+A move is an iteration that changed the point. The tape holds the step of every move, every
+crossing, the state at the start of each segment of about `sqrt(max_steps)` moves, and every state
+of the last segment. So an earlier segment is replayed once, and a short solve is not replayed.
+A replay makes no decisions of its own, so rounding cannot lead it off the path that was taken.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Int
 
 from branchax._lanes.live_loop import while_live
 from branchax._lanes.loops import largest
-from branchax.ode._integrator import Integrator, Point, Walk, choose, row, with_row
+from branchax.ode._arrays import blank_rows, choose, row, with_row
+from branchax.ode._integrator import Integrator, Move, Point, Step, Walk
+from branchax.ode._method import Field, Trial, Vector, pack
+from branchax.ode._problem import Crossing, Phase
+from branchax.ode._records import Status
+
+
+class Snapshot(NamedTuple):
+    y: Vector
+    latest: Vector
+    num_crossings: Int[Array, ""]
+
+
+class _Crossed(NamedTuple):
+    move: Int[Array, ""]
+    level: Int[Array, ""]
+    fires: Bool[Array, ""]
+    after: Phase
 
 
 class Tape(NamedTuple):
-    """The last row of each table is scratch, for the writes of an idle turn."""
+    """The first rows of `steps` and `crossings` are the start. Each table ends in a scratch row."""
 
-    times: Float[Array, "moves+1"]
-    lap_starts: Point
-    lap: Point
+    steps: Step
+    crossings: _Crossed
+    segment_starts: Snapshot
+    segment: Snapshot
     num_moves: Int[Array, ""]
+    num_crossings: Int[Array, ""]
 
     @property
-    def lap_length(self) -> int:
-        return len(self.lap.t) - 1
+    def segment_length(self) -> int:
+        return len(self.segment.y) - 1
 
-    def point(self, move: Array) -> Point:
-        """Returns the point before a move of the lap that is loaded."""
-        return _point_at(self.lap, move % self.lap_length)
+    def before(self, move: Array) -> Snapshot:
+        """Returns the state before a move of the segment that is loaded."""
+        return row(self.segment, move % self.segment_length)
 
-
-def record(integrator: Integrator) -> tuple[Walk, Tape]:
-    def turn(state: tuple[Walk, Tape]) -> tuple[Walk, Tape]:
-        walk = integrator.turn(state[0])
-        return walk, _with_move(state[1], state[0].point, walk.point)
-
-    start = integrator.start(), blank_tape(integrator)
-    return while_live(lambda state: integrator.is_live(state[0]), turn, start)
-
-
-def load_lap(integrator: Integrator, tape: Tape, move: Array, is_needed: Array) -> Point:
-    """Returns the points of the lap that holds `move` if that `is_needed`, else the tape's own."""
-    length = tape.lap_length
-
-    def replay(place: Array, state: tuple[Point, Point]) -> tuple[Point, Point]:
-        lap, point = state
-        lap = _with_point(lap, jnp.where(is_needed, place, length), point)
-        t_next = row(tape.times, move // length * length + place)
-        return lap, choose(is_needed, _moved(integrator, point, t_next), point)
-
-    start = _point_at(tape.lap_starts, move // length)
-    return lax.fori_loop(0, largest(is_needed * jnp.int32(length)), replay, (tape.lap, start))[0]
-
-
-def _moved(integrator: Integrator, point: Point, t_next: Array) -> Point:
-    f = integrator.field(point.next_break)
-    y = integrator.attempt(f, point, f(point.t, point.y), t_next).y
-    point = choose(t_next > point.t, Point(t_next, y, point.next_break), point)
-    if not len(integrator.breaks):
-        return point
-    return lax.cond(integrator.is_at_break(point), integrator.jump, lambda same: same, point)
+    def read(self, move: Array, before: Snapshot) -> tuple[Point, Move]:
+        """Returns where a move started, and what it did."""
+        last, coming = (row(self.crossings, before.num_crossings + i) for i in (0, 1))
+        crosses = (before.num_crossings < self.num_crossings) & (coming.move == move)
+        crossing = Crossing(coming.level, coming.fires & crosses, last.after, coming.after)
+        point = Point(row(self.steps, move).end, before.y, before.latest, last.after)
+        return point, Move(row(self.steps, move + 1), crosses, crossing)
 
 
 def blank_tape(integrator: Integrator) -> Tape:
-    point, max_moves = integrator.origin, integrator.max_steps + len(integrator.breaks)
-    length = math.isqrt(max_moves) + 1
-    table = jax.tree.map(lambda x: jnp.zeros((length + 1, *x.shape), x.dtype), point)
-    return Tape(jnp.zeros(max_moves + 1, point.t.dtype), table, table, jnp.int32(0))
-
-
-def _with_move(tape: Tape, before: Point, after: Point) -> Tape:
-    moved = (after.t > before.t) | (after.next_break > before.next_break)
-    lap, place = jnp.divmod(tape.num_moves, tape.lap_length)
+    origin, zero, walk = integrator.origin, jnp.int32(0), integrator.start()
+    max_steps, num_levels = integrator.options.max_steps, integrator.problem.num_levels
+    max_moves = max_steps + len(integrator.breaks)
+    # A crossing holds the outcome of every switch, so there is room for fewer of them.
+    max_crossings = len(integrator.breaks)
+    if num_levels:
+        max_crossings += min(max_steps, max_steps // (10 * num_levels) + 4 * num_levels) + 1
+    step = Step(origin.t, origin.t.value if num_levels else None, walk.holds)
+    crossed = _Crossed(zero, zero, jnp.array(False), origin.phase)
+    snapshots = blank_rows(math.isqrt(max_moves) + 2, _snapshot(integrator, origin, zero))
     return Tape(
-        with_row(tape.times, tape.num_moves, after.t),
-        _with_point(tape.lap_starts, jnp.where(moved & (place == 0), lap, tape.lap_length), before),
-        _with_point(tape.lap, jnp.where(moved, place, tape.lap_length), before),
-        tape.num_moves + moved,
+        with_row(blank_rows(max_moves + 2, step), zero, step),
+        with_row(blank_rows(max_crossings + 2, crossed), zero, crossed),
+        snapshots,
+        snapshots,
+        zero,
+        zero,
     )
 
 
-def _point_at(points: Point, index: Array) -> Point:
-    return jax.tree.map(lambda table: row(table, index), points)
+def record(integrator: Integrator) -> tuple[Walk, Tape]:
+    def advance(state: tuple[Walk, Tape]) -> tuple[Walk, Tape]:
+        (walk, move), point, tape = integrator.advance(state[0]), state[0].point, state[1]
+        has_moved = (point.t.until(move.step.end) > 0) | move.crosses
+        tape = _with_move(tape, _snapshot(integrator, point, tape.num_crossings), move, has_moved)
+        if integrator.problem.num_levels:
+            is_full = integrator.is_live(walk) & (
+                tape.num_crossings == len(tape.crossings.move) - 2
+            )
+            walk = walk._replace(
+                status=jnp.where(is_full, jnp.int32(Status.MAX_STEPS), walk.status)
+            )
+        return walk, tape
+
+    start = integrator.start(), blank_tape(integrator)
+    return while_live(lambda state: integrator.is_live(state[0]), advance, start)
 
 
-def _with_point(points: Point, index: Any, point: Point) -> Point:
-    return jax.tree.map(lambda table, x: with_row(table, index, x), points, point)
+def retake(integrator: Integrator, f: Field, point: Point, step: Step) -> tuple[Trial, Vector]:
+    """Returns a step's stages, and the state at its end."""
+    size = size_of(step, point)
+    trial = integrator.attempt(f, point, f(point.t.value, point.y), size)
+    if step.size is None:
+        return trial, trial.y
+    return trial, integrator.partway(point.y, trial, size, point.t.until(step.end) / size)
+
+
+def size_of(step: Step, point: Point) -> Array:
+    return point.t.until(step.end) if step.size is None else step.size
+
+
+def load_segment(integrator: Integrator, tape: Tape, move: Array, is_needed: Array) -> Snapshot:
+    """Returns the states of the segment that holds `move` if that `is_needed`, else the tape's."""
+    length = tape.segment_length
+
+    def replay(place: Array, state: tuple[Snapshot, Snapshot]) -> tuple[Snapshot, Snapshot]:
+        segment, before = state
+        segment = with_row(segment, jnp.where(is_needed, place, length), before)
+        after = _replayed(integrator, tape, move // length * length + place, before)
+        return segment, choose(is_needed, after, before)
+
+    start = tape.segment, row(tape.segment_starts, move // length)
+    return lax.fori_loop(0, largest(is_needed * jnp.int32(length)), replay, start)[0]
+
+
+def _replayed(integrator: Integrator, tape: Tape, move: Array, before: Snapshot) -> Snapshot:
+    point, (step, crosses, crossing) = tape.read(move, before)
+    _, y = retake(integrator, integrator.field(point.phase, step.holds), point, step)
+    stepped = before._replace(y=jnp.where(point.t.until(step.end) > 0, y, point.y))
+    if not integrator.has_crossings:
+        return stepped
+
+    def cross(stepped: Snapshot) -> Snapshot:
+        state = integrator.state_of(point._replace(y=stepped.y))
+        y, latest = integrator.system.cross(integrator.inputs, step.end.value, state, crossing)
+        return Snapshot(pack(y), pack(latest), stepped.num_crossings + 1)
+
+    return lax.cond(crosses, cross, lambda same: same, stepped)
+
+
+def _snapshot(integrator: Integrator, point: Point, num_crossings: Array) -> Snapshot:
+    """Leaves out any derivatives."""
+    state = integrator.state_of(point)
+    return Snapshot(state.y[0], state.latest[0], num_crossings)
+
+
+def _with_move(tape: Tape, before: Snapshot, move: Move, has_moved: Array) -> Tape:
+    segment, place = jnp.divmod(tape.num_moves, tape.segment_length)
+    scratch = tape.segment_length
+    crossed = _Crossed(
+        tape.num_moves, move.crossing.level, move.crossing.fires, move.crossing.after
+    )
+    return Tape(
+        with_row(tape.steps, tape.num_moves + 1, move.step),
+        with_row(tape.crossings, tape.num_crossings + 1, crossed),
+        with_row(
+            tape.segment_starts, jnp.where(has_moved & (place == 0), segment, scratch), before
+        ),
+        with_row(tape.segment, jnp.where(has_moved, place, scratch), before),
+        tape.num_moves + has_moved,
+        tape.num_crossings + move.crosses,
+    )

@@ -1,0 +1,184 @@
+"""Finds the first moment in a step at which a level leaves its bounds.
+
+The levels are sampled at five points of the dense output. A step is too long to judge if the
+quartic through them is a poor fit, or if its Bernstein coefficients leave the bounds and come back:
+a polynomial has no more roots than those have changes of sign. Otherwise each level crosses at most
+once, and the Illinois method finds where. Levels that are linear in the time need only both ends.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from branchax._lanes.loops import largest
+from branchax.ode._arrays import choose, row, uneven
+from branchax.ode._method import weighted
+from branchax.ode._problem import BREAK, Findings
+
+_FRACTIONS = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2
+_TO_CHEBYSHEV = np.linalg.inv(np.polynomial.chebyshev.chebvander(2 * _FRACTIONS - 1, 4))
+_TO_BERNSTEIN = np.linalg.inv(
+    [[math.comb(4, k) * s**k * (1 - s) ** (4 - k) for k in range(5)] for s in _FRACTIONS]
+).round(12)
+_MOST_WIGGLE = 0.03  # The fit's last terms, as a share of the distance to a bound.
+_HALVING = 20.0  # An error that about halves the step.
+_MAX_ITERATIONS = 150
+_STALLED = 0.01  # A share of a step that counts as no progress.
+
+
+class Location(NamedTuple):
+    fraction: Float[Array, ""]  # Of the step; 1 if no level crosses.
+    level: Int[Array, ""]  # Its number, or `BREAK` if none crosses.
+    side: Float[Array, ""]  # 1 if it leaves upward, else -1.
+    is_stalled: Bool[Array, ""]  # Whether it crosses at once, having never left its bound.
+
+
+class _Bracket(NamedTuple):
+    fractions: Float[Array, "2"]  # All levels are in bounds at the first, but not at the second.
+    levels: Float[Array, "2 M"]
+    weights: Float[Array, "2"]
+    last_moved: Int[Array, ""]
+    iterations: Int[Array, ""]
+
+
+class Survey:
+    """The levels over one trial step.
+
+    Attributes:
+        is_pending: Whether one is out of bounds already, so that no step is needed.
+        error: More than 1 if the step is too long to tell where the levels cross.
+    """
+
+    def __init__(
+        self,
+        levels: Callable[[Array, Array], Array],
+        path: Callable[[Array], tuple[Array, Array]],
+        bounds: list[Array],
+        findings: Findings,
+        tolerance: Array,
+    ) -> None:
+        """`path` gives the time and state at a fraction of the step, for `levels` to take."""
+        self._levels_at = lambda fraction: levels(*path(fraction))
+        lower, upper = bounds
+        self._fractions = jnp.asarray(
+            _FRACTIONS if findings.has_curved_levels else [0, 1], lower.dtype
+        )
+        ts, ys = jax.vmap(path)(self._fractions)
+        # Two more points show what rounding, and an error within tolerance, do to each level.
+        middle = len(ts) // 2
+        t, y, mix = ts[middle], ys[middle], uneven(ys[0])
+        ts = jnp.append(ts, jnp.stack([t * (1 + jnp.finfo(t.dtype).eps), t]))
+        shifts = jnp.stack([2 * jnp.finfo(y.dtype).eps * jnp.abs(y) * mix, tolerance * mix])
+        points = ts, jnp.concatenate([ys, y[None] + shifts])
+        samples = (
+            lax.map(lambda x: levels(*x), points)
+            if findings.has_callbacks
+            else jax.vmap(levels)(*points)
+        )
+        self._samples, start = samples[:-2], samples[0]
+        rounded, perturbed = jnp.nan_to_num(jnp.abs(samples[-2:] - samples[middle, None]), posinf=0)
+        size = jnp.nan_to_num(jnp.abs(self._samples).max(0), posinf=0)
+        self._precision = rounded + 4 * jnp.finfo(y.dtype).eps * size
+        self._noise = perturbed + 16 * self._precision
+
+        # An event that has just fired may be a rounding error out of bounds, and is not due again.
+        is_event = (np.arange(len(start)) >= findings.num_switches) & (lower <= upper)
+        is_event &= jnp.isfinite(lower) | jnp.isfinite(upper)
+        self._lower = jnp.where(is_event, jnp.fmin(lower, start), lower)
+        self._upper = jnp.where(is_event, jnp.fmax(upper, start), upper)
+        self.is_pending = (self._excess(start) > 0).any()
+        self.error = self._error() if findings.has_curved_levels else jnp.zeros(())
+
+    def first_crossing(self, is_wanted: Array) -> Location:
+        """Returns a point just past the first crossing. It is refined only if it `is_wanted`."""
+        is_out = self._excess(self._samples) > 0
+        # A level that sat on its threshold leaves it at the very start.
+        departs = (self._lower == self._upper) & is_out[1]
+        at_once = self.is_pending | departs.any()
+        crosses, first = is_out.any(), jnp.argmax(is_out.any(1))
+        ends = jnp.stack([jnp.maximum(first - 1, 0), first])
+        zero, ones = jnp.int32(0), jnp.ones(2, self._fractions.dtype)
+        bracket = _Bracket(self._fractions[ends], self._samples[ends], ones, zero - 1, zero)
+        bracket = self._narrowed(bracket, is_wanted & crosses & ~at_once)
+
+        fraction, levels = jnp.where(at_once, 0, bracket.fractions[1]), bracket.levels[1]
+        is_crossed = jnp.where(at_once & ~self.is_pending, departs, self._excess(levels) > 0)
+        index = jnp.argmax(is_crossed).astype(jnp.int32)
+        side = jnp.where(levels > self._upper, 1, -1).astype(levels.dtype)
+        was_at_bound = jnp.abs(self._samples[0] - self._bound(levels)) <= self._noise
+        return Location(
+            jnp.where(crosses, fraction, 1),
+            jnp.where(crosses, index, BREAK),
+            row(side, index),
+            crosses & (self.is_pending | (row(was_at_bound, index) & (fraction <= _STALLED))),
+        )
+
+    def _excess(self, levels: Array) -> Array:
+        """How far out of bounds each level is. Within them it is negative."""
+        lower, upper = (lax.broadcast_to_rank(x, levels.ndim) for x in (self._lower, self._upper))
+        return jnp.fmax(lower - levels, levels - upper)
+
+    def _bound(self, levels: Array) -> Array:
+        return jnp.where(levels > self._upper, self._upper, self._lower)
+
+    def _error(self) -> Array:
+        samples, noise = list(self._samples), self._noise
+        wiggle = sum(jnp.abs(weighted(weights, samples)) for weights in _TO_CHEBYSHEV[3:])
+        distance = jnp.abs(self._excess(self._samples)).max(0)
+        misfit = jnp.nan_to_num(wiggle / (_MOST_WIGGLE * distance + noise), posinf=0)
+
+        hull = [weighted(weights, samples) for weights in _TO_BERNSTEIN]
+        is_unclear = jnp.zeros(len(noise), bool)
+        for bound, outward in (self._lower, -1), (self._upper, 1):
+            excess = [outward * (coefficient - bound) for coefficient in hull]
+            has_left = jnp.zeros(len(noise), bool)
+            for value in excess:
+                is_unclear |= has_left & (value < -noise)
+                has_left |= value > noise
+            # It sets out from the bound and is back by the first sample, as after a small bounce.
+            is_back = outward * (samples[1] - bound) > 0
+            is_unclear |= (excess[0] >= -noise) & (excess[1] < -noise) & is_back
+        return jnp.maximum(misfit.max(), _HALVING * is_unclear.any())
+
+    def _narrowed(self, bracket: _Bracket, is_wanted: Array) -> _Bracket:
+        def goes_on(bracket: _Bracket) -> Array:
+            (low, high), eps = bracket.fractions, jnp.finfo(bracket.fractions.dtype).eps
+            is_far = (self._excess(bracket.levels[1]) > self._precision).any()
+            has_room = (high - low > 4 * eps * high) & (bracket.iterations < _MAX_ITERATIONS)
+            return is_wanted & is_far & has_room
+
+        def narrow(bracket: _Bracket) -> _Bracket:
+            fraction = self._guess(bracket)
+            levels = self._levels_at(fraction)
+            end = (self._excess(levels) > 0).any().astype(jnp.int32)
+            moves = np.arange(2) == end
+            # An end that stays twice running counts for half, which draws the next guess to it.
+            weights = jnp.where(end == bracket.last_moved, bracket.weights / 2, bracket.weights)
+            narrowed = _Bracket(
+                jnp.where(moves, fraction, bracket.fractions),
+                jnp.where(moves[:, None], levels[None], bracket.levels),
+                jnp.where(moves, 1, weights),
+                end,
+                bracket.iterations + 1,
+            )
+            return choose(goes_on(bracket), narrowed, bracket)
+
+        return lax.while_loop(lambda b: largest(goes_on(b).astype(jnp.int32)) > 0, narrow, bracket)
+
+    def _guess(self, bracket: _Bracket) -> Array:
+        """The earliest of the secants' roots, aimed just past each bound."""
+        (low, high), (inside, outside) = bracket.fractions, bracket.levels
+        bound = self._bound(outside)
+        target = bound + jnp.sign(outside - bound) * self._precision / 2
+        short = bracket.weights[0] * jnp.abs(target - inside)
+        beyond = bracket.weights[1] * jnp.abs(outside - target)
+        is_far = self._excess(outside) > self._precision
+        guess = low + (high - low) * jnp.min(short / (short + beyond), where=is_far, initial=1)
+        is_usable = (low < guess) & (guess < high) & (bracket.iterations % 8 != 7)
+        return jnp.where(is_usable, guess, (low + high) / 2)

@@ -1,0 +1,356 @@
+"""An initial value problem as a hybrid system: a smooth flow, and crossings between its phases.
+
+A crossing is a *break*, whose time is listed, or the moment when the level of a switch or the
+condition of an event leaves its bounds. Time here always runs forward. Every function takes the
+same `inputs`, the arrays that the problem was built from.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from branchax._tracing.closures import Closure
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jaxprs import (
+    FOREIGN_CALLS,
+    all_eqns,
+    find_eqn,
+    is_callback,
+    without_dead_code,
+)
+from branchax._tracing.sharding import with_axes
+from branchax.ode import _algebraic, _events
+from branchax.ode._arrays import rarely
+from branchax.ode._dependence import Dependence
+from branchax.ode._events import Conditions, EventRules
+from branchax.ode._forward_rules import with_forward_rules
+from branchax.ode._switches import Held, Interpreter, Reading
+from branchax.ode._time import clipped, nudge
+
+Blocks = list[Array]  # The flat state `[n]`, then any Jacobians of it, `[n, ...]`.
+Inputs = Sequence[Array]
+BREAK = -1
+
+
+class Phase(NamedTuple):
+    """All that stays fixed between two crossings."""
+
+    next_break: Int[Array, ""]
+    outcomes: Float[Array, "M"]
+    sides: Float[Array, "E"]
+
+
+class Crossing(NamedTuple):
+    level: Int[Array, ""]  # `BREAK`, or the number of a switch. Events follow the switches.
+    fires: Bool[Array, ""]  # Whether it is an event's, in a direction that counts.
+    before: Phase
+    after: Phase
+
+
+class State(NamedTuple):
+    """The state, and a note of the latest crossing, which has derivatives too."""
+
+    y: Blocks
+    latest: Blocks  # Its time, if there are levels; then the state before it, if there are events.
+
+
+class Findings(NamedTuple):
+    """What `f` and the conditions of the events hold."""
+
+    num_switches: int
+    has_kinks: bool  # That are not held.
+    has_roots: bool
+    has_callbacks: bool  # Which may not allow a `vmap`.
+    has_curved_levels: bool
+    has_guards: (
+        bool  # Whether a switch may be what keeps `f` finite, as in `where(y > 0, log(y), 0)`.
+    )
+
+
+@dataclass(frozen=True)
+class Problem:
+    times: Closure  # () -> the start, and the sorted times of the breaks
+    y0: Closure
+    dynamics: Closure  # (next_break, t, y) -> the slope, and the events' conditions
+    dose: Closure  # (a break or -1, y) -> the state after it
+    jumps: tuple[Closure, ...]  # For each event, (t, y) -> the state after it
+    troughs: Closure | None  # () -> for each output, whether it comes before a dose at its time
+    is_differential: Closure | None  # () -> for a DAE, which components have a slope
+    events: EventRules
+    finds_switches: bool
+    holds_kinks: bool = False
+
+    @property
+    def jaxprs(self) -> list[AnyJaxpr]:
+        return [closure.jaxpr for closure in (self.dynamics, self.dose, *self.jumps)]
+
+    @property
+    def problem(self) -> "Problem":
+        return self
+
+    @functools.cached_property
+    def findings(self) -> Findings:
+        interpreter = Interpreter(self._level_dtype, self.holds_kinks, self.finds_switches)
+        count = interpreter.count(self.dynamics.jaxpr, self._dependences)
+        has_guards = count > 0 and interpreter.met_partial_function
+        return Findings(
+            count,
+            interpreter.met_kink,
+            interpreter.met_root,
+            any(
+                is_callback(eqn) or eqn.primitive.name in FOREIGN_CALLS
+                for eqn in all_eqns(self.dynamics.jaxpr)
+            ),
+            interpreter.met_curved_level or bool(self.events),
+            has_guards,
+        )
+
+    @property
+    def num_levels(self) -> int:
+        return self.findings.num_switches + len(self.events)
+
+    def in_forward_mode(self, fun: Callable[..., Any]) -> Callable[..., Any]:
+        """Readies a function of this problem for a JVP that the user has not asked for."""
+        return with_forward_rules(fun) if self._has_reverse_rules else fun
+
+    def tolerances(self, inputs: Inputs, atol: Array) -> Blocks:
+        return [atol]
+
+    def first_phase(self, inputs: Inputs) -> Phase:
+        (t0, breaks), (y0,) = self.times(inputs), self.y0(inputs)
+        next_break = jnp.sum(breaks < t0, dtype=jnp.int32)
+        reading, conditions = self._read(inputs, t0, y0, next_break, None)
+        return lax.stop_gradient(Phase(next_break, reading.outcome, jnp.sign(conditions)))
+
+    def start(self, inputs: Inputs, phase: Phase) -> State:
+        (t0, _), (y0,) = self.times(inputs), self.y0(inputs)
+        return State([self._consistent(inputs, t0, y0, phase)], self._note(t0, y0))
+
+    def slope(
+        self, inputs: Inputs, t: Array, y: Blocks, phase: Phase, holds: Array | None = None
+    ) -> Blocks:
+        """Evaluates `f` with the phase's outcomes, unless `holds` is false."""
+        args = self._arguments(inputs, t, y[0], phase.next_break)
+        holds = jnp.array(True) if holds is None else holds
+        return [self._held_slope(args, phase.outcomes, holds)]
+
+    def plain_slope(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> Array:
+        """Evaluates `f` as the user wrote it."""
+        t = self._within_phase(inputs, t, phase.next_break)
+        return self.dynamics(inputs, phase.next_break, t, y)[0]
+
+    def rate(self, inputs: Inputs, t: Array, y: Blocks, phase: Phase) -> Blocks:
+        """Returns `dy/dt`. At the very edge of a guard, as of `log(y)`, it lets the guard act."""
+        holds = None
+        if self.findings.has_guards:
+            holds = jnp.isfinite(self.slope(inputs, t, y, phase)[0]).all()
+        if self.is_differential is None:
+            return self.slope(inputs, t, y, phase, holds)
+        f = self._function(inputs, phase, holds)
+        return [_algebraic.rate(f, self.is_differential(inputs)[0], t, y[0])]
+
+    def levels(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> Array:
+        """Returns the levels of the switches, then the conditions of the events."""
+        args = self._arguments(inputs, t, y, phase.next_break)
+        return self._held_levels(args, phase.outcomes)
+
+    def bounds(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> list[Array]:
+        """Returns the lower and the upper bounds of the levels."""
+        reading, _ = self._read(inputs, t, y, phase.next_break, Held(phase.outcomes))
+        pairs = zip((reading.lower, reading.upper), _events.bounds(phase.sides))
+        return [jnp.concatenate(pair).astype(self._level_dtype) for pair in pairs]
+
+    def guard(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> Array:
+        """Returns the number whose passing through a fixed value is the crossing."""
+        _, breaks = self.times(inputs)
+
+        def of_break() -> Array:
+            return (t - breaks[crossing.before.next_break]).astype(self._level_dtype)
+
+        def of_level() -> Array:
+            is_due = _events.is_due(crossing.before.sides)
+            is_due = jnp.pad(is_due, (self.findings.num_switches, 0))
+            return jnp.where(is_due, 0, self.levels(inputs, t, y, crossing.before))[crossing.level]
+
+        if self.num_levels and len(breaks):
+            return lax.cond(crossing.level == BREAK, of_break, of_level)
+        return of_level() if self.num_levels else of_break()
+
+    def way_back(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> list[Array]:
+        """Returns a change of time and state that undoes a crossing, if `f` is NaN without one.
+
+        A crossing is found a rounding error late, where the old outcome may no longer be usable.
+        """
+        unchanged = [jnp.zeros_like(t), jnp.zeros_like(y)]
+        if not self.findings.has_guards:
+            return unchanged
+        inputs, t, y = lax.stop_gradient((inputs, t, y))
+        guard = self.in_forward_mode(lambda t, y: self.guard(inputs, t, y, crossing))
+
+        def mirrored() -> list[Array]:
+            to_t, to_y = jax.jacfwd(guard, (0, 1))(t, y)
+            scale = -3 * guard(t, y) / (to_t**2 + jnp.sum(to_y**2))
+            return [jnp.nan_to_num(scale * to_t), jnp.nan_to_num(scale * to_y).astype(y.dtype)]
+
+        is_usable = jnp.isfinite(self.slope(inputs, t, [y], crossing.before)[0]).all()
+        return rarely(~is_usable & (crossing.level != BREAK), mirrored, unchanged)
+
+    def cross(self, inputs: Inputs, t: Array, state: State, crossing: Crossing) -> State:
+        """Returns the state just after a crossing."""
+        y = self._jumped(inputs, t, state.y[0], crossing)
+        return State([self._consistent(inputs, t, y, crossing.after)], self._note(t, state.y[0]))
+
+    def crossing(
+        self, inputs: Inputs, t: Array, y: Array, phase: Phase, index: Array, side: Array
+    ) -> Crossing:
+        """Works out what follows from the next break, or from a level's leaving on one side.
+
+        Only that switch flips, and those whose levels jump because of it. One that has reached its
+        bound at the same moment is left to its own crossing, which has its own derivative.
+        """
+        unflipped = phase._replace(next_break=phase.next_break + (index == BREAK))
+        if not self.num_levels:
+            return Crossing(index, jnp.array(False), phase, unflipped)
+        is_crossed = jnp.arange(self.num_levels) == index
+        is_flipped, is_event = jnp.split(is_crossed, [self.findings.num_switches])
+        fires = (is_event & self.events.triggers(phase.sides, side)).any()
+        reading, _ = self._read(inputs, t, y, unflipped.next_break, Held(phase.outcomes))
+        flipped = jnp.where(side > 0, reading.above, reading.below)
+        held = Held(jnp.where(is_flipped, flipped, phase.outcomes), reading.level)
+        jumped = self._jumped(inputs, t, y, Crossing(index, fires, phase, unflipped))
+        reading, _ = self._read(inputs, t, jumped, unflipped.next_break, held)
+        after = unflipped._replace(outcomes=reading.outcome)
+        if self.is_differential is not None:
+            jumped = self._consistent(inputs, t, jumped, after)
+            held = Held(reading.outcome, reading.level)
+            reading, _ = self._read(inputs, t, jumped, after.next_break, held)
+            after = after._replace(outcomes=reading.outcome)
+        if self.events:
+            ends = self._conditions(inputs, t, y, phase), self._conditions(inputs, t, jumped, after)
+            own = self.events.after_own_crossing(phase.sides, side, *ends)
+            others = self.events.after_another_crossing(phase.sides, *ends)
+            after = after._replace(sides=jnp.where(is_event, own, others).astype(self._level_dtype))
+        return Crossing(index, fires, phase, after)
+
+    def event_of(self, crossing: Crossing) -> Array:
+        """Returns the number of the event that fires, or -1."""
+        return jnp.where(crossing.fires, crossing.level - self.findings.num_switches, -1)
+
+    def _jumped(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> Array:
+        which_break = jnp.where(crossing.level == BREAK, crossing.before.next_break, -1)
+        dosed = lambda t, y: self.dose(inputs, which_break, y)  # noqa: E731
+        jumps = [functools.partial(jump, inputs) for jump in self.jumps]
+        return lax.switch(self.event_of(crossing) + 1, [dosed, *jumps], t, y)[0]
+
+    def _consistent(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> Array:
+        if self.is_differential is None:
+            return y
+        f = self._function(inputs, phase, None)
+        return _algebraic.consistent(f, self.is_differential(inputs)[0], t, y)
+
+    def _function(self, inputs: Inputs, phase: Phase, holds: Array | None) -> _algebraic.Function:
+        return lambda t, y: self.slope(inputs, t, [y], phase, holds)[0]
+
+    def _note(self, t: Array, y: Array) -> Blocks:
+        size = 1 + len(y) if self.events else min(self.num_levels, 1)
+        return [jnp.append(t.astype(y.dtype), y)[:size]]
+
+    def _conditions(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> Conditions:
+        def values(t: Array, y: Array) -> Array:
+            args = self._arguments(inputs, t, y, phase.next_break)
+            return self._held_conditions(args, phase.outcomes)
+
+        along = jnp.ones_like(t), *self.rate(inputs, t, [y], phase)
+        return Conditions(*jax.jvp(self.in_forward_mode(values), (t, y), along))
+
+    def _read(
+        self, inputs: Inputs, t: Array, y: Array, next_break: Array, held: Held | None
+    ) -> tuple[Reading, Array]:
+        """Returns the switches, and the events' conditions."""
+        args = self._arguments(inputs, t, y, next_break)
+        return self._pruned(lambda *xs: self._interpret(*xs)[1:], held)(args, held)
+
+    @functools.cached_property
+    def _held_slope(self) -> Callable[..., Array]:
+        def slope(args: list[Array], outcomes: Array, holds: Array) -> Array:
+            return self._interpret(
+                args, Held(outcomes), holds if self.findings.has_guards else None
+            )[0]
+
+        return self._pruned(slope, self._some_outcomes, np.True_)
+
+    @functools.cached_property
+    def _held_levels(self) -> Callable[..., Array]:
+        def levels(args: list[Array], outcomes: Array) -> Array:
+            _, reading, conditions = self._interpret(args, Held(outcomes))
+            return jnp.concatenate([reading.level, conditions])
+
+        return self._pruned(levels, self._some_outcomes)
+
+    @functools.cached_property
+    def _held_conditions(self) -> Callable[..., Array]:
+        return self._pruned(lambda args, x: self._interpret(args, Held(x))[2], self._some_outcomes)
+
+    def _interpret(
+        self, args: list[Array], held: Held | None, holds: Array | None = None
+    ) -> tuple[Array, Reading, Array]:
+        interpreter = Interpreter(self._level_dtype, self.holds_kinks, self.finds_switches, holds)
+        (slope, conditions), reading = interpreter(
+            self.dynamics.jaxpr, args, self._dependences, held
+        )
+        return slope, reading, conditions.astype(self._level_dtype)
+
+    def _pruned(self, fun: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+        """Traces a function of the dynamics' arguments once, without the work that it ignores."""
+        avals = [with_axes(var.aval, frozenset()) for var in self.dynamics.jaxpr.invars]
+        traced, shapes = jax.make_jaxpr(fun, return_shape=True)(avals, *examples)
+        jaxpr, consts = without_dead_code(traced)
+
+        def pruned(*args: Any) -> Any:
+            results = jax.core.eval_jaxpr(jaxpr, [], *consts, *jax.tree.leaves(args))
+            return jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, results))
+
+        return pruned
+
+    def _arguments(self, inputs: Inputs, t: Array, y: Array, next_break: Array) -> list[Array]:
+        t = self._within_phase(inputs, t, next_break)
+        return [*(inputs[place] for place in self.dynamics.places), next_break, t, y]
+
+    def _within_phase(self, inputs: Inputs, t: Array, next_break: Array) -> Array:
+        """Keeps to the near side of each break. Of breaks at one time, the first passes it."""
+        t0, breaks = lax.stop_gradient(self.times(inputs))
+        if not len(breaks):
+            return t
+        first = jnp.where((breaks == t0).any(), t0 + nudge(t0), t0)
+        lows = jnp.maximum(jnp.append(first, breaks + nudge(breaks)), first)
+        highs = jnp.maximum(jnp.append(breaks - nudge(breaks), jnp.inf), lows)
+        low, high = lax.dynamic_index_in_dim(
+            jnp.stack([lows, highs], 1), next_break, keepdims=False, allow_negative_indices=False
+        )
+        return clipped(t, low, high)
+
+    @functools.cached_property
+    def _has_reverse_rules(self) -> bool:
+        jaxprs = [self.times.jaxpr, self.y0.jaxpr, *self.jaxprs]
+        return any(find_eqn(jaxpr, {"custom_vjp_call"}) for jaxpr in jaxprs)
+
+    @property
+    def _dependences(self) -> list[Dependence]:
+        fixed = [Dependence.NOTHING] * (len(self.dynamics.places) + 1)
+        return [*fixed, Dependence.LINEAR_IN_TIME, Dependence.STATE]
+
+    @property
+    def _level_dtype(self) -> Any:
+        """That of the time, which is at least as precise as the state's."""
+        return self.dynamics.jaxpr.invars[-2].aval.dtype
+
+    @property
+    def _some_outcomes(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.findings.num_switches,), self._level_dtype)

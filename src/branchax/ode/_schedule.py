@@ -1,0 +1,180 @@
+"""The times of a problem: its outputs, its start, and its breaks.
+
+Multiplied by `direction`, they all run forward. What is wrong only in a traced value makes the
+output times NaN, which the integrator reports as `Status.BAD_INPUT`.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from branchax._base import checks
+from branchax.ode._arguments import concrete, real_array
+from branchax.ode._records import Doses
+
+_MOST_ROUNDING = 1e-3  # Of a time, as a share of the whole span.
+
+
+class Schedule:
+    """The breaks are the discontinuities, then the doses, then the ends of any infusions.
+
+    Attributes:
+        ts: The output times as the integrator takes them: forward, with any gap filled.
+        is_padding: Which of the user's times are NaN.
+        troughs: Which of `ts` come before a dose at their time, or None if none does.
+        order: The breaks' places, by time.
+    """
+
+    def __init__(
+        self,
+        t0: Any,
+        ts: Any,
+        before_doses: Any,
+        doses: Doses | None,
+        discontinuities: Any,
+        state_dtype: Any,
+    ) -> None:
+        given = real_array("ts", ts, ("T",))
+        start = None if t0 is None else real_array("t0", t0, ())
+        _check_times(t0, ts)
+        self.dtype = jnp.result_type(given, state_dtype, *[] if start is None else [start])
+        _check_precision(t0, ts, self.dtype)
+        given = given.astype(self.dtype)
+        self.is_padding = jnp.isnan(given)
+        if (known := concrete(ts)) is None or np.isnan(known).any():
+            given = _without_gaps(given, 0 if start is None else start)
+        self.t0 = given[0] if start is None else start
+        self.direction = jnp.where(given[-1] < self.t0, -1, 1).astype(self.dtype)
+
+        listed = [] if discontinuities is None else discontinuities
+        self.discontinuities = real_array("discontinuities", listed, ("K",))
+        self.dose_times = real_array("doses.times", [] if doses is None else doses.times, ("K",))
+        self.durations = None
+        if doses is not None and doses.durations is not None:
+            shape = (len(self.dose_times),) if np.ndim(doses.durations) else ()
+            self.durations = real_array("doses.durations", doses.durations, shape)
+        if doses is not None:
+            _check_doses(doses, ts if t0 is None else None)
+            given = jnp.where(self._are_doses_valid(t0 is None), given, jnp.nan)
+        # Stable, so that a discontinuity comes before a dose at its time.
+        self.order = jnp.argsort(self._unsorted(), stable=True)
+
+        self.ts = self.direction * given
+        self.troughs: Array | None = None
+        self._places: Array | None = None
+        if before_doses is not False:
+            self._sort_troughs_first(before_doses)
+
+    def times(self) -> list[Array]:
+        """Returns the start, and the sorted breaks."""
+        return [self.direction * self.t0.astype(self.dtype), self._unsorted()[self.order]]
+
+    def as_given(self, rows: Array) -> Array:
+        """Puts rows that follow `ts` in the order of the user's times."""
+        return rows if self._places is None else rows[self._places]
+
+    def is_infusion(self) -> Array:
+        return jnp.isfinite(self.dose_times) & (self.durations is not None and self.durations > 0)
+
+    def _unsorted(self) -> Array:
+        breaks = [self.discontinuities, self.dose_times]
+        if self.durations is not None:
+            # A brief infusion is like a dose at its middle, which gives a zero duration its slope.
+            breaks[1] += jnp.where(self.durations == 0, self.durations / 2, 0)
+            breaks.append(jnp.where(self.is_infusion(), self.dose_times + self.durations, jnp.inf))
+        times = jnp.concatenate([x.astype(self.dtype) for x in breaks])
+        return jnp.where(jnp.isfinite(times), self.direction * times, jnp.inf)
+
+    def _are_doses_valid(self, starts_at_output: bool) -> Array:
+        is_wrong = starts_at_output & (self.direction > 0) & (self.dose_times < self.t0)
+        is_wrong &= ~self.is_padding.all()
+        if self.durations is not None:
+            is_wrong |= ~(self.durations >= 0)
+        return ~(is_wrong & jnp.isfinite(self.dose_times)).any()
+
+    def _sort_troughs_first(self, before_doses: Any) -> None:
+        """Among equal times. Backward, every output is without the dose already."""
+        flags = jnp.asarray(before_doses)
+        if flags.dtype != bool:
+            raise TypeError(f"before_doses must be boolean, got {checks.describe(flags)}.")
+        self.troughs = jnp.broadcast_to(self.direction > 0, self.ts.shape)
+        if flags.ndim:
+            checks.check_shape("before_doses", flags, self.ts.shape)
+        self.troughs &= flags
+        if flags.ndim:
+            runs = jnp.cumsum(jnp.diff(self.ts, prepend=self.ts[0]) != 0)
+            order = jnp.argsort(2 * runs + ~self.troughs, stable=True)
+            self.ts, self.troughs = self.ts[order], self.troughs[order]
+            self._places = jnp.argsort(order)
+
+
+def _without_gaps(ts: Array, otherwise: Any) -> Array:
+    """Replaces each NaN with the time before it, or else the first time, or else `otherwise`."""
+    is_time = ~jnp.isnan(ts)
+    places = lax.cummax(jnp.where(is_time, jnp.arange(len(ts)), jnp.argmax(is_time)))
+    return jnp.where(is_time.any(), ts[places], otherwise).astype(ts.dtype)
+
+
+def _check_times(t0: Any, ts: Any) -> None:
+    if not len(ts):
+        raise ValueError("ts must hold at least one time.")
+    known = () if (values := concrete(ts)) is None else values
+    named = {f"ts[{place}]": t for place, t in enumerate(known) if not np.isnan(t)}
+    if t0 is not None and (start := concrete(t0)) is not None:
+        named = {"t0": start, **named}
+    names, times = list(named), np.array(list(named.values()))
+
+    def quoted(i: Any) -> str:
+        return f"{names[i]} is {times[i]}"
+
+    if not (finite := np.isfinite(times)).all():
+        raise ValueError(f"Times must be finite, but {quoted(finite.argmin())}.")
+    if len(times) and (wrong := np.diff(times) * (-1 if times[-1] < times[0] else 1) < 0).any():
+        i = wrong.argmax()
+        raise ValueError(
+            f"Times must run one way, from t0 through ts, but {quoted(i)} and {quoted(i + 1)}, "
+            f"on the way from {times[0]} to {times[-1]}."
+        )
+
+
+def _check_precision(t0: Any, ts: Any, dtype: Any) -> None:
+    """Timestamps in float32 would merge, and the solve would return its start."""
+    if concrete(ts) is None:
+        return
+    values = np.hstack(
+        [x for x in map(concrete, [ts] if t0 is None else [t0, ts]) if x is not None]
+    )
+    values = values[~np.isnan(values)]
+    if not len(values) or not (span := np.ptp(values)):
+        return
+    with np.errstate(over="ignore"):
+        rounding = abs(values.astype(dtype) - values)
+    if rounding.max() > _MOST_ROUNDING * span:
+        raise ValueError(
+            f"The time {values[rounding.argmax()]} is off by {rounding.max():.3g} in {dtype}, on a "
+            f"span of {span:.3g}. Measure times from the start, or use float64."
+        )
+
+
+def _check_doses(doses: Doses, ts_from_start: Any) -> None:
+    """`ts_from_start` is None if the start is given apart."""
+    if (times := concrete(doses.times)) is None:
+        return
+    is_given = np.isfinite(times)
+    if doses.durations is not None and (durations := concrete(doses.durations)) is not None:
+        durations = np.broadcast_to(durations, times.shape)
+        if (wrong := is_given & ~(durations >= 0)).any():
+            raise ValueError(
+                f"doses.durations must be zero or positive, but dose {wrong.argmax()} has "
+                f"{durations[wrong.argmax()]}. Use 0 for a dose that is given at once."
+            )
+    if ts_from_start is None or (ts := concrete(ts_from_start)) is None:
+        return
+    ts = ts[~np.isnan(ts)]
+    if len(ts) and ts[0] <= ts[-1] and (early := is_given & (times < ts[0])).any():
+        raise ValueError(
+            f"doses.times[{early.argmax()}] is {times[early.argmax()]}, before the first output "
+            f"at {ts[0]}. Pass t0, the time of y0: doses before it are left out."
+        )

@@ -1,0 +1,188 @@
+"""A problem coupled with its sensitivities, which is again such a problem.
+
+A state is a list of blocks `[n, ...]`: the flat state itself, then its Jacobians. Each block's
+slope depends only on itself and on earlier blocks.
+
+At a crossing the sensitivities jump, as in Galán, Feehery and Barton (1999), "Parametric
+sensitivity functions for hybrid discrete/continuous systems". `across` writes the crossing as a
+function with just that derivative, which serves both modes of differentiation and any order.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from branchax._tracing import jacobians
+from branchax._tracing.masks import fill, pick
+from branchax.ode._problem import Blocks, Crossing, Inputs, Phase, Problem, State
+from branchax.ode._time import nudge
+
+
+def from_start(system: "System", inputs: Inputs, phase: Phase) -> Callable[[Inputs], State]:
+    """Returns the state at a fixed time, which is now the start, to first order in the inputs."""
+    t0, _ = system.problem.times(inputs)
+    rate = system.rate(inputs, t0, system.start(inputs, phase).y, phase)
+
+    def started(inputs: Inputs) -> State:
+        state, delay = system.start(inputs, phase), system.problem.times(inputs)[0] - t0
+        return state._replace(y=_moved(state.y, rate, -delay))
+
+    return started
+
+
+def across(
+    system: "System", inputs: Inputs, t: Array, state: State, crossing: Crossing
+) -> Callable[[Inputs, State], State]:
+    """Returns the state after a crossing from the state before it, to first order.
+
+    A change in either argument delays the crossing. The state then spends that much longer on the
+    slope before it, and that much less on the slope after it.
+    """
+    problem, latest = system.problem, state.latest[0]
+    dt, dy = problem.way_back(inputs, t, state.y[0], crossing)
+    before = system.rate(inputs, t + dt, [state.y[0] + dy, *state.y[1:]], crossing.before)
+    after = system.rate(inputs, t, system.cross(inputs, t, state, crossing).y, crossing.after)
+    guard, speed = jax.jvp(
+        problem.in_forward_mode(lambda t, y: problem.guard(inputs, t, y, crossing)),
+        (t, state.y[0]),
+        (jnp.ones_like(t), before[0]),
+    )
+
+    def crossed(inputs: Inputs, state: State) -> State:
+        moves = jnp.abs(speed) > 0
+        delay = (guard - problem.guard(inputs, t, state.y[0], crossing)) / jnp.where(
+            moves, speed, 1
+        )
+        if len(latest):
+            # A guard that is not moving was set off by the latest crossing, and shares its delay.
+            follows = jnp.abs(t - latest[0]) <= 4 * nudge(latest[0])
+            delay = jnp.where(moves, delay, jnp.where(follows, state.latest[0][0] - latest[0], 0))
+        late = state._replace(y=_moved(state.y, before, delay))
+        state = system.cross(inputs, t + delay.astype(t.dtype), late, crossing)
+        return state._replace(y=_moved(state.y, after, -delay))
+
+    return crossed
+
+
+def _moved(y: Blocks, rate: Blocks, duration: Array) -> Blocks:
+    return [block + slope * duration.astype(block.dtype) for block, slope in zip(y, rate)]
+
+
+@dataclass(frozen=True)
+class WithSensitivities:
+    """Appends to the blocks their Jacobians in the inputs that are `perturbed`."""
+
+    inner: "System"
+    perturbed: tuple[bool, ...]
+
+    @property
+    def problem(self) -> Problem:
+        return self.inner.problem
+
+    def start(self, inputs: Inputs, phase: Phase) -> State:
+        started = from_start(self.inner, inputs, phase)
+        _, columns = self._push(lambda inputs, _: started(inputs), inputs, [], [])
+        return _joined(self.inner.start(inputs, phase), columns)
+
+    def slope(
+        self, inputs: Inputs, t: Array, y: Blocks, phase: Phase, holds: Array | None = None
+    ) -> Blocks:
+        slope, columns = self._push(
+            lambda inputs, y: self.inner.slope(inputs, t, y, phase, holds), inputs, *_halves(y)
+        )
+        return slope + columns
+
+    def rate(self, inputs: Inputs, t: Array, y: Blocks, phase: Phase) -> Blocks:
+        rate, columns = self._push(
+            lambda inputs, y: self.inner.rate(inputs, t, y, phase), inputs, *_halves(y)
+        )
+        return rate + columns
+
+    def cross(self, inputs: Inputs, t: Array, state: State, crossing: Crossing) -> State:
+        inner, columns = (State(*half) for half in zip(*map(_halves, state)))
+        crossed = across(self.inner, inputs, t, inner, crossing)
+        _, columns = self._push(crossed, inputs, inner, columns)
+        return _joined(self.inner.cross(inputs, t, inner, crossing), columns)
+
+    def tolerances(self, inputs: Inputs, atol: Array) -> Blocks:
+        """A large input has small derivatives, so their tolerance is divided by its size."""
+        inner = self.inner.tolerances(inputs, atol)
+        columns = [block[..., None] for block in inner]
+        scaled = [
+            column / jacobians.along_last(self._divisors(inputs), column) for column in columns
+        ]
+        return inner + [jnp.maximum(block, jnp.finfo(atol.dtype).tiny) for block in scaled]
+
+    def _divisors(self, inputs: Inputs) -> Array:
+        """Returns the size of the input that each column is a derivative in."""
+        return jnp.fmax(jnp.abs(jacobians.coordinates(pick(self.perturbed, inputs))), 1)
+
+    def _seeds(self, inputs: Inputs) -> jacobians.Columns:
+        return jacobians.identity(inputs, self.perturbed)
+
+    def _jvp(self, fun: Any, primals: list[Array], columns: jacobians.Columns) -> Any:
+        return jacobians.push(fun, primals, columns)
+
+    def _push(
+        self, fun: Callable[[Inputs, Any], Any], inputs: Inputs, state: Any, columns: Any
+    ) -> tuple[Any, Any]:
+        """Returns the pytree `fun(inputs, state)` and its Jacobians, given those of the state."""
+        leaves, structure = jax.tree.flatten(state)
+        seeds, count, found = self._seeds(inputs), len(inputs), []
+
+        def flat(*args: Array) -> list[Array]:
+            results, shape = jax.tree.flatten(
+                fun(args[:count], jax.tree.unflatten(structure, args[count:]))
+            )
+            found.append(shape)
+            return results
+
+        results, moved = self._jvp(flat, [*inputs, *leaves], [*seeds, *jax.tree.leaves(columns)])
+        width = pick(self.perturbed, seeds)[0].shape[-1]
+        dense = [
+            jnp.zeros((*y.shape, width), y.dtype) if dy is None else dy
+            for y, dy in zip(results, moved)
+        ]
+        return jax.tree.unflatten(found[0], results), jax.tree.unflatten(found[0], dense)
+
+
+@dataclass(frozen=True)
+class WithProbe(WithSensitivities):
+    """Appends the derivative along one random direction, whose error stands for all the others'."""
+
+    def _divisors(self, inputs: Inputs) -> Array:
+        """The errors of independent columns would add up in squares."""
+        return jnp.full(1, jacobians.count_columns(pick(self.perturbed, inputs)) ** -0.5)
+
+    def _seeds(self, inputs: Inputs) -> jacobians.Columns:
+        moving = pick(self.perturbed, inputs)
+        sizes = jnp.nan_to_num(super()._divisors(inputs), posinf=1)
+        direction = sizes * jnp.resize(_DIRECTION.astype(sizes.dtype), sizes.shape)
+        seeds = jacobians.from_coordinates(direction, moving)
+        return fill(self.perturbed, [x.astype(y.dtype)[..., None] for x, y in zip(seeds, moving)])
+
+    def _jvp(self, fun: Any, primals: list[Array], columns: jacobians.Columns) -> Any:
+        """Uses no `vmap`, whose products of matrices with a last axis of 1 are slow."""
+        tangents = jax.tree.map(lambda x: x[..., 0], columns)
+        results, moved = jacobians.sparse_jvp(self.problem.in_forward_mode(fun), primals, tangents)
+        return results, jax.tree.map(lambda x: x[..., None], moved)
+
+
+System = Problem | WithSensitivities
+
+# Of either sign, and never near zero. Its length is prime, so that no rows of a matrix repeat.
+_DIRECTION = np.random.default_rng(0).uniform(-1, 1, 251)
+_DIRECTION += np.sign(_DIRECTION) / 2
+
+
+def _halves(blocks: Blocks) -> tuple[Blocks, Blocks]:
+    return blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]
+
+
+def _joined(state: State, columns: State) -> State:
+    return State(state.y + columns.y, state.latest + columns.latest)
