@@ -94,7 +94,7 @@ def test_kernels_for_a_loop_and_a_branch_with_a_product_between():
 
 
 def test_a_small_call_outside_jit_builds_nothing(monkeypatch):
-    monkeypatch.setattr("branchax._lanes.lane_map._Batch.kernel", None)
+    monkeypatch.setattr("branchax._lanes.batch.Batch.kernel", None)
     assert_close(bx.vmap(roots)(X), jax.vmap(roots)(X))
 
 

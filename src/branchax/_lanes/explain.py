@@ -11,7 +11,8 @@ from jax.extend.core import JaxprEqn
 
 from branchax._kernels.program import Unsupported
 from branchax._lanes.blocks import BLOCK_SIZE
-from branchax._lanes.lane_map import SHARDED, lane_map_p
+from branchax._lanes.kernel_choice import SHARDED
+from branchax._lanes.lane_map import lane_map_p
 from branchax._lanes.notes import Step, explaining, note_p, report
 from branchax._lanes.plan import machine_for
 from branchax._lanes.switch.execute import Switch

@@ -20,6 +20,7 @@ from branchax._tracing.masks import pick
 Mode = Literal["auto", "always", "never"]
 _MODES = "auto", "always", "never"
 _MAX_LANES = 2**31 - 1
+SHARDED = "XLA may split the lanes over devices; under shard_map, each device would run the kernel"
 
 # By the platform's name when lowering. Each has `check_available`, `write`, `build` and `launch`.
 BACKENDS: dict[str, Any] = {"cpu": cpu, "cuda": cuda}
@@ -140,6 +141,19 @@ def build_on_whole_arrays(
     kernel = backend.write(block, layout, (num_lanes,), layout.is_wide)
     backend.build(kernel)
     return BuiltKernel(backend, kernel, (num_lanes,), outputs)
+
+
+def check_context(context: Any) -> None:
+    """Raises `Unsupported` if the module that is being lowered cannot hold a kernel."""
+    if context.lowering_parameters.for_export:
+        raise Unsupported("an exported program cannot hold one")
+    axes = context.axis_context
+    if hasattr(axes, "manual_axes"):
+        sizes = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
+    else:
+        sizes = [axes.num_devices]
+    if math.prod(sizes) > 1:
+        raise Unsupported(SHARDED)
 
 
 def check_platform(platform: str) -> None:

@@ -16,8 +16,9 @@ from jax.interpreters import partial_eval
 
 from branchax._kernels.program import Unsupported
 from branchax._lanes.kernel_choice import KernelRequest, kernels
-from branchax._lanes.lane_map import Program, call_per_lane
+from branchax._lanes.lane_map import call_per_lane
 from branchax._lanes.notes import Step, note
+from branchax._lanes.program import Program
 from branchax._tracing.checking import (
     show_our_code_to_checkify,
     show_to_checkify,

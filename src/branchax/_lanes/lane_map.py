@@ -3,109 +3,41 @@
 A `vmap` over it is only recorded, and a derivative is taken by the program's own rule, in each lane
 apart. (`jax.custom_jvp` would nearly do that, but JAX 0.10's `scan` drops its rule at second
 order.) How the lanes run is chosen when lowering, where the platform and the sharding are known: as
-a kernel, or on the plain path, which is batched JAX.
+a kernel, or on the plain path, which is batched JAX. This file has the primitive's rules.
+`program.py` says what it runs, and `batch.py` how.
 """
 
-import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
 
 from branchax._kernels.program import Unsupported
-from branchax._lanes.blocks import KernelInBlocks, build_in_blocks
-from branchax._lanes.kernel_choice import BuiltKernel, KernelRequest, build_kernel
-from branchax._lanes.kernel_cost import Verdict, weigh
-from branchax._lanes.vmap.compacting import compacting_vmap
-from branchax._lanes.vmap.intercept import Options
-from branchax._lanes.vmap.obstacles import find_kernel_obstacle
+from branchax._lanes.batch import Batch, Level
+from branchax._lanes.blocks import KernelInBlocks
+from branchax._lanes.kernel_choice import BuiltKernel, check_context
+from branchax._lanes.program import KernelProgram, PlannedProgram, Program, standard_promotion
 from branchax._tracing.checking import show_results_to_checkify
-from branchax._tracing.closures import replicated, sharded_like
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jacobians import sparse_jvp
-from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn, has_symbolic_shape, without_dead_code
+from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn
 from branchax._tracing.masks import pick
 from branchax._tracing.sharding import (
-    axes_of,
-    call_in_shard,
-    relabel,
+    call_unvarying,
     vary,
     varying_axes,
-    with_axes,
 )
 from branchax._tracing.traits import Traits, declare
 
-SHARDED = "XLA may split the lanes over devices; under shard_map, each device would run the kernel"
-_OPTIONS = Options("auto")
 _FEW_SHARED_TANGENTS = 64
-
-
-class Program(Protocol):
-    """What one lane computes: a frozen dataclass that holds no tracer."""
-
-    # Whether it can run on lanes that an explicit mesh axis splits. JAX cannot index by those.
-    takes_split_lanes: ClassVar[bool]
-
-    @property
-    def out_avals(self) -> Sequence[ShapedArray]: ...
-
-    @property
-    def jaxprs(self) -> Sequence[AnyJaxpr]:
-        """The user's code that it runs."""
-
-    def run(self, *args: Array) -> list[Array]:
-        """Computes the outputs. Under `shard_map`, no value here is typed as varying."""
-
-    def jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
-        """Returns the outputs and their tangents. None stands for zero."""
-
-
-@runtime_checkable
-class KernelProgram(Program, Protocol):
-    """A program that asks to be a kernel."""
-
-    @property
-    def request(self) -> KernelRequest: ...
-
-    @property
-    def plain(self) -> AnyJaxpr | None:
-        """Computes the innermost `vmap` of the program better than mapping it would, if given."""
-
-    def transpose(self, cotangents: list[Any], args: list[Any]) -> list[Any]:
-        """Returns the cotangents of the arguments that are None, in which it is linear."""
-
-    def pruned(self, used_outputs: Sequence[bool]) -> tuple[Program, list[bool]]:
-        """Returns the program for some of the outputs, and which arguments it still takes."""
-
-
-@runtime_checkable
-class PlannedProgram(Program, Protocol):
-    """A program that has no jaxpr until it is lowered, and so weighs a kernel for itself."""
-
-    @property
-    def request(self) -> KernelRequest: ...
-
-    def verdict(self, grid: tuple[int, ...], platform: str) -> Verdict: ...
-
-    def on(self, platform: str) -> "PlannedProgram":
-        """Returns the program for that platform's plain path."""
-
-
-@contextlib.contextmanager
-def standard_promotion() -> Iterator[None]:
-    """For programs that mix counts, flags and precisions, whatever the caller's setting."""
-    with jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 def call_per_lane(
@@ -113,124 +45,13 @@ def call_per_lane(
 ) -> list[Array]:
     """Applies a program to one lane, or to `lanes`: their number, in_axes and mesh axis."""
     # Marking shared values as varying here leaves JAX to sum their cotangents over shards, outside.
-    axes, levels = varying_axes(args), () if lanes is None else (_Level(*lanes),)
-    outputs = lane_map_p.bind(*(vary(x, axes) for x in args), batch=_Batch(program, levels))
+    axes, levels = varying_axes(args), () if lanes is None else (Level(*lanes),)
+    outputs = lane_map_p.bind(*(vary(x, axes) for x in args), batch=Batch(program, levels))
     show_results_to_checkify(outputs)
     return outputs
 
 
-_ASKING = KernelProgram, PlannedProgram
-
-
-class _Level(NamedTuple):
-    size: int
-    in_axes: tuple[int | None, ...]
-    mesh_axis: Any
-
-
-@dataclass(frozen=True, repr=False)
-class _Batch:
-    program: Program
-    levels: tuple[_Level, ...] = ()  # The enclosing vmaps, innermost first.
-
-    def __repr__(self) -> str:
-        return f"<{type(self.program).__name__} on {[level.size for level in self.levels]} lanes>"
-
-    @property
-    def is_split(self) -> bool:
-        """Whether any lanes lie along an explicit mesh axis."""
-        return any(level.mesh_axis for level in self.levels)
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        return tuple(level.size for level in reversed(self.levels))
-
-    @property
-    def request(self) -> KernelRequest | None:
-        request = self.program.request if isinstance(self.program, _ASKING) else None
-        return None if request is None or request.mode == "never" else request
-
-    @property
-    def is_vmap(self) -> bool:
-        return self.request is not None and self.request.is_vmap
-
-    @property
-    def plain(self) -> AnyJaxpr | None:
-        return self.program.plain if isinstance(self.program, KernelProgram) else None
-
-    def __call__(self, *args: Array) -> list[Array]:
-        """Runs on the plain path."""
-        if self.program.takes_split_lanes or not self.is_split:
-            return _in_shard(self._batched(), *args)
-        types, _ = _abstract_eval(*map(jax.typeof, args), batch=self)
-        return list(map(sharded_like, _in_shard(self._batched(), *map(replicated, args)), types))
-
-    def _batched(self) -> Callable[..., list[Array]]:
-        fun: Callable[..., list[Array]] = self.program.run
-        if self.plain is None:
-            levels, widest = self.levels, max(self.levels, key=lambda x: x.size, default=None)
-        else:  # Compares no sizes, which may be symbolic.
-            fun = lambda *args: call_in_shard(self.plain, args, frozenset())  # noqa: E731
-            levels, widest = self.levels[1:], None
-        for number, level in enumerate(levels):
-            if level is widest or (number == 0 and self.is_vmap):
-                fun = compacting_vmap(fun, _OPTIONS, level.in_axes, axis_size=level.size)
-            else:
-                fun = jax.vmap(fun, level.in_axes, axis_size=level.size)
-        return fun
-
-    def kernel(self, avals: Sequence[Any], platform: str) -> BuiltKernel | KernelInBlocks:
-        """Returns the kernel for arguments of these types, or raises `Unsupported`."""
-        if any(jaxpr.effects for jaxpr in self.program.jaxprs):
-            raise Unsupported("it has a side effect")
-        if has_symbolic_shape(avals):
-            raise Unsupported("a shape is symbolic")
-        verdict = self.verdict(platform)
-        mapped = [
-            tuple(level.in_axes[number] is not None for level in reversed(self.levels))
-            for number in range(len(avals))
-        ]
-        outputs, _ = _abstract_eval(*avals, batch=self)
-        if isinstance(self.program, PlannedProgram):
-            shapes = [x.shape[sum(axes) :] for x, axes in zip(avals, mapped)]
-        else:
-            shapes = [var.aval.shape for var in self.program.jaxprs[0].invars]
-        in_types = [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, avals)]
-        run = standard_promotion()(self.program.run)
-        lanes = run, in_types, avals, outputs, mapped, self.grid, platform
-        if verdict and verdict.in_blocks:
-            return build_in_blocks(*lanes)
-        return build_kernel(*lanes, is_wide=verdict.is_wide if verdict else None)
-
-    def verdict(self, platform: str) -> Verdict | None:
-        """Weighs a kernel that is wanted only if it is faster, and raises `Unsupported` if not."""
-        if isinstance(self.program, PlannedProgram):
-            verdict = self.program.verdict(self.grid, platform)
-            if self.program.request.only_if_faster and not verdict.is_faster:
-                raise Unsupported(verdict.reason)
-            return verdict
-        if self.request is None or not self.request.only_if_faster:
-            return None
-        jaxpr, consts = without_dead_code(self.program.jaxprs[0])
-        axes = zip(*(level.in_axes for level in self.levels))
-        mapped = [False] * len(consts) + [0 in each for each in axes]
-        mapped += [False] * (len(jaxpr.invars) - len(mapped))
-        verdict = weigh(jaxpr, mapped, self.grid, platform)
-        if not verdict.is_faster:
-            raise Unsupported(verdict.reason)
-        # `vmap` has looked for these when tracing.
-        if not self.is_vmap and (obstacle := find_kernel_obstacle(jaxpr)):
-            raise Unsupported(obstacle)
-        return verdict
-
-
-@standard_promotion()
-def _in_shard(fun: Callable[..., list[Array]], *args: Array) -> list[Array]:
-    outputs = fun(*(relabel(x, frozenset()) for x in args))
-    return [relabel(y, varying_axes(args)) for y in outputs]
-
-
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, batch: _Batch, platform: str) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, batch: Batch, platform: str) -> Any:
     plain = batch
     if isinstance(batch.program, PlannedProgram):
         plain = replace(batch, program=batch.program.on(platform))
@@ -244,8 +65,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, batch: _Batch, platform: s
     return mlir.lower_fun(run)(ctx, *args)
 
 
-def _run_kernel(kernel: BuiltKernel | KernelInBlocks, batch: _Batch, *args: Array) -> list[Array]:
-    outputs = _in_shard(kernel, *args)
+@standard_promotion()
+def _run_kernel(kernel: BuiltKernel | KernelInBlocks, batch: Batch, *args: Array) -> list[Array]:
+    outputs = call_unvarying(kernel, *args)
     if not kernel.may_give_up:
         return outputs
     # A kernel cannot raise an error. The plain path fails the same check, and can.
@@ -253,31 +75,8 @@ def _run_kernel(kernel: BuiltKernel | KernelInBlocks, batch: _Batch, *args: Arra
     return jax.lax.cond(gave_up.any(), lambda: batch(*args), lambda: results)
 
 
-def check_context(context: Any) -> None:
-    """Raises `Unsupported` if the module that is being lowered cannot hold a kernel."""
-    if context.lowering_parameters.for_export:
-        raise Unsupported("an exported program cannot hold one")
-    axes = context.axis_context
-    if hasattr(axes, "manual_axes"):
-        sizes = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
-    else:
-        sizes = [axes.num_devices]
-    if math.prod(sizes) > 1:
-        raise Unsupported(SHARDED)
-
-
-def _abstract_eval(*avals: Any, batch: _Batch) -> tuple[Any, Any]:
-    axes = frozenset().union(*map(axes_of, avals))
-    levels = batch.levels
-    outputs: list[Any] = list(batch.program.out_avals)
-    if batch.plain is not None:
-        levels, outputs = levels[1:], [var.aval for var in batch.plain.outvars]
-    outputs = [with_axes(aval, axes) for aval in outputs]
-    for mesh in {aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes}:
-        outputs = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in outputs]
-    for level in levels:
-        outputs = [unmapped_aval(level.size, 0, aval, level.mesh_axis) for aval in outputs]
-    return outputs, frozenset().union(*(jaxpr.effects for jaxpr in batch.program.jaxprs))
+def _abstract_eval(*avals: Any, batch: Batch) -> tuple[Any, Any]:
+    return batch.out_avals(avals), frozenset().union(*(j.effects for j in batch.program.jaxprs))
 
 
 def _inner_jaxprs(eqn: JaxprEqn) -> list[AnyJaxpr]:
@@ -308,7 +107,7 @@ def _axis_rule(eqn: Any, operand: int, axis: int) -> int | None:
 
 
 @standard_promotion()
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: _Batch) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: Batch) -> tuple[Any, Any]:
     rule = batch.program.jvp
     for level in batch.levels:
         rule = jax.vmap(rule, (list(level.in_axes),) * 2, axis_size=level.size)
@@ -324,7 +123,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: _Batch) ->
     return outputs, [zero if t is None else t for t, zero in zip(moved, zeros)]
 
 
-def _moves_shared_weights(batch: _Batch, tangents: Sequence[Any]) -> bool:
+def _moves_shared_weights(batch: Batch, tangents: Sequence[Any]) -> bool:
     """Whether a cotangent for each lane of what all lanes share would be a lot to store."""
     if not batch.is_vmap:
         return False
@@ -344,17 +143,17 @@ def _on_the_mesh(x: Array) -> Array:
     return jax.sharding.reshard(x, PartitionSpec()) if jax.typeof(x).sharding.mesh.empty else x
 
 
-def _batch(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], *, batch: _Batch) -> Any:
+def _batch(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], *, batch: Batch) -> Any:
     if all(dim is None for dim in dims):
         return lane_map_p.bind(*args, batch=batch), [None] * len(batch.program.out_avals)
     in_axes = tuple(None if dim is None else 0 for dim in dims)
-    level = _Level(axis_data.size, in_axes, axis_data.explicit_mesh_axis)
+    level = Level(axis_data.size, in_axes, axis_data.explicit_mesh_axis)
     fronted = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
     outputs = lane_map_p.bind(*fronted, batch=replace(batch, levels=(*batch.levels, level)))
     return outputs, [0] * len(outputs)
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, batch: _Batch) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *args: Any, batch: Batch) -> list[Any]:
     assert isinstance(batch.program, KernelProgram)
     seeds = [None if isinstance(y, ad.Zero) else y for y in cotangents]
     fixed = [None if ad.is_undefined_primal(x) else x for x in args]
@@ -365,7 +164,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, batch: _Batch) -> list[Any
 
 
 def _transpose_lanes(
-    rule: Callable[..., list[Any]], level: _Level, seeds: list[Any], fixed: list[Any]
+    rule: Callable[..., list[Any]], level: Level, seeds: list[Any], fixed: list[Any]
 ) -> list[Any]:
     results = jax.vmap(rule, (0, list(level.in_axes)), axis_size=level.size)(seeds, fixed)
     return [
@@ -389,7 +188,7 @@ def _prune(used_outputs: list[bool], *liveness_and_eqn: Any) -> tuple[list[bool]
     return used, eqn.replace(
         invars=pick(used, eqn.invars),
         outvars=pick(used_outputs, eqn.outvars),
-        params={"batch": _Batch(program, tuple(levels))},
+        params={"batch": Batch(program, tuple(levels))},
     )
 
 

@@ -11,7 +11,6 @@ from branchax._kernels.program import Unsupported
 from branchax._lanes.kernel_choice import KernelRequest
 from branchax._scan.kernels import Kernels
 from branchax._scan.loop import Leaves
-from branchax._scan.lowering import in_shard
 from branchax._scan.operator import Mask, Scan
 from branchax._scan.plan import has_narrow_floats
 from branchax._scan.schedules import sweep_in_jax
@@ -20,6 +19,7 @@ from branchax._scan.slopes import Slopes, or_zeros, pull_back
 from branchax._scan.sweep import Sweep, Types
 from branchax._tracing.jacobians import sparse_jvp
 from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import call_unvarying
 
 TOO_LONG_FOR_A_LOOP = (
     f"the operator is not smooth, and beyond {LONGEST_TANGENT_LOOP:,} elements only a tree is "
@@ -77,7 +77,7 @@ class Derivative(NamedTuple):
             results = sweep_in_jax(sweep, consts, arrays, self._reverse, platform)
             return self._summed(results, time_first=True)
 
-        return in_shard(run, *operands)
+        return call_unvarying(run, *operands)
 
     def reference(self, *operands: Array) -> Leaves:
         """Computes the same by differentiating plain JAX, which can be differentiated again."""

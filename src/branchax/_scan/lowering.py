@@ -2,24 +2,25 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
 from branchax._kernels.program import Unsupported
-from branchax._lanes.kernel_choice import KernelRequest, current_mode
-from branchax._lanes.lane_map import SHARDED, check_context
+from branchax._lanes.kernel_choice import SHARDED, KernelRequest, check_context, current_mode
 from branchax._lanes.notes import Step, note
 from branchax._scan.kernels import Kernels
-from branchax._scan.loop import Leaves
 from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jaxprs import has_symbolic_shape
 from branchax._tracing.platform import expected_platform
-from branchax._tracing.sharding import relabel, spans_devices, varying_axes, with_axes
+from branchax._tracing.sharding import (
+    call_unvarying,
+    spans_devices,
+    with_axes,
+)
 from branchax._tracing.traits import Traits, declare
 
 TURNED_OFF = "a schedule is named, or kernels are turned off"
@@ -44,12 +45,6 @@ def define(primitive: Primitive, **traits: Any) -> None:
     declare(primitive, Traits(explain=_explain, **traits))
 
 
-def in_shard(fun: Callable[..., Leaves], *operands: Array) -> Leaves:
-    """Under `shard_map`, hides from `fun` that its operands vary, and marks its results."""
-    results = fun(*(relabel(x, frozenset()) for x in operands))
-    return [relabel(y, varying_axes(operands)) for y in results]
-
-
 def note_refusal(request: KernelRequest, reason: str) -> None:
     """Records, when tracing, that a scan is plain JAX. Raises if the user has ruled that out."""
     request.refuse(Unsupported(reason))
@@ -63,7 +58,7 @@ def _refusal(request: KernelRequest, reason: str) -> Step:
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, form: Any, platform: str, **_: Any) -> Any:
     try:
         check_context(ctx.module_context)
-        run = functools.partial(in_shard, _kernels(form, ctx.avals_in, platform).run)
+        run = functools.partial(call_unvarying, _kernels(form, ctx.avals_in, platform).run)
     except Unsupported as reason:
         form.request.refuse(reason)
         run = functools.partial(form.plain, platform)

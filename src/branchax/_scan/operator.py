@@ -14,14 +14,13 @@ from branchax._kernels.program import Unsupported
 from branchax._lanes.kernel_choice import KernelRequest
 from branchax._scan.kernels import Kernels, build_kernels
 from branchax._scan.loop import Leaves
-from branchax._scan.lowering import in_shard
 from branchax._scan.plan import TOO_SMALL, is_worth_a_kernel_on_a_cpu
 from branchax._scan.schedules import scan_in_jax
 from branchax._scan.sequential import on_many_rows
 from branchax._scan.sweep import Sweep, Types
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.masks import pick
-from branchax._tracing.sharding import call_in_shard, keep_casts_local
+from branchax._tracing.sharding import call_in_shard, call_unvarying, keep_casts_local
 
 Mask = tuple[bool, ...]
 
@@ -91,7 +90,7 @@ class Scan(NamedTuple):
             ys = scan_in_jax(combine, xs, self.reverse, "auto", platform)
             return [jnp.moveaxis(y, 0, self.axis) for y in pick(self.kept, ys)]
 
-        return in_shard(run, *operands)
+        return call_unvarying(run, *operands)
 
     def mapped(self, size: int, position: int, const_axes: Sequence[int | None]) -> "Scan":
         """Returns the scan of arrays with a new axis. Some constants may have one too."""

@@ -6,7 +6,7 @@ cast to varying before the switch, so JAX sums their cotangents once, after it; 
 inside a branch become relabelings that move no data.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -93,6 +93,12 @@ def _with_relabelings(name: str, jaxpr: AnyJaxpr) -> AnyJaxpr:
         return eqn if params is eqn.params else eqn.replace(params=params)
 
     return map_eqns(change, jaxpr)
+
+
+def call_unvarying(fun: Callable[..., list[Array]], *args: Array) -> list[Array]:
+    """Under `shard_map`, hides from `fun` that its arguments vary, and marks its results."""
+    results = fun(*(relabel(x, frozenset()) for x in args))
+    return [relabel(y, varying_axes(args)) for y in results]
 
 
 def call_in_shard(jaxpr: AnyJaxpr, inputs: Sequence[Any], axes: Axes) -> list[Array]:

@@ -12,10 +12,10 @@ from jax.interpreters import batching
 
 from branchax._kernels.program import Unsupported
 from branchax._lanes.independence import is_under_proof
-from branchax._lanes.kernel_choice import KernelRequest, check_platform
+from branchax._lanes.kernel_choice import SHARDED, KernelRequest, check_platform
 from branchax._lanes.kernel_cost import CALLS_OUTSIDE_JIT, CALLS_UNDER_JIT, weigh
 from branchax._lanes.lane_function import ArrayResults, LaneFunction, show_lane_by_lane
-from branchax._lanes.lane_map import SHARDED, call_per_lane
+from branchax._lanes.lane_map import call_per_lane
 from branchax._lanes.notes import Step, note
 from branchax._lanes.vmap.intercept import Site
 from branchax._lanes.vmap.obstacles import find_kernel_obstacle

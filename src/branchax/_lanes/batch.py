@@ -1,0 +1,151 @@
+"""A program with the `vmap`s around it: its types, its plain path and its kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend.core import unmapped_aval
+
+from branchax._kernels.program import Unsupported
+from branchax._lanes.blocks import KernelInBlocks, build_in_blocks
+from branchax._lanes.kernel_choice import BuiltKernel, KernelRequest, build_kernel
+from branchax._lanes.kernel_cost import Verdict, weigh
+from branchax._lanes.program import KernelProgram, PlannedProgram, Program, standard_promotion
+from branchax._lanes.vmap.compacting import compacting_vmap
+from branchax._lanes.vmap.intercept import Options
+from branchax._lanes.vmap.obstacles import find_kernel_obstacle
+from branchax._tracing.closures import replicated, sharded_like
+from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.jaxprs import has_symbolic_shape, without_dead_code
+from branchax._tracing.sharding import (
+    axes_of,
+    call_in_shard,
+    call_unvarying,
+    with_axes,
+)
+
+_OPTIONS = Options("auto")
+
+
+class Level(NamedTuple):
+    """One `vmap` around a program. Each argument's axis is 0 or None."""
+
+    size: int
+    in_axes: tuple[int | None, ...]
+    mesh_axis: Any
+
+
+@dataclass(frozen=True, repr=False)
+class Batch:
+    """The parameter of `lane_map`. Calling it runs the plain path."""
+
+    program: Program
+    levels: tuple[Level, ...] = ()  # The enclosing vmaps, innermost first.
+
+    def __repr__(self) -> str:
+        return f"<{type(self.program).__name__} on {[level.size for level in self.levels]} lanes>"
+
+    @property
+    def is_split(self) -> bool:
+        """Whether any lanes lie along an explicit mesh axis."""
+        return any(level.mesh_axis for level in self.levels)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(level.size for level in reversed(self.levels))
+
+    @property
+    def request(self) -> KernelRequest | None:
+        """The program's wish for a kernel, unless it has none or kernels are turned off."""
+        if not isinstance(self.program, KernelProgram | PlannedProgram):
+            return None
+        return None if self.program.request.mode == "never" else self.program.request
+
+    @property
+    def is_vmap(self) -> bool:
+        return self.request is not None and self.request.is_vmap
+
+    @property
+    def plain(self) -> AnyJaxpr | None:
+        return self.program.plain if isinstance(self.program, KernelProgram) else None
+
+    def out_avals(self, avals: Sequence[Any]) -> list[Any]:
+        """Returns the types of all the lanes' outputs, given those of their arguments."""
+        axes = frozenset().union(*map(axes_of, avals))
+        levels = self.levels
+        outputs: list[Any] = list(self.program.out_avals)
+        if self.plain is not None:
+            levels, outputs = levels[1:], [var.aval for var in self.plain.outvars]
+        outputs = [with_axes(aval, axes) for aval in outputs]
+        for mesh in {aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes}:
+            outputs = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in outputs]
+        for level in levels:
+            outputs = [unmapped_aval(level.size, 0, aval, level.mesh_axis) for aval in outputs]
+        return outputs
+
+    @standard_promotion()
+    def __call__(self, *args: Array) -> list[Array]:
+        if self.program.takes_split_lanes or not self.is_split:
+            return call_unvarying(self._batched(), *args)
+        outputs = call_unvarying(self._batched(), *map(replicated, args))
+        return list(map(sharded_like, outputs, self.out_avals(list(map(jax.typeof, args)))))
+
+    def _batched(self) -> Callable[..., list[Array]]:
+        fun: Callable[..., list[Array]] = self.program.run
+        if self.plain is None:
+            levels, widest = self.levels, max(self.levels, key=lambda x: x.size, default=None)
+        else:  # Compares no sizes, which may be symbolic.
+            fun = lambda *args: call_in_shard(self.plain, args, frozenset())  # noqa: E731
+            levels, widest = self.levels[1:], None
+        for number, level in enumerate(levels):
+            if level is widest or (number == 0 and self.is_vmap):
+                fun = compacting_vmap(fun, _OPTIONS, level.in_axes, axis_size=level.size)
+            else:
+                fun = jax.vmap(fun, level.in_axes, axis_size=level.size)
+        return fun
+
+    def kernel(self, avals: Sequence[Any], platform: str) -> BuiltKernel | KernelInBlocks:
+        """Returns the kernel for arguments of these types, or raises `Unsupported`."""
+        if any(jaxpr.effects for jaxpr in self.program.jaxprs):
+            raise Unsupported("it has a side effect")
+        if has_symbolic_shape(avals):
+            raise Unsupported("a shape is symbolic")
+        verdict = self.verdict(platform)
+        mapped = [
+            tuple(level.in_axes[number] is not None for level in reversed(self.levels))
+            for number in range(len(avals))
+        ]
+        outputs = self.out_avals(avals)
+        if isinstance(self.program, PlannedProgram):
+            shapes = [x.shape[sum(axes) :] for x, axes in zip(avals, mapped)]
+        else:
+            shapes = [var.aval.shape for var in self.program.jaxprs[0].invars]
+        in_types = [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, avals)]
+        run = standard_promotion()(self.program.run)
+        lanes = run, in_types, avals, outputs, mapped, self.grid, platform
+        if verdict and verdict.in_blocks:
+            return build_in_blocks(*lanes)
+        return build_kernel(*lanes, is_wide=verdict.is_wide if verdict else None)
+
+    def verdict(self, platform: str) -> Verdict | None:
+        """Weighs a kernel that is wanted only if it is faster, and raises `Unsupported` if not."""
+        if isinstance(self.program, PlannedProgram):
+            verdict = self.program.verdict(self.grid, platform)
+            if self.program.request.only_if_faster and not verdict.is_faster:
+                raise Unsupported(verdict.reason)
+            return verdict
+        if self.request is None or not self.request.only_if_faster:
+            return None
+        jaxpr, consts = without_dead_code(self.program.jaxprs[0])
+        axes = zip(*(level.in_axes for level in self.levels))
+        mapped = [False] * len(consts) + [0 in each for each in axes]
+        mapped += [False] * (len(jaxpr.invars) - len(mapped))
+        verdict = weigh(jaxpr, mapped, self.grid, platform)
+        if not verdict.is_faster:
+            raise Unsupported(verdict.reason)
+        # `vmap` has looked for these when tracing.
+        if not self.is_vmap and (obstacle := find_kernel_obstacle(jaxpr)):
+            raise Unsupported(obstacle)
+        return verdict
