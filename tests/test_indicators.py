@@ -146,12 +146,17 @@ def test_add_matches_the_dense_product(counts, rows, outputs):
     assert_close(bx.indicator_add(x, weights, amounts, num_values=counts), expected)
 
 
-def test_add_is_the_transpose_of_dot_and_skips_invalid_rows():
-    x, weights = jnp.array([[0, -1], [2, 1], [1, 3]]), normal(0, 2, 3)
+def test_add_makes_the_weights_of_an_invalid_variable_nan():
+    add = jax.jit(lambda x: bx.indicator_add(x, jnp.zeros((2, 3)), 1.0, num_values=[3, 2]))
+    np.testing.assert_array_equal(add(jnp.array([[0, 1], [1, 2]])), [[1, 0, 0], [np.nan] * 2 + [0]])
+
+
+def test_add_is_the_transpose_of_dot():
+    x, weights = jnp.array([[0, -1], [2, 1]]), normal(0, 2, 3)
     back = jax.jit(jax.grad(lambda a, x: jnp.vdot(bx.indicator_add(x, 0 * weights, a), weights)))
-    assert_close(back(jnp.ones(3), x), jnp.append(bx.indicator_dot(x[:2], weights), 0))
+    assert_close(back(jnp.ones(2), x), bx.indicator_dot(x, weights))
     with pytest.raises(ValueError, match=r"amounts must broadcast to \[2\], got \[3\]"):
-        bx.indicator_add(x[:2], weights, jnp.ones(3))
+        bx.indicator_add(x, weights, jnp.ones(3))
 
 
 @pytest.mark.parametrize("how", ["vmap", "shard_map"])

@@ -88,8 +88,10 @@ def indicator_add(
            [11., 10., 10.]], dtype=float32)
 
     Args:
-        amounts: Broadcast to the shape of `indicator_dot(x, weights)`. A traced row that is invalid
-            adds nothing.
+        amounts: Broadcast to the shape of `indicator_dot(x, weights)`.
+
+    Returns:
+        The new weights. If a traced `x` has an invalid value, those of its variable are NaN.
 
     The other arguments are those of `indicator_dot`.
     """
@@ -244,22 +246,25 @@ def _add(x: Array, weights: Array, amounts: Array, counts: _Counts) -> Array:
     codes, invalid = _decode(x.reshape(math.prod(x.shape[:-1]), len(counts)), counts)
     axes, (_, size, *outputs) = varying_axes([x, weights, amounts]), weights.shape
     amounts = vary(_widened(amounts), axes).reshape(len(codes), 1, *outputs)
-    is_valid, variables = ~invalid.any(1, keepdims=True), jnp.arange(len(counts))[None]
+    is_valid = ~invalid.any(1, keepdims=True)
+    variables = jnp.arange(len(counts))[None]
     cells = vary(_widened(weights), axes).at[
         variables, jnp.where(is_valid & (codes >= 0), codes, size)
     ]
     table = cells.add(amounts, mode="drop", wrap_negative_indices=False)
 
-    def add_to_all_values(table: Array) -> Array:
+    def update_whole_variables(table: Array) -> Array:
+        """An unobserved variable adds to all of its values, and an invalid one makes them NaN."""
         totals = jnp.where(is_unobserved.reshape(*codes.shape, *[1] * len(outputs)), amounts, 0)
+        has_invalid = lax.broadcast_in_dim(invalid.any(0), table.shape, (0,))
+        updated = jnp.where(has_invalid, jnp.nan, table + totals.sum(0)[:, None])
         in_use = lax.broadcast_in_dim(_in_use(counts, size), table.shape, (0, 1))
-        return jnp.where(in_use, table + totals.sum(0)[:, None], table)
+        return jnp.where(in_use, updated, table)
 
     is_unobserved = is_valid & (codes < 0)
-    any_unobserved = largest(is_unobserved.astype(jnp.int32)) > 0
-    return lax.cond(any_unobserved, add_to_all_values, lambda table: table, table).astype(
-        weights.dtype
-    )
+    any_not_observed = largest((codes < 0).astype(jnp.int32)) > 0
+    table = lax.cond(any_not_observed, update_whole_variables, lambda table: table, table)
+    return table.astype(weights.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=2)
