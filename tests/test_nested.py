@@ -244,3 +244,11 @@ def test_a_switch_stays_compacted_in_the_derivative():
     gradient, v = jax.grad(bx.nested(total)), jnp.array([0.0, 1.0])
     assert any(s.compacted and "derivative" in s.kind for s in bx.explain(gradient, v))
     np.testing.assert_allclose(jax.jit(gradient)(v), [np.inf, x[x[:, 0] <= 0].sum()], 1e-5)
+
+
+def test_an_output_that_a_vmap_does_not_reach_is_not_mapped():
+    def program(w):
+        own, shared = jax.vmap(bx.nested(lambda x: (x * w, w * w)), out_axes=(0, None))(jnp.ones(3))
+        return own.sum() + shared
+
+    assert jax.value_and_grad(program)(2.0) == (10, 7)

@@ -134,6 +134,67 @@ def test_reverse_mode_is_a_kernel_unless_each_lane_would_copy_many_weights(size,
     check(jax.value_and_grad(loss, (1, 2)), normal(2, size), X, kernels=kernels)
 
 
+clip = jax.custom_vjp(lambda x: x)
+clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
+
+
+def clipped_sum(vmap, w, x):
+    return vmap(jax.jit(lambda w, x: branchy(clip(w), clip(x))), (None, 0))(w, x).sum()
+
+
+def test_a_rule_on_a_shared_value_gets_the_sum_over_lanes():
+    assert count_kernels(functools.partial(clipped_sum, bx.vmap), X[0], X) == 1
+    check(jax.grad(clipped_sum, 1), X[0], X, kernels=0)
+    with bx.kernels("always"), pytest.raises(ValueError, match="needs a sum over all lanes"):
+        jax.make_jaxpr(functools.partial(jax.grad(clipped_sum, 1), bx.vmap))(X[0], X)
+
+
+def test_a_rule_on_a_value_that_an_outer_vmap_shares():
+    def total(vmap, x):
+        def scaled(scale):
+            return vmap(lambda x: clip(x) * scale * root(lax.stop_gradient(1 + x @ x)))(x)
+
+        return jax.vmap(scaled)(jnp.array([1.0, 2.0])).sum()
+
+    assert count_kernels(functools.partial(total, bx.vmap), X) == 1
+    assert (jax.jit(jax.grad(total, 1), static_argnums=0)(bx.vmap, X) == 0.5).all()
+
+
+def test_an_output_that_an_outer_vmap_does_not_reach_is_not_mapped():
+    def program(vmap, x):
+        def member(scale):
+            return vmap(lambda x: (roots(x), scale * x, 1.0))(x)
+
+        return jax.vmap(member, out_axes=(None, 0, None))(jnp.array([1.0, 2.0]))
+
+    check(program, X, kernels=1)
+
+
+def test_under_shard_map_an_output_that_no_shard_changes_is_replicated():
+    mesh, split = jax.make_mesh((2,), ("shards",), (jax.sharding.AxisType.Auto,)), jax.P("shards")
+
+    def program(vmap, x, w):
+        mapped = vmap(lambda x, w: (roots(lax.stop_gradient(x)), w * w, jnp.ones(2)))
+        specs = {"in_specs": (split, jax.P()), "out_specs": (split, jax.P(), jax.P())}
+        outputs, pull_back = jax.vjp(lambda w: jax.shard_map(mapped, mesh=mesh, **specs)(x, w), w)
+        return outputs, pull_back(outputs)
+
+    check(program, X, X[:500], kernels=1)
+
+
+def test_outside_jit_a_numpy_array_may_change_after_it_is_read():
+    def lane(x):
+        buffer, results = np.zeros(3, "float32"), []
+        for i in range(3):
+            buffer[i] = i + 1
+            results += [x * buffer, jax.nn.relu(buffer), lax.add(x, buffer[1, ...])]
+        return results
+
+    ramps = np.tril(np.float32([1, 2, 3]))
+    expected = [y for r in ramps for y in (X[:2] * r, np.stack([r, r]), X[:2] + r[1])]
+    assert_close(bx.vmap(lane)(X[:2]), expected)
+
+
 def test_forward_mode_through_a_loop():
     check(lambda vmap, x: jax.jvp(vmap(roots), (x,), (x[::-1],)), X, kernels=2)
 
@@ -233,11 +294,11 @@ def test_a_failed_diffrax_solve_still_raises():
 
 
 def test_the_gradient_of_a_batch_of_diffrax_solves():
-    def total(vmap, mu):
-        return vmap(lambda mu: oscillator(mu).ys[0, 0])(mu).sum()
+    def total(vmap, mu, shared):
+        return vmap(lambda mu: oscillator(mu * shared).ys[0, 0])(mu).sum()
 
     with jax.enable_x64():
-        check(jax.grad(total, 1), STIFFNESS.astype(float), kernels=1)
+        check(jax.grad(total, (1, 2)), STIFFNESS.astype(float), np.float64(1), kernels=1)
 
 
 @pytest.mark.filterwarnings("ignore:jax.core.find_top_trace is deprecated")  # In Equinox 0.13.4.

@@ -19,6 +19,7 @@ from branchax._lanes.vmap.obstacles import find_kernel_obstacle
 from branchax._tracing.closures import replicated, sharded_like
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jaxprs import has_symbolic_shape, without_dead_code
+from branchax._tracing.masks import pick
 from branchax._tracing.sharding import (
     axes_of,
     call_in_shard,
@@ -70,6 +71,19 @@ class Batch:
     @property
     def plain(self) -> AnyJaxpr | None:
         return self.program.plain if isinstance(self.program, KernelProgram) else None
+
+    def pruned(self, used_outputs: Sequence[bool]) -> tuple["Batch", list[bool]]:
+        """Returns the batch for some of the outputs, and which arguments it still takes."""
+        assert isinstance(self.program, KernelProgram)
+        program, used = self.program.pruned(used_outputs)
+        levels = (level._replace(in_axes=tuple(pick(used, level.in_axes))) for level in self.levels)
+        return Batch(program, tuple(levels)), used
+
+    def outputs_reached(self, arguments: Sequence[bool]) -> list[bool]:
+        """Returns which outputs depend on any of these arguments."""
+        numbers = range(len(self.program.out_avals))
+        needs = (self.pruned([other == number for other in numbers])[1] for number in numbers)
+        return [any(pick(arguments, used)) for used in needs]
 
     def out_avals(self, avals: Sequence[Any]) -> list[Any]:
         """Returns the types of all the lanes' outputs, given those of their arguments."""

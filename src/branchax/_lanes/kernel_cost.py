@@ -5,6 +5,7 @@ nanoseconds, as in `_tracing/cost.py`.
 """
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -105,6 +106,11 @@ def _sum(times: Sequence[_Times]) -> _Times:
 
 Flags = list[bool]  # Of some values, which ones differ by lane.
 
+# Outside `jit`, each call of a `vmap` is weighed again, and meets the same jitted functions.
+_calls: weakref.WeakKeyDictionary[Any, dict[Any, tuple[_Times, Flags]]] = (
+    weakref.WeakKeyDictionary()
+)
+
 
 class _Walk(NamedTuple):
     device: Device
@@ -133,7 +139,7 @@ class _Walk(NamedTuple):
     def _equation(self, eqn: Any, mapped: Flags) -> tuple[_Times, Flags]:
         name = eqn.primitive.name
         if name in CALLS:
-            return self.jaxpr(inner_jaxprs(eqn)[0], mapped)
+            return self._call(inner_jaxprs(eqn)[0], mapped)
         if name == "cond":
             return self._cond(eqn, mapped)
         if name == "while":
@@ -146,6 +152,12 @@ class _Walk(NamedTuple):
         if raises_an_error(eqn):
             return _Times(in_block=math.inf), [any(mapped)] * len(eqn.outvars)
         return self._operation(eqn, mapped), [any(mapped)] * len(eqn.outvars)
+
+    def _call(self, jaxpr: AnyJaxpr, mapped: Flags) -> tuple[_Times, Flags]:
+        known, key = _calls.setdefault(jaxpr, {}), (self, tuple(mapped))
+        if key not in known:
+            known[key] = self.jaxpr(jaxpr, mapped)
+        return known[key]
 
     def _operation(self, eqn: Any, mapped: Flags) -> _Times:
         name, work = eqn.primitive.name, cost.eqn_cost(eqn)

@@ -24,20 +24,15 @@ from branchax._lanes.batch import Batch, Level
 from branchax._lanes.blocks import KernelInBlocks
 from branchax._lanes.kernel_choice import BuiltKernel, check_context
 from branchax._lanes.program import KernelProgram, PlannedProgram, Program, standard_promotion
+from branchax._lanes.shared_inputs import needs_all_lanes
 from branchax._tracing.checking import show_results_to_checkify
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jacobians import sparse_jvp
 from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn
-from branchax._tracing.masks import pick
-from branchax._tracing.sharding import (
-    call_unvarying,
-    vary,
-    varying_axes,
-)
+from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import call_unvarying, vary, varying_axes
 from branchax._tracing.traits import Traits, declare
-
-_FEW_SHARED_TANGENTS = 64
 
 
 def call_per_lane(
@@ -113,7 +108,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: Batch) -> 
         rule = jax.vmap(rule, (list(level.in_axes),) * 2, axis_size=level.size)
     moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
     # Mapping the program would lose what its plain path gains.
-    if batch.plain is not None or _moves_shared_weights(batch, moving):
+    if batch.plain is not None or (batch.is_vmap and needs_all_lanes(batch, moving)):
         rule = functools.partial(sparse_jvp, batch)
     args = jax.tree.map(_as_array, (list(primals), moving))
     if batch.is_split:
@@ -121,16 +116,6 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: Batch) -> 
     outputs, moved = rule(*args)
     zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
     return outputs, [zero if t is None else t for t, zero in zip(moved, zeros)]
-
-
-def _moves_shared_weights(batch: Batch, tangents: Sequence[Any]) -> bool:
-    """Whether a cotangent for each lane of what all lanes share would be a lot to store."""
-    if not batch.is_vmap:
-        return False
-    inputs = zip(batch.program.jaxprs[0].invars, tangents)
-    sizes = [0 if tangent is None else var.aval.size for var, tangent in inputs]
-    shared = ([axis is None for axis in level.in_axes] for level in batch.levels)
-    return any(sum(pick(flags, sizes)) > _FEW_SHARED_TANGENTS for flags in shared)
 
 
 def _as_array(x: Any) -> Any:
@@ -146,11 +131,35 @@ def _on_the_mesh(x: Array) -> Array:
 def _batch(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], *, batch: Batch) -> Any:
     if all(dim is None for dim in dims):
         return lane_map_p.bind(*args, batch=batch), [None] * len(batch.program.out_avals)
+    # As elsewhere in JAX, an output that no mapped argument reaches is not mapped.
+    differs = [True] * len(batch.program.out_avals)
+    if None in dims and _can_be_split(batch):
+        differs = batch.outputs_reached([dim is not None for dim in dims])
+    if all(differs):
+        return _add_level(axis_data, args, dims, batch), [0] * len(differs)
+    is_shared = [not flag for flag in differs]
+    part, used = batch.pruned(is_shared)
+    outputs = fill(is_shared, lane_map_p.bind(*pick(used, args), batch=part))
+    if any(differs):
+        part, used = batch.pruned(differs)
+        mapped = _add_level(axis_data, pick(used, args), pick(used, dims), part)
+        outputs = fill(differs, mapped, outputs)
+    return outputs, [0 if flag else None for flag in differs]
+
+
+def _can_be_split(batch: Batch) -> bool:
+    """A `vmap`'s own lanes are in all of its outputs, and an effect must happen only once."""
+    if not isinstance(batch.program, KernelProgram) or batch.plain is not None:
+        return False
+    has_effects = any(jaxpr.effects for jaxpr in batch.program.jaxprs)
+    return not has_effects and bool(batch.levels or not batch.is_vmap)
+
+
+def _add_level(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], batch: Batch) -> Any:
     in_axes = tuple(None if dim is None else 0 for dim in dims)
     level = Level(axis_data.size, in_axes, axis_data.explicit_mesh_axis)
     fronted = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
-    outputs = lane_map_p.bind(*fronted, batch=replace(batch, levels=(*batch.levels, level)))
-    return outputs, [0] * len(outputs)
+    return lane_map_p.bind(*fronted, batch=replace(batch, levels=(*batch.levels, level)))
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, batch: Batch) -> list[Any]:
@@ -181,14 +190,13 @@ def _prune(used_outputs: list[bool], *liveness_and_eqn: Any) -> tuple[list[bool]
         return [False] * len(eqn.invars), None
     if not isinstance(batch.program, KernelProgram):
         return [True] * len(eqn.invars), eqn
-    program, used = batch.program.pruned(used_outputs)
+    pruned, used = batch.pruned(used_outputs)
     if all(used) and all(used_outputs):
         return used, eqn
-    levels = (level._replace(in_axes=tuple(pick(used, level.in_axes))) for level in batch.levels)
     return used, eqn.replace(
         invars=pick(used, eqn.invars),
         outvars=pick(used_outputs, eqn.outvars),
-        params={"batch": Batch(program, tuple(levels))},
+        params={"batch": pruned},
     )
 
 

@@ -38,6 +38,11 @@ def in_plain_primitives(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return partial_eval.lower_jaxpr2(jaxpr) if _ONE_JAXPR_CLASS and jaxpr.is_high else jaxpr
 
 
+def belongs_to(x: Any, trace: Any) -> bool:
+    """Whether `x` is a tracer of this trace. JAX has no public way to ask, so a test guards it."""
+    return isinstance(x, jax.core.Tracer) and x._trace is trace
+
+
 def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     """Returns how many of a `scan`'s operands are constants, and how many are carries."""
     if "num_carry" in eqn.params:

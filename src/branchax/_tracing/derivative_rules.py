@@ -85,8 +85,8 @@ def differentiable_operands(eqn: Any) -> list[bool]:
     return [i >= num_consts and _is_inexact(x.aval) for i, x in enumerate(eqn.invars)]
 
 
-def rule_on_shared_value(jaxpr: AnyJaxpr, resized: AnyJaxpr) -> JaxprEqn | None:
-    """Returns a `custom_vjp` call with a result that all lanes share, if there is one.
+def rules_on_shared_values(jaxpr: AnyJaxpr, resized: AnyJaxpr) -> Iterator[JaxprEqn]:
+    """Yields each `custom_vjp` call with a result that all lanes share.
 
     Its rule gets the sum of their cotangents. `resized` is the trace at another number of lanes.
     """
@@ -94,10 +94,9 @@ def rule_on_shared_value(jaxpr: AnyJaxpr, resized: AnyJaxpr) -> JaxprEqn | None:
         [e for e in all_eqns(j) if e.primitive.name == "custom_vjp_call"] for j in (jaxpr, resized)
     )
     for eqn, other in zip(*calls):
-        for y, other_y in zip(eqn.outvars, other.outvars):
-            if _is_inexact(y.aval) and y.aval == other_y.aval:
-                return eqn
-    return None
+        results = zip(eqn.outvars, other.outvars)
+        if any(_is_inexact(y.aval) and y.aval == other_y.aval for y, other_y in results):
+            yield eqn
 
 
 def _trace(eqn: Any) -> AnyJaxpr:

@@ -1,5 +1,6 @@
 """Recognises the operations with which Equinox runs its loops in lockstep and raises its errors."""
 
+from itertools import islice
 from pathlib import Path
 
 import jax
@@ -22,6 +23,13 @@ def raises_an_error(eqn: JaxprEqn) -> bool:
 def hides_a_program(eqn: JaxprEqn) -> bool:
     """Whether this is Lineax's solve, whose primitive's `impl` can be traced."""
     return _name(eqn) == "linear_solve"
+
+
+def is_checkpointed_loop(eqn: JaxprEqn) -> bool:
+    """Whether this is the `custom_vjp` call with which Equinox differentiates a loop in reverse."""
+    frames = getattr(eqn.source_info.traceback, "frames", ())
+    callers = (x.function_name for x in frames if not Path(x.file_name).is_relative_to(_JAX))
+    return list(islice(callers, 2)) == ["filter_custom_vjp.__call__", "checkpointed_while_loop"]
 
 
 def is_lockstep_operation(eqn: JaxprEqn) -> bool:

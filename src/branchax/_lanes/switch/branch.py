@@ -16,7 +16,7 @@ from jax.extend.core import unmapped_aval
 
 from branchax._lanes.plan import Plan
 from branchax._tracing.compat import AnyJaxpr, split_consts
-from branchax._tracing.derivative_rules import rule_on_shared_value
+from branchax._tracing.derivative_rules import rules_on_shared_values
 from branchax._tracing.jacobians import sparse_jvp
 from branchax._tracing.jaxprs import find_eqn, used_inputs
 from branchax._tracing.masks import fill, pick
@@ -176,9 +176,8 @@ class Mapped(Origin):
             avals = (x if r is Role.SHARED else unmapped_aval(size, 0, x) for x, r in ports)
             return jax.make_jaxpr(functools.partial(self, size))(*avals)
 
-        return (
-            replace(self, copies_shared=True) if rule_on_shared_value(trace(2), trace(3)) else None
-        )
+        has_such_a_rule = any(rules_on_shared_values(trace(2), trace(3)))
+        return replace(self, copies_shared=True) if has_such_a_rule else None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from branchax._lanes.independence import Claim, try_to_prove
 from branchax._lanes.plan import Chunking, Plan
 from branchax._lanes.switch.custom_rules import CUSTOM_BACKWARD
 from branchax._tracing.compat import AnyJaxpr, split_consts
-from branchax._tracing.derivative_rules import eqns_with_rules, rule_on_shared_value
+from branchax._tracing.derivative_rules import eqns_with_rules, rules_on_shared_values
 from branchax._tracing.fingerprint import fingerprint
 from branchax._tracing.jaxprs import (
     COLLECTIVES,
@@ -64,7 +64,7 @@ def place(
         return _on_all_lanes(function, str(failure), has_loop)
 
     resized = [jaxpr for size, jaxpr in function.traces.items() if size != function.num_lanes]
-    if resized and (eqn := rule_on_shared_value(function.jaxpr, resized[0])):
+    if resized and (eqn := next(rules_on_shared_values(function.jaxpr, resized[0]), None)):
         reason = f"{_cite(eqn)} has a backward rule for a value that all lanes share"
         return _on_all_lanes(function, reason, has_loop)
     return _without_padding(function, callbacks, sizes, is_promised) if callbacks else Placement()

@@ -57,7 +57,8 @@ def vmap(
         return whole_function(call) if maps_every_result else call()
 
     def one_kernel(*args: Any, **kwargs: Any) -> Any:
-        return call_as_one_lane(lambda: fun(*args, **kwargs), KernelRequest("vmap", "always"))
+        request = KernelRequest("vmap", "always", is_vmap=True)
+        return call_as_one_lane(lambda: fun(*args, **kwargs), request)
 
     @functools.wraps(compacted, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:

@@ -19,8 +19,8 @@ from branchax._lanes.lane_map import call_per_lane
 from branchax._lanes.notes import Step, note
 from branchax._lanes.vmap.intercept import Site
 from branchax._lanes.vmap.obstacles import find_kernel_obstacle
-from branchax._lanes.vmap.staging import belongs_to, stage_lanes
-from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._lanes.vmap.staging import stage_lanes
+from branchax._tracing.compat import AnyJaxpr, belongs_to, split_consts
 from branchax._tracing.derivative_rules import has_rule_with_tracers
 from branchax._tracing.jaxprs import (
     all_eqns,
@@ -29,8 +29,9 @@ from branchax._tracing.jaxprs import (
     is_staging,
     without_dead_code,
 )
+from branchax._tracing.masks import fill, pick
 from branchax._tracing.platform import lowering_platform
-from branchax._tracing.sharding import keep_casts_local, spans_devices
+from branchax._tracing.sharding import axes_of, keep_casts_local, spans_devices, vary, varying_axes
 
 _CONTROL_FLOW = {"cond", "scan", "while"}
 _RULE_WITH_TRACERS = "a custom derivative rule closes over a traced value"
@@ -114,7 +115,18 @@ def _program_if_faster(
 
 def _call(program: LaneFunction, *inputs: Array) -> list[Array]:
     _show_p.bind(*inputs, jaxpr=program.jaxpr)
-    return call_per_lane(program, *inputs)
+    # Under `shard_map`, a program's outputs all vary as its inputs do together. So those that vary
+    # along fewer axes are computed apart, from their own inputs.
+    out_axes = [axes_of(var.aval) for var in program.jaxpr.outvars]
+    if all(axes == varying_axes(inputs) for axes in out_axes):
+        return call_per_lane(program, *inputs)
+    outputs: list[Array] = []
+    for axes in dict.fromkeys(out_axes):
+        is_wanted = [each == axes for each in out_axes]
+        part, used = program.pruned(is_wanted)
+        results = [vary(y, axes) for y in call_per_lane(part, *pick(used, inputs))]
+        outputs = fill(is_wanted, results, outputs)
+    return outputs
 
 
 def _show(args: Sequence[Array], dims: Sequence[Any], *, jaxpr: AnyJaxpr) -> tuple[Any, Any]:
