@@ -80,6 +80,8 @@ class Node:
     visits: int = 0
     value: float = 0
     slot: int = 0
+    offsets: np.ndarray | None = None  # Of a chance node's draws, if they are stratified.
+    savings: dict = field(default_factory=dict)
     children: dict = field(default_factory=dict)
 
     def edges(self):
@@ -111,8 +113,23 @@ def improved_logits(node):
     return np.where(node.invalid, -np.inf, node.logits + scaled)
 
 
+def stratified(node, outcomes, level=0):
+    """Each lower half saves up its share of the draws, and takes one when it can afford it."""
+    if len(outcomes) == 1:
+        return outcomes[0]
+    lower, upper = outcomes[: len(outcomes) // 2], outcomes[len(outcomes) // 2 :]
+    priors = node.edges()[0]
+    saved = (
+        node.savings.get(lower, node.offsets[level]) + priors[lower].sum() / priors[outcomes].sum()
+    )
+    node.savings[lower] = saved % 1
+    return stratified(node, lower if saved >= 1 else upper, level + 1)
+
+
 def choose(node, rule):
     priors, visits, _ = node.edges()
+    if node.kind and node.offsets is not None:
+        return stratified(node, range(len(priors)))
     if node.kind:
         return np.argmax(priors / (visits + 1))
     if rule == "puct":
@@ -122,7 +139,7 @@ def choose(node, rule):
     return np.argmax(np.where(node.invalid, -np.inf, scores))
 
 
-def new_child(game, parent, i, slot):
+def new_child(game, parent, i, slot, offsets):
     state, kind = game.next[parent.kind][parent.state, i], (parent.kind + 1) % len(game.next)
     logits, is_terminal = game.logits[kind][state], game.terminal[kind][state]
     invalid = np.zeros(len(logits), bool) if kind else game.invalid[state]
@@ -131,16 +148,27 @@ def new_child(game, parent, i, slot):
         game.reward[parent.kind][parent.state, i],
     )
     is_end = is_terminal or invalid.all()
-    return Node(state, kind, raw, logits, invalid, reward, 1 if kind else 0.9, is_end, slot=slot)
+    return Node(
+        state,
+        kind,
+        raw,
+        logits,
+        invalid,
+        reward,
+        1 if kind else 0.9,
+        is_end,
+        slot=slot,
+        offsets=offsets,
+    )
 
 
-def simulate(game, node, rule, slot, first=None):
+def simulate(game, node, rule, slot, offsets, first=None):
     """Returns the value of one more simulation from a node."""
     value = node.raw
     if node.visits and not node.is_end:
         i = choose(node, rule) if first is None else first
-        child = node.children.setdefault(i, new_child(game, node, i, slot))
-        value = child.reward + child.discount * simulate(game, child, rule, slot)
+        child = node.children.setdefault(i, new_child(game, node, i, slot, offsets))
+        value = child.reward + child.discount * simulate(game, child, rule, slot, offsets)
     node.visits += 1
     node.value += (value - node.value) / node.visits
     return value
@@ -186,11 +214,11 @@ def as_root(node, invalid, room):
     return node
 
 
-def search(game, rule, root, slots, gumbel=None):
+def search(game, rule, root, slots, gumbel=None, offsets=None):
     """Makes a simulation for each slot. Returns Gumbel's action, and the weights."""
     firsts = halving(root, gumbel, len(slots)) if rule == "gumbel" else iter([None] * len(slots))
     for slot in slots:
-        simulate(game, root, rule, slot, next(firsts))
+        simulate(game, root, rule, slot, None if offsets is None else offsets[slot], next(firsts))
     if rule == "gumbel":
         return next(firsts), softmax(improved_logits(root))
     return None, root.edges()[1] / root.edges()[1].sum()

@@ -38,9 +38,14 @@ def users_own(qtransform):
         ("puct", Game(), 6, {}),
         ("puct", Game(actions=20), 12, {}),
         ("puct", Game(outcomes=2), 30, {"strategy": "compact"}),
-        ("puct", Game(outcomes=2), 4, users_own(mcts.qtransform_by_parent_and_siblings)),
+        (
+            "puct",
+            Game(outcomes=2),
+            4,
+            users_own(mcts.qtransform_by_parent_and_siblings) | {"stratify_outcomes": True},
+        ),
         ("gumbel", Game(actions=5, marks=False), 40, {}),
-        ("gumbel", Game(actions=4, outcomes=2), 5, {}),
+        ("gumbel", Game(actions=4, outcomes=3), 5, {}),
     ],
     ids=["puct", "wide", "stochastic", "user's rule", "gumbel", "stochastic gumbel"],
 )
@@ -52,6 +57,7 @@ def test_a_game_with_reuse(rule, game, room, options):
     shapes = jax.eval_shape(move, key, states).subtree
     subtree = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     roots, sizes = [None] * LANES, []
+    is_stratified = options.get("stratify_outcomes", game.is_stochastic and rule == "gumbel")
     for key in jax.random.split(jax.random.key(0), 5):
         # Unlike the model's own masks, so that some kept children turn out to be invalid.
         invalid = rng.random(game.invalid[states].shape) < 0.25
@@ -63,8 +69,9 @@ def test_a_game_with_reuse(rule, game, room, options):
             roots[lane] = root = plain.as_root(kept or fresh, invalid[lane], room)
             sizes.append(len(root.by_path()))
             gumbel = tree.extra_data and tree.extra_data.root_gumbel[lane]
+            offsets = output.subtree.offsets[lane] if is_stratified else None
             action, weights = plain.search(
-                game, rule, root, range(room, room + SIMULATIONS), gumbel
+                game, rule, root, range(room, room + SIMULATIONS), gumbel, offsets
             )
             assert_same_tree(tree, lane, root)
             np.testing.assert_allclose(output.action_weights[lane], weights, atol=1e-3)
@@ -82,7 +89,7 @@ def test_a_game_with_reuse(rule, game, room, options):
 
 @pytest.mark.parametrize(("rule", "game"), [("puct", Game()), ("gumbel", Game(outcomes=3))])
 def test_one_search(rule, game):
-    options = {"chance_edges": True} if game.is_stochastic else {}
+    options = {"chance_edges": True, "stratify_outcomes": False} if game.is_stochastic else {}
     search = jax.jit(functools.partial(game.search, rule, num_simulations=60, **options))
     output = on_host(search(jax.random.key(0), np.arange(LANES)))
     tree = output.search_tree

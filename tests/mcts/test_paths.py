@@ -52,7 +52,7 @@ SEARCHES = {
         functools.partial(two_moves, "puct", Game(outcomes=40), chance_edges=True),
         "whole warp",
     ),
-    "stochastic gumbel": (functools.partial(two_moves, "gumbel", Game(outcomes=2)), "steps warp"),
+    "stochastic gumbel": (functools.partial(two_moves, "gumbel", Game(outcomes=36)), "steps warp"),
     "tied": (tied, "whole warp"),
     "sampled": (sampled, "steps thread"),
 }

@@ -1,7 +1,10 @@
 """Where the search goes beyond mctx: edge cases, errors and the work that it does."""
 
+import contextlib
+import dataclasses
 import functools
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,7 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 from branchax import mcts
+from tests.mcts.plain import Game
 from tests.mcts.toys import POLICIES, Toy, assert_same_output, loop_bodies, on_host, on_path
 from tests.support import as_for_users, assert_close
 
@@ -183,3 +187,79 @@ def test_bad_input(toy, root, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         root = good_root.replace(**root)
         jax.eval_shape(lambda: toy.call(mcts, "muzero", params, key, root, **options))
+
+
+@pytest.mark.parametrize(
+    ("policy", "stored", "given", "fits"),
+    [
+        ("gumbel", "int8", "int32", False),
+        ("stochastic", "int8", "int32", False),
+        ("gumbel", "uint32", "int8", False),
+        ("gumbel", "int32", "uint32", False),
+        ("gumbel", "int16", "uint8", True),
+        ("gumbel", "int32", "int64", True),  # NumPy's default, which JAX reads as int32.
+    ],
+)
+def test_an_integer_embedding_never_wraps(policy, stored, given, fits):
+    class Counting(Toy):
+        def network(self, weights, ids, count):
+            _, *rest = super().network(weights, ids, jnp.zeros((len(ids), 5)))
+            return np.ones(len(ids), given), *rest
+
+    params, key, root = Counting().inputs()
+    root = root.replace(embedding=jnp.zeros(6, stored))
+    refusal = pytest.raises(TypeError, match=f"is {given}, but the tree stores it as {stored}")
+    with contextlib.nullcontext() if fits else refusal:
+        jax.eval_shape(lambda: Counting().call(mcts, policy, params, key, root, 1))
+
+
+def test_an_afterstate_is_stored_with_the_type_that_it_has_in_the_search():
+    class Adding(Toy):
+        def decision_fn(self, params, key, action, count):
+            output, _ = super().decision_fn(params, key, action, jnp.zeros((len(action), 5)))
+            return output, count + action.astype(jnp.int8)
+
+        def chance_fn(self, params, key, outcome, count):
+            return super().chance_fn(params, key, outcome, jnp.zeros((len(count), 5)))[0], count
+
+    params, key, root = Adding().inputs()
+    root = root.replace(embedding=jnp.full(6, 300))  # Weakly typed: plus an int8, it is an int8.
+    tree = jax.eval_shape(
+        lambda: Adding().call(mcts, "stochastic", params, key, root, 0).search_tree
+    )
+    assert tree.embeddings.afterstate_embedding.dtype == jnp.int32
+
+
+@dataclasses.dataclass(frozen=True)
+class MarkedOutput(mctx.RecurrentFnOutput):
+    terminal: jax.Array
+    invalid_actions: jax.Array
+
+
+def test_ends_and_masks_count_in_a_subclass_of_mctxs_record():
+    game, states = Game(), np.arange(4)
+
+    def search(record):
+        def model(*args):
+            output, states = game.recurrent_fn(*args)
+            return record(**output), states
+
+        return mcts.gumbel_muzero_policy(None, jax.random.key(0), game.root(states), model, 9)
+
+    # The same program, which the plain-Python search checks elsewhere.
+    ours, theirs = (
+        jax.make_jaxpr(functools.partial(search, record))()
+        for record in (mcts.RecurrentFnOutput, MarkedOutput)
+    )
+    assert str(theirs) == str(ours)
+
+
+@pytest.mark.parametrize("field", ["terminal", "reward"])
+def test_a_number_in_another_class_is_neither_guessed_at_nor_ignored(field):
+    class Own(Toy):
+        def decision_fn(self, *args):
+            output, x = super().decision_fn(*args)
+            return SimpleNamespace(**output, **{field: x[:, 0]}), x
+
+    with pytest.raises(TypeError, match=f"SimpleNamespace whose {field} is not a boolean"):
+        Own().run(mcts, "stochastic")

@@ -109,6 +109,7 @@ def stochastic_muzero_policy(
     pb_c_init: ArrayLike = 1.25,
     pb_c_base: ArrayLike = 19652,
     temperature: ArrayLike = 1.0,
+    stratify_outcomes: bool = False,
     independent_lanes: bool = False,
     strategy: str = "auto",
     chance_edges: bool = False,
@@ -122,6 +123,8 @@ def stochastic_muzero_policy(
             `(params, key, action, state) -> (DecisionRecurrentFnOutput, afterstate)`.
         chance_recurrent_fn:
             `(params, key, outcome, afterstate) -> (ChanceRecurrentFnOutput, state)`.
+        stratify_outcomes: Draws outcomes by stratified sampling from the key, which is unbiased.
+            Otherwise they are taken as in mctx: the likeliest first, and equals in their order.
         independent_lanes: Promises that a lane's result depends on neither its position nor the
             other lanes, where that cannot be proved. Unchecked, and false for per-lane
             randomness and batch statistics.
@@ -135,7 +138,7 @@ def stochastic_muzero_policy(
     root, invalid, subtree, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
     model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
     request = Request.checked(
-        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree
+        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, stratify_outcomes
     )
     return by_puct(
         request,
@@ -196,6 +199,7 @@ def stochastic_gumbel_muzero_policy(
     qtransform: QTransform = qtransform_completed_by_mix_value,
     max_num_considered_actions: int = 16,
     gumbel_scale: ArrayLike = 1.0,
+    stratify_outcomes: bool = True,
     independent_lanes: bool = False,
     strategy: str = "auto",
     chance_edges: bool = False,
@@ -204,13 +208,14 @@ def stochastic_gumbel_muzero_policy(
 ) -> PolicyOutput[GumbelMuZeroExtraData]:
     """Gumbel MuZero's search with chance nodes. The weights are the improved policy.
 
-    The arguments are those of `stochastic_muzero_policy` and `gumbel_muzero_policy`.
+    The arguments are those of `stochastic_muzero_policy` and `gumbel_muzero_policy`. Here
+    `stratify_outcomes` is on by default, so the tree depends on the key even without Gumbel noise.
     """
     networks = decision_recurrent_fn, chance_recurrent_fn
     root, invalid, subtree, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
     model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
     request = Request.checked(
-        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree
+        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, stratify_outcomes
     )
     return by_gumbel(
         request, rng_key, qtransform, max_num_considered_actions, gumbel_scale, chance_edges

@@ -31,6 +31,7 @@ class Subtree(Record):
     is_end: Bool[Array, "B N"]
     embedding: Any
     sampled_actions: Any = None  #: Leaves of [B, N, A, ...].
+    offsets: Float[Array, "B N levels"] | None = None  #: Of stratified draws, or else -1.
 
     def after(self, action: Any, outcome: Any = None, *, reset: Any = None) -> Self:
         """Moves each root to the state that a move has led to. Call it once for each move.

@@ -43,6 +43,7 @@ class Planner(NamedTuple):
             invalid_actions=~self.game.legal_actions(states),
             dirichlet_fraction=0,
             temperature=0,
+            stratify_outcomes=True,
             independent_lanes=True,  # A game's rules are.
             **options,
         )

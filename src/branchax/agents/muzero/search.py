@@ -1,5 +1,6 @@
 """Searches in the learned model."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +55,8 @@ def policy_for(rule: str, explores: bool) -> tuple[Any, dict[str, Any]]:
     if rule == "gumbel":
         return mcts.stochastic_gumbel_muzero_policy, {"gumbel_scale": float(explores)}
     noise = {"dirichlet_fraction": 0.1 * explores, "dirichlet_alpha": 0.25}
-    return mcts.stochastic_muzero_policy, {"temperature": float(explores), **noise}
+    puct = functools.partial(mcts.stochastic_muzero_policy, stratify_outcomes=True)
+    return puct, {"temperature": float(explores), **noise}
 
 
 def searched_value(output: mcts.PolicyOutput) -> Array:

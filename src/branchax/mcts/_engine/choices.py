@@ -13,8 +13,9 @@ from jax import Array, lax
 
 from branchax._lanes.rows import group_lanes, in_chunks, put_rows, take_rows
 from branchax.mcts._engine.forest import Forest, Lane
+from branchax.mcts._rules.chance import most_due_outcome, num_offsets, stratified_outcome
 from branchax.mcts._rules.node import BuiltInRule, Node, NodeRule
-from branchax.mcts._rules.selection import CHANCE_RULE, SelectionFn
+from branchax.mcts._rules.selection import SelectionFn
 
 # Most nodes have a child or two. Until all of its likeliest few actions have been tried, a rule
 # that follows the prior chooses one of them, so the others need no score.
@@ -27,7 +28,7 @@ class Rules(NamedTuple):
     root: SelectionFn
     interior: SelectionFn
     max_depth: Array | int | None
-    seed: Array  # Of the noise that breaks ties.
+    seed: Array  # Of the noise that breaks ties, and of the chance nodes' offsets.
 
     @property
     def are_node_level(self) -> bool:
@@ -41,7 +42,7 @@ class Rules(NamedTuple):
 def root_action(rules: Rules, lane: Lane, root: Node, num_nodes: int) -> Array:
     """Applies the root's rule in one lane."""
     assert isinstance(rules.root, NodeRule)
-    noise = _tie_noise(rules.seed, lane.number * num_nodes, root.visits, len(root.priors))
+    noise = _noise(rules.seed, lane.number * num_nodes, root.visits, len(root.priors))
     invalid = lane.invalid_actions != 0
     return rules.root._action(
         root._replace(invalid=invalid, noise=noise, extra_data=lane.extra_data)
@@ -55,7 +56,9 @@ def renew_choices(
 
     `chunk_size` gives the number of nodes to renew at a time, from their number of edges.
     """
-    for kind, rule in enumerate((rules.interior, CHANCE_RULE)[: forest.num_kinds]):
+    for kind, rule in enumerate(
+        (rules.interior, BuiltInRule(most_due_outcome))[: forest.num_kinds]
+    ):
         if kind or rules.are_node_level:
             assert isinstance(rule, NodeRule)
             forest = _renew(forest, rule, kind, bounds[kind : kind + 2], rules.seed, chunk_size)
@@ -75,7 +78,11 @@ def _renew(
     first_row = 0 if forest.lane.number.ndim else forest.lane.number * forest.num_nodes
 
     def choose(rows: Array, nodes: Node) -> Array:
-        noise = _tie_noise(seed, first_row + rows, nodes.visits, nodes.priors.shape[1])
+        if kind and forest.offsets is not None:
+            # The node's own count, unlike its children's, outlasts a child that reuse drops.
+            draws, offsets = nodes.visits - 1, take_rows(forest.offsets, rows)
+            return jax.vmap(stratified_outcome)(nodes.priors, draws, offsets)
+        noise = _noise(seed, first_row + rows, nodes.visits, nodes.priors.shape[1])
         return jax.vmap(rule._action)(nodes._replace(noise=noise))
 
     def keep(kept: Kept, rows: Array, real: Array, choice: Array) -> Kept:
@@ -120,7 +127,7 @@ def likeliest_actions(
     tree: Forest, nodes: Array, priors: Array, invalid: Array | None, seed: Array
 ) -> Array:
     """Returns the shortlist of one of a lane's nodes, or several. Equal priors rank at random."""
-    noise = _tie_noise(~seed, tree.lane.number, nodes, priors.shape[-1])
+    noise = _noise(~seed, tree.lane.number, nodes, priors.shape[-1])
     scores = priors + 1e-7 * noise
     return lax.top_k(scores if invalid is None else jnp.where(invalid, -1, scores), SHORTLIST)[1]
 
@@ -138,10 +145,18 @@ def with_shortlists(tree: Forest, num_kept: int, seed: Array) -> Forest:
     return tree._replace(shortlist=shortlist)
 
 
-def _tie_noise(seed: Array, first: Array, second: Array, width: int) -> Array:
+def with_offsets(tree: Forest, seed: Array) -> Forest:
+    """Adds to one lane's tree random offsets for each node that it has room for."""
+    rows = tree.lane.number * tree.num_nodes + jnp.arange(tree.num_nodes, dtype=jnp.int32)
+    levels = jnp.arange(num_offsets(tree.children[1].nodes.shape[1]), dtype=jnp.int32)
+    # Ties are broken with a positive second counter, so these numbers are used for nothing else.
+    return tree._replace(offsets=_noise(seed, rows[:, None], -levels[None], 1)[..., 0])
+
+
+def _noise(seed: Array, first: Array, second: Array, width: int) -> Array:
     """Returns `[..., width]` numbers on [0, 1), which are fresh for each pair of counters.
 
-    They only break ties, so a multiply-and-shift hash does, at a fraction of Threefry's cost.
+    For ties and offsets, a multiply-and-shift hash does, at a fraction of Threefry's cost.
     """
 
     def mix(bits: Array, counter: Array) -> Array:

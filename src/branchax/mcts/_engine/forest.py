@@ -99,6 +99,8 @@ class Forest(NamedTuple):
     edges: Edges | None = None
     # The likeliest few actions of each node, where a rule can make do with them.
     shortlist: Int[Array, "N few"] | None = None
+    # The random numbers behind all of a chance node's draws, if they are stratified.
+    offsets: Float[Array, "N levels"] | None = None
 
     @classmethod
     def of_root(

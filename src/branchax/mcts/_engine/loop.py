@@ -20,7 +20,7 @@ from branchax._lanes.lane_function import in_place_of, lane_map
 from branchax._lanes.notes import Step, note
 from branchax._lanes.rows import take_rows
 from branchax.mcts._engine import batched, lane, reuse
-from branchax.mcts._engine.choices import Rules, queue_kept_nodes, with_shortlists
+from branchax.mcts._engine.choices import Rules, queue_kept_nodes, with_offsets, with_shortlists
 from branchax.mcts._engine.forest import (
     MARKS,
     Expansion,
@@ -118,6 +118,8 @@ def run_search(
 def _first_tree(request: Request, rules: Rules, start: _Start) -> Forest:
     """Returns one lane's tree before the first simulation, without any choices."""
     tree = Forest.of_root(start.lane, start.root, request.num_nodes, request.model.widths)
+    if request.stratify_outcomes:
+        tree = with_offsets(tree, rules.seed)
     if start.subtree is not None:
         tree = reuse.with_subtree(tree, start.subtree, request.num_kept, rules.max_depth)
     if request.max_nodes and (gumbel := tree.lane.extra_data):

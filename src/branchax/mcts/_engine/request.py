@@ -41,6 +41,7 @@ class Request(NamedTuple):
     loop_fn: LoopFn
     max_nodes: int | None
     subtree: Subtree | None
+    stratify_outcomes: bool
 
     @classmethod
     def checked(
@@ -52,6 +53,7 @@ class Request(NamedTuple):
         loop_fn: LoopFn,
         max_nodes: int | None = None,
         subtree: Subtree | None = None,
+        stratify_outcomes: bool = False,
     ) -> "Request":
         num_simulations = checks.check_count("num_simulations", num_simulations)
         if max_nodes is None and subtree is not None:
@@ -68,7 +70,16 @@ class Request(NamedTuple):
         elif max_depth is not None:
             deepest = (max_nodes or num_simulations + 1) - 1
             max_depth = max_depth if checks.check_count("max_depth", max_depth) < deepest else None
-        return cls(model, invalid_actions, num_simulations, max_depth, loop_fn, max_nodes, subtree)
+        return cls(
+            model,
+            invalid_actions,
+            num_simulations,
+            max_depth,
+            loop_fn,
+            max_nodes,
+            subtree,
+            stratify_outcomes,
+        )
 
     @property
     def num_lanes(self) -> int:

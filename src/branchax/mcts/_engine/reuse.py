@@ -13,7 +13,8 @@ from jax import Array, lax
 from branchax._base import checks
 from branchax._lanes.loops import largest
 from branchax._lanes.rows import put_rows, take_rows, where_rows
-from branchax.mcts._engine.forest import Children, Forest
+from branchax.mcts._engine.forest import Children, Forest, varying_like
+from branchax.mcts._rules.chance import num_offsets
 from branchax.mcts.subtree import Subtree
 
 _STATISTICS = "visits", "value", "raw_value"
@@ -28,6 +29,10 @@ def as_subtree(tree: Forest) -> Subtree:
     for name, like in ("invalid", tree.children[0].nodes), ("is_end", tree.visits):
         if tables[name] is None:
             tables[name] = jnp.zeros_like(like, bool)
+    if tree.num_kinds > 1:  # Stratified or not, so that a subtree can pass between such searches.
+        shape = tree.num_nodes, num_offsets(tree.children[1].nodes.shape[1])
+        undrawn = varying_like(jnp.full(shape, -1, jnp.float32), tree.visits)
+        tables["offsets"] = undrawn if tree.offsets is None else tree.offsets
     # A root that was never searched may be a placeholder, whose value and samples must not last.
     root = -(tree.visits[0] <= 1).astype(jnp.int32)
     return Subtree(root=root, logits=tuple(table.logits for table in tree.children), **tables)
@@ -60,6 +65,11 @@ def with_subtree(tree: Forest, subtree: Subtree, count: int, max_depth: Any) -> 
     for name in _STATISTICS:
         root = jnp.where(is_kept[0], take_rows(subtree[name], sources[0]), getattr(tree, name)[0])
         tables[name] = lax.dynamic_update_index_in_dim(tables[name], root, 0, axis=0)
+
+    if tree.offsets is not None:  # A kept node goes on with its draws, which so stay stratified.
+        assert subtree.offsets is not None
+        kept, fresh = read(subtree.offsets), tree.offsets[1:count]
+        tables["offsets"] = write(tree.offsets, jnp.where(kept < 0, fresh, kept), fresh)
 
     parent = take_rows(slots, read(subtree.parent))
     action = jnp.where(is_kept[1:], read(subtree.action), -1)

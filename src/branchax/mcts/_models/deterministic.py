@@ -1,6 +1,6 @@
 """The deterministic model, and the checks of what any model returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -115,15 +115,16 @@ def checked_step(
 
     Args:
         shapes: Each field's shape after the lane axis.
-        extras: Likewise for the optional fields. Only our records have those: in a user's own
-            class, the same names may mean something else.
+        extras: Likewise for the optional fields.
         like: The embedding whose structure and shapes the new one must have, if there is one.
     """
     if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(f"{name} must return (output, embedding), got {type(result).__name__}.")
     output, embedding = result
-    if isinstance(output, Record):
-        shapes = shapes | {f: shape for f, shape in extras.items() if output.get(f) is not None}
+    extras = {f: shape for f, shape in extras.items() if getattr(output, f, None) is not None}
+    if not isinstance(output, Record):
+        _check_unambiguous(name, output, extras)
+    shapes = shapes | extras
     for field, shape in shapes.items():
         if not hasattr(output, field):
             raise TypeError(
@@ -137,14 +138,32 @@ def checked_step(
     return {field: getattr(output, field) for field in shapes}, embedding
 
 
+def _check_unambiguous(name: str, output: Any, extras: Iterable[str]) -> None:
+    """In a class that is not ours, a number may mean something else, such as a probability."""
+    for field in extras:
+        if getattr(getattr(output, field), "dtype", None) != jnp.bool_:
+            raise TypeError(
+                f"{name} returns a {type(output).__name__} whose {field} is not a boolean array, "
+                f"so it is unclear whether the search should use it. If it should, return one of "
+                f"branchax's records, or a subclass. If not, rename the field."
+            )
+
+
 def _check_storable(name: str, embedding: Any, like: Any) -> None:
-    """The tree stores the root's dtypes. They may round an embedding, but not truncate it."""
+    """The tree stores the root's dtypes. They may round a number, but not truncate or wrap it."""
     for (path, leaf), stored in zip(checks.named_leaves(name, embedding), jax.tree.leaves(like)):
-        if _generality(leaf.dtype) > _generality(stored.dtype):
+        if not _can_hold(stored.dtype, leaf.dtype):
             raise TypeError(
                 f"{path} is {leaf.dtype}, but the tree stores it as {stored.dtype}, the dtype "
                 f"that it has in root.embedding. Cast one of them."
             )
+
+
+def _can_hold(stored: Any, given: Any) -> bool:
+    if jnp.issubdtype(stored, jnp.integer) and jnp.issubdtype(given, jnp.integer):
+        room, needed = jnp.iinfo(stored), jnp.iinfo(jax.dtypes.canonicalize_dtype(given))
+        return room.min <= needed.min and needed.max <= room.max
+    return _generality(given) <= _generality(stored)
 
 
 def _generality(dtype: Any) -> int:

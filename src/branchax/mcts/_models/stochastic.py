@@ -54,8 +54,8 @@ class StochasticModel:
         self._params, self._decision_fn, self._chance_fn = params, decision_fn, chance_fn
         self._strategy, self._state = strategy, root.embedding
 
-        actions, _ = example_operands(key, root)
-        output, afterstate = jax.eval_shape(self._call_decision_fn, key, actions, root.embedding)
+        actions, state = example_operands(key, root)
+        output, afterstate = jax.eval_shape(self._call_decision_fn, key, actions, state)
         self._storage = SharedStorage(root.embedding, afterstate)
         self.widths = root.prior_logits.shape[1], output["chance_logits"].shape[1]
         checks.check_count("The number of outcomes in chance_logits", self.widths[1], minimum=1)

@@ -165,14 +165,3 @@ def _halving(
 def _improved_policy(node: Node, scaled: Array) -> Array:
     shares = node.child_visits / (1 + node.child_visits.sum())
     return best_action(jax.nn.softmax(node.logits + scaled) - shares, node.invalid)
-
-
-def _by_probability(node: Node) -> Array:
-    """Chooses outcomes so that their visit counts follow their probabilities."""
-    scores = node.priors / (node.child_visits + 1)
-    # Non-negative floats order as their bits do. XLA hands a float reduction to a library on a
-    # CPU, which would keep it from compiling the enclosing loop into one function.
-    return best_action(scores.view(f"int{8 * scores.dtype.itemsize}"))
-
-
-CHANCE_RULE = BuiltInRule(_by_probability)
