@@ -12,6 +12,7 @@ from jax import Array, lax
 from branchax.ode._linear import factorize
 
 _MAX_ITERATIONS = 100
+_LEAST_DAMPING = 1e-6
 
 Function = Callable[[Array, Array], Array]
 
@@ -41,6 +42,11 @@ def _solved(fun: Callable[[Array], Array], y: Array, b: Array) -> Array:
 
 
 def _newton(residual: Callable[[Array], Array], y: Array) -> Array:
+    """Halves each step until the next would be shorter (Deuflhard's natural monotonicity test).
+
+    A full step along the flat side of a diode's curve would end where its current overflows.
+    """
+
     def has_converged(y: Array, step: Array) -> Array:
         size = jnp.abs(y) + 0.01 * jnp.abs(y).max()
         return (jnp.abs(step) <= jnp.finfo(y.dtype).eps ** 0.5 * size).all()
@@ -51,8 +57,15 @@ def _newton(residual: Callable[[Array], Array], y: Array) -> Array:
 
     def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, y, _ = state
-        step = _solved(residual, y, residual(y))
-        return count + 1, y - step, step
+        solve = factorize(jax.jacfwd(residual)(y))
+        step = solve(residual(y))
+
+        def overshoots(share: Array) -> Array:
+            is_nearer = jnp.abs(solve(residual(y - share * step))).max() < jnp.abs(step).max()
+            return ~is_nearer & ~has_converged(y, step) & (share >= _LEAST_DAMPING)
+
+        share = lax.while_loop(overshoots, lambda share: share / 2, jnp.ones((), y.dtype))
+        return count + 1, y - jnp.where(share < _LEAST_DAMPING, 1, share) * step, step
 
     _, y, step = lax.while_loop(goes_on, improve, (jnp.int32(0), y, jnp.full_like(y, jnp.inf)))
     return jnp.where(has_converged(y, step), y, jnp.nan)

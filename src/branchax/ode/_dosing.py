@@ -56,8 +56,8 @@ class Dosing:
             )
         amounts = jax.vmap(self._flat_amount, (0, None))(doses, jnp.zeros(y.shape, y.dtype))
         is_infusion = schedule.is_infusion()[:, None]
-        durations = jnp.broadcast_to(schedule.durations, doses.shape)[:, None].astype(y.dtype)  # type: ignore[arg-type]
-        rates = jnp.where(is_infusion, amounts, 0) / jnp.where(is_infusion, durations, 1)
+        lengths = schedule.infusion_lengths()[:, None].astype(y.dtype)
+        rates = jnp.where(is_infusion, amounts, 0) / lengths
 
         def running(each: Array) -> Array:
             """Sums over the infusions that have begun and not ended, before each break."""

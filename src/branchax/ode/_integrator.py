@@ -111,8 +111,9 @@ class Integrator:
             self._survey = self._once(self._measure, self.t0, state.y[0], phase)
         if problem.findings.has_roots:
             self._plain_slope = self._once(problem.plain_slope, self.t0, state.y[0], phase)
+        self._nowhere = Location.nowhere(problem.num_levels, self.t0.dtype)
         if self.has_crossings:
-            self._cross = self._once(self._crossed, self.origin, jnp.int32(BREAK), self.t0)
+            self._cross = self._once(self._crossed, self.origin, self._nowhere)
 
     @property
     def has_crossings(self) -> bool:
@@ -160,7 +161,7 @@ class Integrator:
             return walk, Move(step, jnp.array(False), idle)
 
         def cross(point: Point, _: Vector, pace: Pace, __: Crossing) -> tuple[Any, ...]:
-            point, crossing = self._cross(point, location.level, location.side)
+            point, crossing = self._cross(point, location)
             if not len(self.breaks):
                 return point, self._slope_at(point, self._holds), pace, crossing
             slope, fresh = self._set_out(point)
@@ -223,8 +224,7 @@ class Integrator:
             self.field(point.phase, walk.holds), point, walk.slope, size, tolerance
         )
 
-        error, y = trial.error, trial.y
-        location = Location(jnp.ones_like(size), jnp.int32(BREAK), jnp.ones_like(size), is_live)
+        error, y, location = trial.error, trial.y, self._nowhere
         if self.problem.num_levels:
             error, location = self._locate(point, trial, size, tolerance(point.y), is_live)
             y = self.partway(point.y, trial, size, location.fraction)
@@ -333,14 +333,14 @@ class Integrator:
         )
 
     def _measure(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> list[Array]:
-        """Returns the levels, then their bounds."""
+        """Returns the levels, then their bounds and magnitudes."""
         return [self.problem.levels(inputs, t, y, phase), *self.problem.bounds(inputs, t, y, phase)]
 
-    def _crossed(
-        self, inputs: Inputs, point: Point, index: Array, side: Array
-    ) -> tuple[Point, Crossing]:
+    def _crossed(self, inputs: Inputs, point: Point, at: Location) -> tuple[Point, Crossing]:
         t, state = point.t.value, self.state_of(point)
-        crossing = self.problem.crossing(inputs, t, state.y[0], point.phase, index, side)
+        crossing = self.problem.crossing(
+            inputs, t, state.y[0], point.phase, at.level, at.side, at.rounding
+        )
         y, latest = self.system.cross(inputs, t, state, crossing)
         return Point(point.t, pack(y), pack(latest), crossing.after), crossing
 

@@ -8,7 +8,7 @@ once, and the Illinois method finds where. Levels that are linear in the time ne
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,12 @@ class Location(NamedTuple):
     level: Int[Array, ""]  # Its number, or `BREAK` if none crosses.
     side: Float[Array, ""]  # 1 if it leaves upward, else -1.
     is_stalled: Bool[Array, ""]  # Whether it crosses at once, having never left its bound.
+    rounding: Float[Array, "M"]  # How far two evaluations of each level may differ.
+
+    @classmethod
+    def nowhere(cls, num_levels: int, dtype: Any) -> "Location":
+        one = jnp.ones((), dtype)
+        return cls(one, jnp.int32(BREAK), one, jnp.array(False), jnp.zeros(num_levels, dtype))
 
 
 class _Bracket(NamedTuple):
@@ -63,9 +69,13 @@ class Survey:
         findings: Findings,
         tolerance: Array,
     ) -> None:
-        """`path` gives the time and state at a fraction of the step, for `levels` to take."""
+        """`path` gives the time and state at a fraction of the step, for `levels` to take.
+
+        `bounds` holds the lower and the upper ones, and the magnitudes of the levels.
+        """
         self._levels_at = lambda fraction: levels(*path(fraction))
-        lower, upper = bounds
+        lower, upper, magnitude = bounds
+        self._lower, self._upper = lower, upper
         self._fractions = jnp.asarray(
             _FRACTIONS if findings.has_curved_levels else [0, 1], lower.dtype
         )
@@ -83,15 +93,20 @@ class Survey:
         )
         self._samples, start = samples[:-2], samples[0]
         rounded, perturbed = jnp.nan_to_num(jnp.abs(samples[-2:] - samples[middle, None]), posinf=0)
-        size = jnp.nan_to_num(jnp.abs(self._samples).max(0), posinf=0)
-        self._precision = rounded + 4 * jnp.finfo(y.dtype).eps * size
-        self._noise = perturbed + 16 * self._precision
+        size = jnp.nan_to_num(jnp.fmax(jnp.abs(self._samples).max(0), magnitude), posinf=0)
+        spread, eps = jnp.nan_to_num(jnp.ptp(self._samples, 0), posinf=0), jnp.finfo(y.dtype).eps
+        self._precision = jnp.maximum(rounded, eps * size) + 4 * eps * spread
+        # The compiler rounds each copy of a level in its own way, as by fusing a product and a sum.
+        self._rounding = 16 * self._precision
+        self._noise = perturbed + self._rounding
 
         # An event that has just fired may be a rounding error out of bounds, and is not due again.
         is_event = (np.arange(len(start)) >= findings.num_switches) & (lower <= upper)
         is_event &= jnp.isfinite(lower) | jnp.isfinite(upper)
-        self._lower = jnp.where(is_event, jnp.fmin(lower, start), lower)
-        self._upper = jnp.where(is_event, jnp.fmax(upper, start), upper)
+        # Nor is a switch that is out by as little, and on its way in.
+        is_entering = (self._excess(start) <= self._rounding) & (self._excess(samples[1]) < 0)
+        self._lower = jnp.where(is_event | is_entering, jnp.fmin(lower, start), lower)
+        self._upper = jnp.where(is_event | is_entering, jnp.fmax(upper, start), upper)
         self.is_pending = (self._excess(start) > 0).any()
         self.error = self._error() if findings.has_curved_levels else jnp.zeros(())
 
@@ -117,6 +132,7 @@ class Survey:
             jnp.where(crosses, index, BREAK),
             row(side, index),
             crosses & (self.is_pending | (row(was_at_bound, index) & (fraction <= _STALLED))),
+            self._rounding,
         )
 
     def _excess(self, levels: Array) -> Array:

@@ -31,7 +31,7 @@ from branchax.ode._arrays import rarely
 from branchax.ode._dependence import Dependence
 from branchax.ode._events import Conditions, EventRules
 from branchax.ode._forward_rules import with_forward_rules
-from branchax.ode._switches import Held, Interpreter, Reading
+from branchax.ode._switches import Evaluation, Held, Interpreter, Reading
 from branchax.ode._time import clipped, nudge
 
 Blocks = list[Array]  # The flat state `[n]`, then any Jacobians of it, `[n, ...]`.
@@ -162,9 +162,16 @@ class Problem:
         return self._held_levels(args, phase.outcomes)
 
     def bounds(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> list[Array]:
-        """Returns the lower and the upper bounds of the levels."""
-        reading, _ = self._read(inputs, t, y, phase.next_break, Held(phase.outcomes))
-        pairs = zip((reading.lower, reading.upper), _events.bounds(phase.sides))
+        """Returns the lower and the upper bounds of the levels, and their magnitudes."""
+
+        def read(args: list[Array], held: Held) -> tuple[Reading, Array]:
+            evaluation = self._evaluate(args, held)
+            return evaluation.reading(), evaluation.magnitude_of_result(1)
+
+        args, held = self._arguments(inputs, t, y, phase.next_break), Held(phase.outcomes)
+        reading, magnitudes = self._pruned(read, held)(args, held)
+        of_switches = reading.lower, reading.upper, reading.magnitude
+        pairs = zip(of_switches, (*_events.bounds(phase.sides), magnitudes))
         return [jnp.concatenate(pair).astype(self._level_dtype) for pair in pairs]
 
     def guard(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> Array:
@@ -208,28 +215,38 @@ class Problem:
         return State([self._consistent(inputs, t, y, crossing.after)], self._note(t, state.y[0]))
 
     def crossing(
-        self, inputs: Inputs, t: Array, y: Array, phase: Phase, index: Array, side: Array
+        self,
+        inputs: Inputs,
+        t: Array,
+        y: Array,
+        phase: Phase,
+        index: Array,
+        side: Array,
+        rounding: Array,
     ) -> Crossing:
         """Works out what follows from the next break, or from a level's leaving on one side.
 
-        Only that switch flips, and those whose levels jump because of it. One that has reached its
-        bound at the same moment is left to its own crossing, which has its own derivative.
+        Only that switch flips, and those whose levels jump because of it, by more than their
+        `rounding`. One that has reached its bound at the same moment is left to its own crossing,
+        which has its own derivative.
         """
         unflipped = phase._replace(next_break=phase.next_break + (index == BREAK))
         if not self.num_levels:
             return Crossing(index, jnp.array(False), phase, unflipped)
         is_crossed = jnp.arange(self.num_levels) == index
         is_flipped, is_event = jnp.split(is_crossed, [self.findings.num_switches])
+        rounding = rounding[: self.findings.num_switches]
         fires = (is_event & self.events.triggers(phase.sides, side)).any()
         reading, _ = self._read(inputs, t, y, unflipped.next_break, Held(phase.outcomes))
         flipped = jnp.where(side > 0, reading.above, reading.below)
-        held = Held(jnp.where(is_flipped, flipped, phase.outcomes), reading.level)
+        outcomes = jnp.where(is_flipped, flipped, phase.outcomes)
+        held = Held(outcomes, reading.level, jnp.where(is_flipped, jnp.inf, rounding))
         jumped = self._jumped(inputs, t, y, Crossing(index, fires, phase, unflipped))
         reading, _ = self._read(inputs, t, jumped, unflipped.next_break, held)
         after = unflipped._replace(outcomes=reading.outcome)
         if self.is_differential is not None:
             jumped = self._consistent(inputs, t, jumped, after)
-            held = Held(reading.outcome, reading.level)
+            held = Held(reading.outcome, reading.level, rounding)
             reading, _ = self._read(inputs, t, jumped, after.next_break, held)
             after = after._replace(outcomes=reading.outcome)
         if self.events:
@@ -301,11 +318,15 @@ class Problem:
     def _interpret(
         self, args: list[Array], held: Held | None, holds: Array | None = None
     ) -> tuple[Array, Reading, Array]:
+        evaluation = self._evaluate(args, held, holds)
+        slope, conditions = evaluation.results()
+        return slope, evaluation.reading(), conditions.astype(self._level_dtype)
+
+    def _evaluate(
+        self, args: list[Array], held: Held | None, holds: Array | None = None
+    ) -> Evaluation:
         interpreter = Interpreter(self._level_dtype, self.holds_kinks, self.finds_switches, holds)
-        (slope, conditions), reading = interpreter(
-            self.dynamics.jaxpr, args, self._dependences, held
-        )
-        return slope, reading, conditions.astype(self._level_dtype)
+        return interpreter.evaluate(self.dynamics.jaxpr, args, self._dependences, held)
 
     def _pruned(self, fun: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
         """Traces a function of the dynamics' arguments once, without the work that it ignores."""

@@ -76,14 +76,31 @@ class Schedule:
         return rows if self._places is None else rows[self._places]
 
     def is_infusion(self) -> Array:
-        return jnp.isfinite(self.dose_times) & (self.durations is not None and self.durations > 0)
+        """One that is too brief to move its time is given at once."""
+        if self.durations is None:
+            return jnp.zeros(len(self.dose_times), bool)
+        starts, ends = self._infusions()
+        return ends > starts
+
+    def infusion_lengths(self) -> Array:
+        """Returns how long each runs, between times as they are rounded; 1 for any other dose."""
+        starts, ends = self._infusions()
+        return jnp.where(ends > starts, ends - starts, 1)
+
+    def _infusions(self) -> tuple[Array, Array]:
+        """Returns when each dose starts and ends. Padding does both at infinity."""
+        assert self.durations is not None
+        starts = self.dose_times.astype(self.dtype)
+        ends = starts + self.durations.astype(self.dtype)
+        is_dose = jnp.isfinite(starts)
+        return jnp.where(is_dose, starts, jnp.inf), jnp.where(is_dose, ends, jnp.inf)
 
     def _unsorted(self) -> Array:
         breaks = [self.discontinuities, self.dose_times]
         if self.durations is not None:
             # A brief infusion is like a dose at its middle, which gives a zero duration its slope.
-            breaks[1] += jnp.where(self.durations == 0, self.durations / 2, 0)
-            breaks.append(jnp.where(self.is_infusion(), self.dose_times + self.durations, jnp.inf))
+            breaks[1] += jnp.where(self.is_infusion(), 0, self.durations / 2)
+            breaks.append(jnp.where(self.is_infusion(), self._infusions()[1], jnp.inf))
         times = jnp.concatenate([x.astype(self.dtype) for x in breaks])
         return jnp.where(jnp.isfinite(times), self.direction * times, jnp.inf)
 

@@ -40,6 +40,7 @@ from branchax.ode._dependence import (
     is_partial,
 )
 from branchax.ode._kinks import COMPARISONS, Surface, Terms
+from branchax.ode._magnitudes import Magnitudes
 from branchax.ode._roots import ROOTS
 
 
@@ -60,6 +61,7 @@ class Held(NamedTuple):
 
     outcomes: Float[Array, "M"]
     levels: Float[Array, "M"] | None = None
+    rounding: Float[Array, "M"] | None = None  # By which a level may differ and still be there.
 
 
 @dataclass
@@ -81,10 +83,21 @@ class Interpreter:
         held: Held | None,
     ) -> tuple[list[Array], Reading]:
         """Returns the jaxpr's results and its switches. With no outcomes to hold, it finds them."""
+        evaluation = self.evaluate(jaxpr, args, dependences, held)
+        return evaluation.results(), evaluation.reading()
+
+    def evaluate(
+        self,
+        jaxpr: AnyJaxpr,
+        args: Sequence[Any],
+        dependences: Sequence[Dependence],
+        held: Held | None,
+    ) -> "Evaluation":
         closed = jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
         flat, consts = split_consts(inline_jits(in_plain_primitives(closed)))
-        fixed = [Dependence.NOTHING] * len(consts)
-        return _Evaluation(self, flat, held).run([*consts, *args], [*fixed, *dependences])
+        evaluation = Evaluation(self, flat, held)
+        evaluation.run([*consts, *args], [*[Dependence.NOTHING] * len(consts), *dependences])
+        return evaluation
 
     def count(self, jaxpr: AnyJaxpr, dependences: Sequence[Dependence]) -> int:
         """Returns the number of switches."""
@@ -92,7 +105,7 @@ class Interpreter:
         return len(jax.eval_shape(lambda *xs: self(jaxpr, xs, dependences, None)[1].level, *avals))
 
 
-class _Evaluation:
+class Evaluation:
     """One pass over a jaxpr. Switches are numbered in the order that it meets them."""
 
     def __init__(self, interpreter: Interpreter, jaxpr: AnyJaxpr, held: Held | None) -> None:
@@ -100,25 +113,38 @@ class _Evaluation:
         self._terms = Terms(jaxpr)
         self._sides: dict[tuple[Surface, tuple[int, ...]], Array] = {}
         self._readings = [self._idle(0)]
+        self._remainders = [eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name == "rem"]
         self._taken = 0
+        self._values: dict[Any, Any] = {}
+        self._magnitudes = Magnitudes(jaxpr, self._read)
 
-    def run(self, args: list[Any], dependences: list[Dependence]) -> tuple[list[Array], Reading]:
-        values = dict(zip(self._jaxpr.invars, map(_unvarying, args)))
+    def run(self, args: list[Any], dependences: list[Dependence]) -> None:
+        self._values.update(zip(self._jaxpr.invars, map(_unvarying, args)))
         moved_by = dict(zip(self._jaxpr.invars, dependences))
-
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
-
         for eqn in self._jaxpr.eqns:
-            operands = list(map(read, eqn.invars))
+            operands = list(map(self._read, eqn.invars))
             moves = [
                 Dependence.NOTHING if isinstance(atom, Literal) else moved_by[atom]
                 for atom in eqn.invars
             ]
             results = self._replaced(eqn, operands, moves) if any(moves) else None
-            values.update(zip(eqn.outvars, results or _as_traced(eqn, operands)))
+            self._values.update(zip(eqn.outvars, results or _as_traced(eqn, operands)))
             moved_by.update((var, dependence_of(eqn, var, moves)) for var in eqn.outvars)
-        return list(map(read, self._jaxpr.outvars)), _joined(self._readings)
+
+    def results(self) -> list[Array]:
+        return list(map(self._read, self._jaxpr.outvars))
+
+    def reading(self) -> Reading:
+        return _joined(self._readings)
+
+    def magnitude_of_result(self, place: int) -> Array:
+        return self._magnitudes(self._jaxpr.outvars[place])
+
+    def _read(self, atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else self._values[atom]
+
+    def _magnitude(self, eqn: Any) -> Array:
+        return functools.reduce(jnp.maximum, map(self._magnitudes, eqn.invars))
 
     def _replaced(self, eqn: Any, operands: list[Any], moves: list[Dependence]) -> Any:
         """Returns an equation's results, or None if it needs no change."""
@@ -144,6 +170,9 @@ class _Evaluation:
             if is_kink and not self._holds_kink(moves):
                 return None
             result = COMPARISONS[name](self._shared_side(eqn, operands))
+        elif name == "ne" and eqn.invars[0] in self._remainders:
+            # `%` and `//` ask both this and the sign of a remainder, and the two must agree.
+            result = self._shared_side(eqn, operands) != 0
         elif name in KINKS and self._holds_kink(moves):
             result = self._kink(eqn, operands)
         elif (result := self._whole_number(eqn, operands)) is None:
@@ -164,8 +193,9 @@ class _Evaluation:
             return jnp.where(self._shared_side(eqn, operands) < 0, -x, x)
         if name == "clamp":
             low, x, high = operands
-            x = _pick(self._side(x, low), x, low)
-            return _pick(self._side(high, x), x, high)
+            magnitude = self._magnitudes(eqn.invars[1])
+            x = _pick(self._side(x, low, magnitude), x, low)
+            return _pick(self._side(high, x, magnitude), x, high)
         sign = 1 if name.endswith("max") else -1
         if name in ("max", "min"):
             return _pick(sign * self._shared_side(eqn, operands), *operands)
@@ -175,15 +205,17 @@ class _Evaluation:
     def _whole_number(self, eqn: Any, operands: list[Any]) -> Array | None:
         name, x = eqn.primitive.name, operands[0]
         if name in ROUNDINGS:
-            level = x + ROUNDINGS[name]
+            level, magnitude = x + ROUNDINGS[name], self._magnitude(eqn)
             return self._switch(
-                _as_traced(eqn, operands)[0], lambda n: (level, level, n, n + 1, n - 1, n + 1)
+                _as_traced(eqn, operands)[0], lambda n: (level, magnitude, n, n + 1, n - 1, n + 1)
             )
         if name == "convert_element_type" and jnp.issubdtype(eqn.params["new_dtype"], jnp.integer):
-            return self._truncated(x, jnp.trunc(x))
+            return self._truncated(x, jnp.trunc(x), self._magnitude(eqn))
         if name == "rem":
             divisor = operands[1]
-            quotient = self._truncated(x / divisor, jnp.round((x - lax.rem(x, divisor)) / divisor))
+            whole = jnp.round((x - lax.rem(x, divisor)) / divisor)
+            magnitude = self._magnitudes(eqn.invars[0]) / jnp.abs(divisor)
+            quotient = self._truncated(x / divisor, whole, magnitude)
             return x - quotient * jnp.where(quotient == 0, 0, divisor)
         if name in ("argmax", "argmin"):
             return self._largest(_rows(x if name == "argmax" else -x, eqn))
@@ -197,24 +229,26 @@ class _Evaluation:
         surface, orientation = self._terms.surface(eqn)
         key = surface, eqn.outvars[0].aval.shape
         if key not in self._sides:
-            self._sides[key] = orientation * self._side(left, right)
+            self._sides[key] = orientation * self._side(left, right, self._magnitude(eqn))
         return orientation * self._sides[key]
 
-    def _side(self, left: Any, right: Any) -> Array:
-        level, magnitude = jnp.subtract(left, right), jnp.abs(left) + jnp.abs(right)
+    def _side(self, left: Any, right: Any, magnitude: Array) -> Array:
+        level = jnp.subtract(left, right)
         return self._switch(
             jnp.where(jnp.equal(left, right), 0, jnp.sign(level)),
             lambda side: (level, magnitude, *side_bounds(side), -1, 1),
         )
 
-    def _truncated(self, x: Array, whole: Array) -> Array:
-        return self._switch(whole, lambda n: (x, x, n - (n <= 0), n + (n >= 0), n - 1, n + 1))
+    def _truncated(self, x: Array, whole: Array, magnitude: Array) -> Array:
+        return self._switch(
+            whole, lambda n: (x, magnitude, n - (n <= 0), n + (n >= 0), n - 1, n + 1)
+        )
 
     def _largest(self, rows: Array) -> Array:
         def describe(index: Array) -> tuple[Any, ...]:
             is_other = lax.broadcasted_iota(index.dtype, rows.shape, index.ndim) != index[..., None]
             own, others = _at(rows, index), jnp.where(is_other, rows, -jnp.inf)
-            return own - others.max(-1), own, 0, jnp.inf, others.argmax(-1), index
+            return own - others.max(-1), abs(own), 0, jnp.inf, others.argmax(-1), index
 
         return self._switch(rows.argmax(-1), describe)
 
@@ -228,9 +262,8 @@ class _Evaluation:
         if (held := self._take(*found.shape)) is not None:
             outcome = held.outcomes if holds is None else jnp.where(holds, held.outcomes, found)
             if held.levels is not None:
-                level, magnitude, *_ = describe(outcome)
-                rounding = 8 * jnp.finfo(level.dtype).eps * jnp.abs(magnitude)
-                outcome = jnp.where(jnp.abs(level - held.levels) <= rounding, outcome, found)
+                has_stayed = jnp.abs(describe(outcome)[0] - held.levels) <= held.rounding
+                outcome = jnp.where(has_stayed, outcome, found)
         fields = jnp.broadcast_arrays(outcome, *describe(outcome))
         self._readings.append(Reading(*(field.astype(dtype).ravel() for field in fields)))
         return outcome

@@ -66,10 +66,11 @@ def blank_tape(integrator: Integrator) -> Tape:
     origin, zero, walk = integrator.origin, jnp.int32(0), integrator.start()
     max_steps, num_levels = integrator.options.max_steps, integrator.problem.num_levels
     max_moves = max_steps + len(integrator.breaks)
-    # A crossing holds the outcome of every switch, so there is room for fewer of them.
+    # A crossing holds the outcome of every switch, so there is room for fewer of them. There must
+    # be enough for each row of a long table, which `searchsorted` reads with about 20 switches.
     max_crossings = len(integrator.breaks)
     if num_levels:
-        max_crossings += min(max_steps, max_steps // (10 * num_levels) + 4 * num_levels) + 1
+        max_crossings += min(max_steps, 2 * max_steps // (num_levels + 8) + 4 * num_levels) + 1
     step = Step(origin.t, origin.t.value if num_levels else None, walk.holds)
     crossed = _Crossed(zero, zero, jnp.array(False), origin.phase)
     snapshots = blank_rows(math.isqrt(max_moves) + 2, _snapshot(integrator, origin, zero))

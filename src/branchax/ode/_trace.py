@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
+from jax.errors import ConcretizationTypeError, TracerArrayConversionError
 
 from branchax._base import checks
 from branchax._tracing.closures import Closure, Hoister
@@ -24,6 +25,10 @@ from branchax.ode._schedule import Schedule
 _HOW_F_IS_CALLED = (
     "solve calls f(t, y, args), with args in one piece, and odeint calls func(y, t, *args). "
     "y has the structure of y0, so a list stays a list."
+)
+_WHAT_IS_TRACED = (
+    "t, y and every float in args, Python's too, are traced in f. Use jnp.where for an `if`, and "
+    "jnp.asarray on a table that they index. Let f close over a float that must stay Python's."
 )
 
 
@@ -49,6 +54,9 @@ def trace_problem(
     def dynamics(next_break: Array, t: Array, w: Array) -> list[Array]:
         try:
             dy = call(f, t, w)
+        except (ConcretizationTypeError, TracerArrayConversionError) as error:
+            error.add_note(_WHAT_IS_TRACED)
+            raise
         except (TypeError, IndexError) as error:
             error.add_note(_HOW_F_IS_CALLED)
             raise

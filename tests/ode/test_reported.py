@@ -1,0 +1,107 @@
+"""Everyday models that strain the solver: periodic windows, offsets, brief infusions and diodes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.integrate import solve_ivp
+from scipy.special import wrightomega
+
+from branchax import ode
+
+
+def uniform(*ranges):
+    rng = np.random.default_rng(0)
+    return [jnp.asarray(rng.uniform(*bounds, 200)) for bounds in ranges]
+
+
+@pytest.mark.parametrize(("x64", "tolerance"), [(False, 3e-5), (True, 1e-12)])
+def test_windows_of_any_period_whose_edges_coincide(x64, tolerance):
+    def mean(share, period):
+        def f(t, y, _):
+            first, rest = t % period < share * period, (t / period) % 1 >= share
+            return first + 2.0 * rest + 4.0 * ((t - share * period) % period < 0.1 * period)
+
+        return ode.solve(f, 0.0, jnp.stack([0, 100 * period])).ys[-1] / (100 * period)
+
+    with jax.enable_x64(x64):
+        periods, shares = uniform((0.1, 30), (0.1, 0.8))
+        values, slopes = jax.jit(jax.vmap(jax.value_and_grad(mean)))(shares, periods)
+        np.testing.assert_allclose(values, 2.4 - shares, tolerance)
+        np.testing.assert_allclose(slopes, -1, tolerance)
+
+
+@jax.enable_x64(False)
+def test_thresholds_on_a_sum_with_a_large_offset():
+    """As of a temperature in kelvin, which is far coarser than the state."""
+
+    def solve(gain, offset):
+        def excess(t, y, _):
+            return gain * y[0] + offset - offset * 1.001
+
+        def f(t, y, _):
+            is_above = gain * y[0] + offset > offset * 1.001
+            return [-y[1], y[0], is_above + 2.0 * (excess(t, y, _) <= 0)]
+
+        options = {"events": ode.Event(excess), "max_steps": 1000}
+        return ode.solve(f, jnp.array([1.0, 0, 0]), [0, 20 * np.pi], **options)
+
+    gains, offsets = uniform((1, 3), (150, 600))
+    solution = jax.jit(jax.vmap(solve))(gains, offsets)
+    exact = 20 * (2 * np.pi - np.arccos(0.001 * offsets / gains))
+    np.testing.assert_allclose(solution.ys[:, -1, 2], exact, 1e-4)
+    np.testing.assert_array_equal(solution.events.count, 20)
+
+
+@jax.enable_x64(False)
+def test_a_brief_infusion_at_a_late_time_gives_its_whole_amount():
+    def amount(duration):
+        doses = ode.Doses([1000], [100], duration)
+        return ode.solve(lambda t, y, _: -0.1 * y, 0.0, [0, 1010], doses=doses).ys[-1]
+
+    durations = np.array([1e-7, 1e-4, 1 / 3600, 1 / 60, 1])
+    exact = 1000 / durations * np.expm1(0.1 * durations) / np.e
+    np.testing.assert_allclose(jax.vmap(amount)(durations), exact, 2e-5)
+
+
+def test_the_adjoint_crosses_every_row_of_a_long_table():
+    knots, values = np.linspace(0, 1, 3000), np.random.default_rng(0).normal(size=3000)
+
+    def area(gain):
+        def f(t, y, _):
+            return gain * jnp.asarray(values)[jnp.searchsorted(knots, t)]
+
+        return ode.solve(f, 0.0, [0, 1], sensitivity="adjoint").ys[-1]
+
+    assert jax.grad(area)(2.0) == pytest.approx(values[1:].mean(), 1e-8)
+
+
+def test_a_rectifier_follows_a_square_wave():
+    """At each edge, the voltage across the diode is found again from far away."""
+    leak, thermal, series, load, capacity = 1e-12, 0.026, 100, 1e4, 1e-6
+
+    def ours(peak):
+        def f(t, y, _):
+            current = leak * jnp.expm1((y[1] - y[0]) / thermal)
+            source = jnp.where(t % 2e-3 < 1e-3, -peak, peak)
+            return [current - y[0] / load, (source - y[1]) / series - current]
+
+        options = {"mass": jnp.array([capacity, 0]), "method": "stiff"}
+        return ode.solve(f, jnp.stack([0, -peak]), [0, 2.5e-3], **options).ys[-1, 0]
+
+    def by_scipy(peak):
+        def f(t, y):
+            scale = thermal / series
+            current = scale * wrightomega(np.log(leak / scale) + (peak - y) / thermal)
+            return (current - y / load) / capacity
+
+        charged = solve_ivp(f, (0, 1e-3), [0.0], rtol=1e-9, atol=1e-9).y[0, -1]
+        return charged * np.exp(-0.5e-3 / (load * capacity))
+
+    peaks = np.array([1.0, 5, 230])
+    np.testing.assert_allclose(jax.vmap(ours)(peaks), list(map(by_scipy, peaks)), 1e-5)
+
+
+def test_a_python_branch_on_a_float_in_args_is_explained():
+    with pytest.raises(TypeError, match="every float in args"):
+        ode.solve(lambda t, y, rate: -y if rate > 0 else y, 1.0, [0, 1], 0.5)
