@@ -31,6 +31,19 @@ def test_windows_of_any_period_whose_edges_coincide(x64, tolerance):
         np.testing.assert_allclose(slopes, -1, tolerance)
 
 
+def test_a_clock_in_the_state_and_a_sine_that_switch_together():
+    def mean(share, period):
+        def f(t, y, _):
+            is_open = (y[0] * period) % period < share * period
+            return [1 / period, 1.0 * is_open + (jnp.sin(2 * np.pi * t / period) > 0)]
+
+        return ode.solve(f, jnp.zeros(2), jnp.stack([0, 50 * period])).ys[-1, 1] / (50 * period)
+
+    periods, shares = uniform((0.1, 30), (0.1, 0.8))
+    found = jax.jit(jax.vmap(jax.value_and_grad(mean)))(shares, periods)
+    np.testing.assert_allclose(found, [shares + 0.5, np.ones(200)], 1e-10)
+
+
 @jax.enable_x64(False)
 def test_thresholds_on_a_sum_with_a_large_offset():
     """As of a temperature in kelvin, which is far coarser than the state."""

@@ -105,8 +105,9 @@ class Survey:
         is_event &= jnp.isfinite(lower) | jnp.isfinite(upper)
         # Nor is a switch that is out by as little, and on its way in.
         is_entering = (self._excess(start) <= self._rounding) & (self._excess(samples[1]) < 0)
-        self._lower = jnp.where(is_event | is_entering, jnp.fmin(lower, start), lower)
-        self._upper = jnp.where(is_event | is_entering, jnp.fmax(upper, start), upper)
+        margin = jnp.where(is_entering & ~is_event, 2 * self._precision, 0)
+        self._lower = jnp.where(is_event | is_entering, jnp.fmin(lower, start - margin), lower)
+        self._upper = jnp.where(is_event | is_entering, jnp.fmax(upper, start + margin), upper)
         self.is_pending = (self._excess(start) > 0).any()
         self.error = self._error() if findings.has_curved_levels else jnp.zeros(())
 

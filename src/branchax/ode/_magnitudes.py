@@ -47,7 +47,7 @@ class Magnitudes:
             return eqn.primitive.bind(*of(eqn.invars), **eqn.params)
         if name == "select_n":
             return lax.select_n(self._read(eqn.invars[0]), *of(eqn.invars[1:]))
-        if name == "rem":
+        if name in ("cos", "rem", "sin"):
             return jnp.maximum(own, *of(eqn.invars[:1]))
         if name == "div":
             return of(eqn.invars[:1])[0] / jnp.abs(self._read(eqn.invars[1]))

@@ -261,7 +261,7 @@ class Evaluation:
         outcome = found = lax.stop_gradient(found.astype(dtype))
         if (held := self._take(*found.shape)) is not None:
             outcome = held.outcomes if holds is None else jnp.where(holds, held.outcomes, found)
-            if held.levels is not None:
+            if held.levels is not None and held.rounding is not None:
                 has_stayed = jnp.abs(describe(outcome)[0] - held.levels) <= held.rounding
                 outcome = jnp.where(has_stayed, outcome, found)
         fields = jnp.broadcast_arrays(outcome, *describe(outcome))
