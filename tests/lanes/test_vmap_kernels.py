@@ -170,7 +170,21 @@ def test_an_output_that_an_outer_vmap_does_not_reach_is_not_mapped():
     check(program, X, kernels=1)
 
 
-def test_under_shard_map_an_output_that_no_shard_changes_is_replicated():
+def test_nor_is_such_an_output_of_a_compacted_branch():
+    def total(vmap, x):
+        def member(scale):
+            own, other = vmap(lambda x: lax.cond(x > 0, lambda: (x, x * scale), lambda: (-x, x)))(x)
+            return clip(own) * other
+
+        return jax.vmap(member)(jnp.array([1.0, 2.0])).sum()
+
+    compacting = functools.partial(bx.vmap, strategy="compact")
+    gradient = jax.jit(jax.grad(total, 1), static_argnums=0)
+    assert_close(gradient(compacting, X[:, 0]), gradient(jax.vmap, X[:, 0]))
+
+
+@pytest.mark.parametrize(("mode", "kernels"), [("auto", 1), ("always", 3)])
+def test_under_shard_map_an_output_that_no_shard_changes_is_replicated(mode, kernels):
     mesh, split = jax.make_mesh((2,), ("shards",), (jax.sharding.AxisType.Auto,)), jax.P("shards")
 
     def program(vmap, x, w):
@@ -179,7 +193,8 @@ def test_under_shard_map_an_output_that_no_shard_changes_is_replicated():
         outputs, pull_back = jax.vjp(lambda w: jax.shard_map(mapped, mesh=mesh, **specs)(x, w), w)
         return outputs, pull_back(outputs)
 
-    check(program, X, X[:500], kernels=1)
+    with bx.kernels(mode):
+        check(program, X, X[:500], kernels=kernels)
 
 
 def test_outside_jit_a_numpy_array_may_change_after_it_is_read():

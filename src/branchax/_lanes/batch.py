@@ -79,12 +79,6 @@ class Batch:
         levels = (level._replace(in_axes=tuple(pick(used, level.in_axes))) for level in self.levels)
         return Batch(program, tuple(levels)), used
 
-    def outputs_reached(self, arguments: Sequence[bool]) -> list[bool]:
-        """Returns which outputs depend on any of these arguments."""
-        numbers = range(len(self.program.out_avals))
-        needs = (self.pruned([other == number for other in numbers])[1] for number in numbers)
-        return [any(pick(arguments, used)) for used in needs]
-
     def out_avals(self, avals: Sequence[Any]) -> list[Any]:
         """Returns the types of all the lanes' outputs, given those of their arguments."""
         axes = frozenset().union(*map(axes_of, avals))

@@ -36,10 +36,13 @@ from branchax._tracing.jaxprs import (
 )
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.sharding import (
+    axes_of,
     call_in_shard,
     has_explicit_mesh,
     keep_casts_local,
     relabel,
+    vary,
+    varying_axes,
     with_axes,
 )
 
@@ -136,7 +139,26 @@ class ArrayResults:
         return jax.tree.unflatten(self._structure, fill(self._is_array, arrays, self._others))
 
 
-def call_as_one_lane(thunk: Callable[[], Any], request: KernelRequest) -> Any:
+def call_keeping_axes(program: "LaneFunction", *inputs: Array) -> list[Array]:
+    """`call_per_lane`, whose outputs vary under `shard_map` only as they did when traced.
+
+    One call's outputs all vary as its inputs do together, so those that differ are computed apart.
+    """
+    out_axes = [axes_of(var.aval) for var in program.jaxpr.outvars]
+    if all(axes == varying_axes(inputs) for axes in out_axes):
+        return call_per_lane(program, *inputs)
+    outputs: list[Array] = []
+    for axes in dict.fromkeys(out_axes):
+        is_wanted = [each == axes for each in out_axes]
+        part, used = program.pruned(is_wanted)
+        results = [vary(y, axes) for y in call_per_lane(part, *pick(used, inputs))]
+        outputs = fill(is_wanted, results, outputs)
+    return outputs
+
+
+def call_as_one_lane(
+    thunk: Callable[[], Any], request: KernelRequest, call: Callable[..., Any] = call_per_lane
+) -> Any:
     """Returns `thunk()` as a program, which each enclosing `vmap` then adds lanes to."""
     results = ArrayResults(thunk)
     # Whatever is inside is part of this kernel, and needs none of its own.
@@ -144,7 +166,7 @@ def call_as_one_lane(thunk: Callable[[], Any], request: KernelRequest) -> Any:
         jaxpr, inputs = split_consts(jax.make_jaxpr(results)())
     if eqn := find_eqn(jaxpr, COLLECTIVES):
         request.refuse(Unsupported(f"`{eqn.primitive.name}` at {source_line(eqn)} is a collective"))
-    return results.restore(call_per_lane(LaneFunction(keep_casts_local(jaxpr), request), *inputs))
+    return results.restore(call(LaneFunction(keep_casts_local(jaxpr), request), *inputs))
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from branchax._tracing.checking import show_results_to_checkify
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jacobians import sparse_jvp
-from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn
+from branchax._tracing.jaxprs import CUSTOM_RULES, find_eqn, outputs_reached
 from branchax._tracing.masks import fill, pick
 from branchax._tracing.sharding import call_unvarying, vary, varying_axes
 from branchax._tracing.traits import Traits, declare
@@ -134,7 +134,7 @@ def _batch(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], *, batch:
     # As elsewhere in JAX, an output that no mapped argument reaches is not mapped.
     differs = [True] * len(batch.program.out_avals)
     if None in dims and _can_be_split(batch):
-        differs = batch.outputs_reached([dim is not None for dim in dims])
+        differs = outputs_reached(batch.program.jaxprs[0], [dim is not None for dim in dims])
     if all(differs):
         return _add_level(axis_data, args, dims, batch), [0] * len(differs)
     is_shared = [not flag for flag in differs]

@@ -16,6 +16,7 @@ from branchax._tracing.compat import (
     split_consts,
     with_eqns,
 )
+from branchax._tracing.masks import pick
 from branchax._tracing.traits import traits_of
 
 COLLECTIVES = frozenset(
@@ -127,6 +128,14 @@ def without_dead_code(
 def used_inputs(jaxpr: AnyJaxpr) -> list[bool]:
     bare, consts = split_consts(jaxpr)
     return partial_eval.dce_jaxpr(bare, [True] * len(bare.outvars))[1][len(consts) :]
+
+
+def outputs_reached(jaxpr: AnyJaxpr, inputs: Sequence[bool]) -> list[bool]:
+    """Returns which outputs may depend on any of these inputs."""
+    bare, consts = split_consts(jaxpr)
+    numbers = range(len(bare.outvars))
+    needs = (partial_eval.dce_jaxpr(bare, [i == k for i in numbers])[1] for k in numbers)
+    return [any(pick(inputs, used[len(consts) :])) for used in needs]
 
 
 def source_line(eqn: JaxprEqn) -> str:

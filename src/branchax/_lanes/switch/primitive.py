@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Primitive, mapped_aval
 from jax.interpreters import ad, batching, mlir
 
 from branchax._lanes.plan import ACCELERATOR, CPU
-from branchax._lanes.switch.branch import Role, Stacked, Tangent, Transposed, resized
+from branchax._lanes.switch.branch import Branch, Role, Stacked, Tangent, Transposed, resized
 from branchax._lanes.switch.custom_rules import (
     CUSTOM_BACKWARD,
     PaddingGuarded,
@@ -33,8 +33,10 @@ from branchax._tracing.jaxprs import (
     find_eqn,
     holds_tracers,
     is_staging,
+    outputs_reached,
 )
 from branchax._tracing.masks import fill, pick
+from branchax._tracing.sharding import has_explicit_mesh
 from branchax._tracing.traits import Traits, declare
 
 switch_p = Primitive("batched_switch")
@@ -197,7 +199,30 @@ def _batch_within_lanes(
         x if axis is None else jnp.moveaxis(x, dim, axis)
         for x, dim, axis in zip(args[1:], dims[1:], in_axes)
     ]
-    return switch_p.bind(args[0], *operands, switch=stacked), out_axes
+    outputs = switch_p.bind(args[0], *operands, switch=stacked)
+    if size == 0 or len(outputs) == 1 or has_explicit_mesh(args):
+        return outputs, out_axes
+    # As under `lax.switch`, an output that no mapped operand reaches is not mapped.
+    differs = _outputs_reached(switch, args, dims, size)
+    return [
+        y if flag else lax.index_in_dim(y, 0, axis, keepdims=False)
+        for y, flag, axis in zip(outputs, differs, out_axes)
+    ], [axis if flag else None for flag, axis in zip(differs, out_axes)]
+
+
+def _outputs_reached(
+    switch: Switch, args: Sequence[Array], dims: Sequence[Any], size: int
+) -> list[bool]:
+    """Returns which outputs depend on a mapped operand, in any branch."""
+    avals = [mapped_aval(size, dim, jax.typeof(x)) for x, dim in zip(args[1:], dims[1:])]
+    mapped = [dim is not None for dim in dims[1:]]
+
+    def in_branch(branch: Branch) -> list[bool | None]:
+        jaxpr, shapes = switch.trace(branch, len(args[0]), avals)
+        reached = outputs_reached(jaxpr, pick(branch.reads, mapped))
+        return fill([shape is not None for shape in shapes], reached)
+
+    return list(map(any, zip(*map(in_branch, switch.branches))))
 
 
 def _with_axis(size: int, aval: Any, axis: int) -> Any:

@@ -8,7 +8,7 @@ import jax
 
 from branchax._base import checks
 from branchax._lanes.kernel_choice import KernelRequest, current_mode
-from branchax._lanes.lane_function import call_as_one_lane
+from branchax._lanes.lane_function import call_as_one_lane, call_keeping_axes
 from branchax._lanes.plan import STRATEGIES
 from branchax._lanes.vmap.compacting import compacting_vmap
 from branchax._lanes.vmap.intercept import Options
@@ -58,7 +58,7 @@ def vmap(
 
     def one_kernel(*args: Any, **kwargs: Any) -> Any:
         request = KernelRequest("vmap", "always", is_vmap=True)
-        return call_as_one_lane(lambda: fun(*args, **kwargs), request)
+        return call_as_one_lane(lambda: fun(*args, **kwargs), request, call_keeping_axes)
 
     @functools.wraps(compacted, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:

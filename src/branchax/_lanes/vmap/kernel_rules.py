@@ -14,8 +14,12 @@ from branchax._kernels.program import Unsupported
 from branchax._lanes.independence import is_under_proof
 from branchax._lanes.kernel_choice import SHARDED, KernelRequest, check_platform
 from branchax._lanes.kernel_cost import CALLS_OUTSIDE_JIT, CALLS_UNDER_JIT, weigh
-from branchax._lanes.lane_function import ArrayResults, LaneFunction, show_lane_by_lane
-from branchax._lanes.lane_map import call_per_lane
+from branchax._lanes.lane_function import (
+    ArrayResults,
+    LaneFunction,
+    call_keeping_axes,
+    show_lane_by_lane,
+)
 from branchax._lanes.notes import Step, note
 from branchax._lanes.vmap.intercept import Site
 from branchax._lanes.vmap.obstacles import find_kernel_obstacle
@@ -29,9 +33,8 @@ from branchax._tracing.jaxprs import (
     is_staging,
     without_dead_code,
 )
-from branchax._tracing.masks import fill, pick
 from branchax._tracing.platform import lowering_platform
-from branchax._tracing.sharding import axes_of, keep_casts_local, spans_devices, vary, varying_axes
+from branchax._tracing.sharding import keep_casts_local, spans_devices
 
 _CONTROL_FLOW = {"cond", "scan", "while"}
 _RULE_WITH_TRACERS = "a custom derivative rule closes over a traced value"
@@ -115,18 +118,7 @@ def _program_if_faster(
 
 def _call(program: LaneFunction, *inputs: Array) -> list[Array]:
     _show_p.bind(*inputs, jaxpr=program.jaxpr)
-    # Under `shard_map`, a program's outputs all vary as its inputs do together. So those that vary
-    # along fewer axes are computed apart, from their own inputs.
-    out_axes = [axes_of(var.aval) for var in program.jaxpr.outvars]
-    if all(axes == varying_axes(inputs) for axes in out_axes):
-        return call_per_lane(program, *inputs)
-    outputs: list[Array] = []
-    for axes in dict.fromkeys(out_axes):
-        is_wanted = [each == axes for each in out_axes]
-        part, used = program.pruned(is_wanted)
-        results = [vary(y, axes) for y in call_per_lane(part, *pick(used, inputs))]
-        outputs = fill(is_wanted, results, outputs)
-    return outputs
+    return call_keeping_axes(program, *inputs)
 
 
 def _show(args: Sequence[Array], dims: Sequence[Any], *, jaxpr: AnyJaxpr) -> tuple[Any, Any]:
