@@ -263,10 +263,10 @@ def test_a_weight_of_zero_is_exactly_zero():
     )
 
 
-@pytest.mark.parametrize("missing", [0, 0.1, 0.7])  # Each takes another size of factorisation.
+@pytest.mark.parametrize("missing", [0, 0.1, 0.7])  # No inverse, the sweep, and LAPACK.
 def test_a_joint_leaf_against_the_closed_form(missing):
-    rng, size = np.random.default_rng(0), 14
-    mean, covariance = rng.normal(size=size), np.cov(rng.normal(size=(size, 30)))
+    rng, size = np.random.default_rng(0), 18
+    mean, covariance = rng.normal(size=size), np.cov(rng.normal(size=(size, 40)))
     leaf, x = (
         MultivariateGaussian(range(size), mean, covariance),
         table(0, (None,) * size, 20, missing),

@@ -23,11 +23,59 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Bool, Float, Int
 
 from branchax._lanes.loops import largest
+from branchax._tracing.platform import expected_platform
 from branchax.circuits._leaves import Mass, Prior, Units
 from branchax.circuits._static import Indices, pytree, static
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _LOG_SQRT_TAU = math.log(2 * math.pi) / 2
+_MOST_SWEPT = 16  # Gaps. LAPACK takes one matrix a call, which pays only for larger ones.
+
+
+class _Factored(NamedTuple):
+    """Precision matrices by their Cholesky factors."""
+
+    cholesky: Float[Array, "L K B M M"]
+
+    def log_determinants(self) -> Units:
+        return 2 * jnp.log(_diagonal(self.cholesky)).sum(-1)
+
+    def solve(self, vectors: Float[Array, "L K B M"]) -> Array:
+        return cho_solve((self.cholesky, True), vectors[..., None])[..., 0]
+
+    def inverses(self) -> Float[Array, "L K B M M"]:
+        return cho_solve((self.cholesky, True), _eye(self.cholesky))
+
+
+class _Swept(NamedTuple):
+    """The same by Goodnight's sweep operator (1979), which inverts all of them side by side."""
+
+    negated: Float[Array, "M M L K B"]  # Minus the inverses.
+    pivots: Float[Array, "M L K B"]
+
+    @classmethod
+    def of(cls, matrices: Float[Array, "L K B M M"]) -> Self:
+        size = matrices.shape[-1]
+
+        def sweep(a: Array, j: Array) -> tuple[Array, Array]:
+            is_own = np.arange(size, dtype=np.int32).reshape(-1, 1, 1, 1) == j
+            pivot, row = a[j, j], jnp.where(is_own, -1, a[j])
+            rest = jnp.where(is_own[:, None] | is_own[None], 0, a)
+            return rest - row[:, None] * (row / pivot[None])[None], pivot
+
+        matrices = jnp.moveaxis(matrices, (-2, -1), (0, 1))
+        if size == 0:
+            return cls(matrices, matrices.sum(0))
+        return cls(*lax.scan(sweep, matrices, np.arange(size, dtype=np.int32)))
+
+    def log_determinants(self) -> Units:
+        return jnp.log(self.pivots).sum(0)
+
+    def solve(self, vectors: Float[Array, "L K B M"]) -> Array:
+        return -jnp.moveaxis((self.negated * jnp.moveaxis(vectors, -1, 0)[None]).sum(1), 0, -1)
+
+    def inverses(self) -> Float[Array, "L K B M M"]:
+        return -jnp.moveaxis(self.negated, (0, 1), (-2, -1))
 
 
 class _Gaps(NamedTuple):
@@ -35,7 +83,7 @@ class _Gaps(NamedTuple):
 
     places: Int[Array, "L B M"]
     picks: Float[Array, "L B M D"]  # One-hot places, with zeros for the padding.
-    cholesky: Float[Array, "L K B M M"]  # The identity for the padding.
+    blocks: _Factored | _Swept  # The identity for the padding.
 
     @classmethod
     def of(cls, precision: Array, is_gap: Bool[Array, "L B D"], size: int) -> Self:
@@ -44,8 +92,10 @@ class _Gaps(NamedTuple):
         places, is_real = picks.argmax(-1), picks.any(-1)[:, None]
         blocks = jax.vmap(lambda p, i: p[:, i[:, :, None], i[:, None]])(precision, places)
         blocks = jnp.where(is_real[..., None] & is_real[..., None, :], blocks, _eye(blocks))
-        cholesky = lax.linalg.cholesky(blocks, symmetrize_input=False) if size else blocks
-        return cls(places, picks.astype(precision.dtype), cholesky)
+        picks = picks.astype(precision.dtype)
+        if size <= (_MOST_SWEPT if expected_platform() == "cpu" else 0):
+            return cls(places, picks, _Swept.of(blocks))
+        return cls(places, picks, _Factored(lax.linalg.cholesky(blocks, symmetrize_input=False)))
 
     def filled(self, precision: Array, residuals: Float[Array, "L K B D"]) -> Array:
         """Replaces the zeros at the gaps by their conditional means."""
@@ -53,13 +103,10 @@ class _Gaps(NamedTuple):
             return residuals
         pulls = _einsum("lkbd,lkde->lkbe", residuals, precision)
         pulls = jnp.take_along_axis(pulls, self.places[:, None], -1)
-        shifts = cho_solve((self.cholesky, True), pulls[..., None])[..., 0]
-        return residuals - _einsum("lkbm,lbmd->lkbd", shifts, self.picks)
+        return residuals - _einsum("lkbm,lbmd->lkbd", self.blocks.solve(pulls), self.picks)
 
     def covariances(self) -> Float[Array, "L K B M M"]:
-        if self.places.shape[-1] == 0:
-            return self.cholesky
-        return cho_solve((self.cholesky, True), _eye(self.cholesky))
+        return self.blocks.inverses()
 
 
 def _eye(matrices: Array) -> Array:
@@ -101,7 +148,7 @@ class JointLeaves:
     def log_likelihoods(self, x: Array) -> Units:
         def marginal(gaps: _Gaps, residuals: Array) -> Units:
             num_gaps = gaps.picks.sum((2, 3))[:, None]
-            log_volumes = num_gaps * _LOG_SQRT_TAU - jnp.log(_diagonal(gaps.cholesky)).sum(-1)
+            log_volumes = num_gaps * _LOG_SQRT_TAU - gaps.blocks.log_determinants() / 2
             return self._log_densities(residuals) + log_volumes
 
         return jnp.where(self._has_data(x), self._given(x, self.mean[:, :, None], marginal), 0)
