@@ -104,6 +104,33 @@ def test_draws_stay_in_range_and_agree_with_the_posterior(column):
     assert np.mean(draws > np.quantile(column, 0.85)) == pytest.approx(0.15, abs=0.05)
 
 
+@pytest.mark.parametrize("shape", [0.2, 0.5, 1])
+def test_many_tiny_values_do_not_inflate_the_mean(shape):
+    column = np.random.default_rng(0).gamma(shape, size=300)
+    mean = fitted(column).posterior([np.nan, np.nan]).mean[1]
+    assert float(mean) == pytest.approx(column[:250].mean(), 0.2)
+
+
+def test_categories_that_are_dates_are_filled():
+    days = pd.Series(pd.date_range("2024", periods=3)[np.arange(60) % 3], dtype="category")
+    table = pd.DataFrame({"size": SIZE[:60], "day": days.mask(days.index < 9)})
+    filled = learn(table).impute(table, key=KEY)
+    assert filled.day.dtype == days.dtype and set(filled.day[:9]) <= set(days)
+
+
+def test_an_array_of_large_integers_keeps_them():
+    x = np.column_stack([2**60 + 1 + 1001 * np.arange(60), np.arange(60) % 4 - 1])
+    filled = learn(x).impute(x, key=KEY)
+    assert filled[x >= 0].tolist() == x[x >= 0].tolist() and filled.min() == 0
+
+
+def test_what_cannot_be_read_is_named():
+    with pytest.raises(TypeError, match="is a lazy frame"):
+        learn(pl.LazyFrame({"size": SIZE}))
+    with pytest.raises(TypeError, match="'month' of data holds objects such as Period"):
+        learn(pd.DataFrame({"month": pd.period_range("2024", periods=9, freq="M")}))
+
+
 def test_a_wild_value_does_not_spoil_a_fit():
     column = 2 * SIZE + np.random.default_rng(1).standard_t(2, 300) / 5
     column[3] = 1e7

@@ -206,3 +206,10 @@ def test_a_target_is_fitted_given_the_other_columns():
         np.log(np.divide(*(value(circuits.to_graph(fitted), x) for x in (X, given)))).mean()
         > expected
     )
+
+
+def test_a_default_fit_reads_a_bounded_number_of_rows(monkeypatch):
+    monkeypatch.setattr("branchax.circuits._fitting._MOST_ROWS_READ", 80)
+    coin, rows = circuits.from_graph(circuits.Categorical(0, [0.5, 0.5])), [[0]] * 30 + [[1]] * 10
+    assert len(circuits.fit(coin, rows, key=KEY)[1].train) == 2
+    assert len(circuits.fit(coin, rows, key=KEY, validation=rows)[1].train) > 10

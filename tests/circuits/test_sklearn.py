@@ -55,6 +55,8 @@ def test_the_imputer_fills_a_frame_and_draws_several():
     draws = np.array([drawn["sum"][:15] for drawn in imputer.draw(table, 100)])
     np.testing.assert_allclose(draws.mean(0) - filled["sum"][:15], 0, atol=0.2)
     np.testing.assert_allclose(draws.std(0), np.sqrt(posterior.variance[:15, 2]), 0.3)
+    imputer.set_params(sample_posterior=True)
+    assert (imputer.transform(table) != imputer.transform(table))["sum"][:15].all()
 
 
 def test_outliers_break_a_relation_and_gaps_make_none():
@@ -66,6 +68,14 @@ def test_outliers_break_a_relation_and_gaps_make_none():
     )
     rows["sum"] = 1e3 * (1e9 + rows["sum"])
     assert density.predict(rows).tolist() == [1, -1, 1, -1]
+
+
+def test_new_identifiers_make_no_outliers():
+    table = plane(60).assign(b=[f"patient {i}" for i in range(60)])
+    density, renamed = CircuitDensity(**SMALL).fit(table), table.assign(b="new " + table.b)
+    assert density.is_ignored_.tolist() == [False, True, False]
+    np.testing.assert_array_equal(density.score_samples(renamed), density.score_samples(table))
+    assert (density.predict(renamed) == -1).sum() == 3
 
 
 def test_the_classifier_sums_out_a_gap():

@@ -51,6 +51,11 @@ def _read_objects(subject: str, values: np.ndarray) -> tuple[np.ndarray, Source]
         source = Source("text", tuple(sorted(map(str, set(seen)))))
         positions = {label: position for position, label in enumerate(source.categories)}
         numbers[is_seen] = [positions[cell] for cell in seen]
+    elif len(types) == 1:
+        raise TypeError(
+            f"{subject} holds objects such as {seen[0]!r}. Convert it to numbers or text, or in a "
+            f"data frame, to a datetime or duration dtype."
+        )
     else:
         examples = " and ".join(map(repr, list({type(cell): cell for cell in seen}.values())[:3]))
         raise TypeError(

@@ -26,7 +26,8 @@ from branchax.circuits._updates import Batch, ExpectationMaximisation, GradientD
 Update = ExpectationMaximisation | GradientDescent
 
 _BLOCKS_AHEAD = 4
-_MOST_EPOCHS = 100
+MOST_EPOCHS = 100
+_MOST_ROWS_READ = 1_000_000  # Some 2,000 steps, after which stepwise EM gains little.
 _EPOCHS_WITHOUT_VALIDATION = 10  # For a table with too few rows to hold any out.
 _LEAST_GAIN = 3e-4  # Nats a cell, for which a fit that holds out its own rows goes on.
 _VARIANCE_RATIOS = (1.1, 1.2, 1.35, 1.5)
@@ -77,7 +78,8 @@ def fit(
         target: A column's name or position. If set, the optimiser maximises the likelihood of
             that column given the others: discriminative training.
         epochs: The most passes over the data. By default it is 100, and the Gaussians are then
-            widened by as much as suits the validation rows.
+            widened by as much as suits the validation rows. Without `validation`, `method` and
+            `batch_size`, it is also no more than read about a million rows.
         batch_size: Rows for each step: by default all for "em" and "hard", and else 512.
         step_size: EM's share of new statistics, up to 1, or a function of the step's number.
         smoothing: EM's pseudo-count for each edge and category. By default it is 1e-6 for "em",
@@ -112,7 +114,9 @@ def fit(
     is_split = train is not rows
     calibrates = epochs is None and target is None
     if epochs is None:
-        epochs = _EPOCHS_WITHOUT_VALIDATION if held_out is None else _MOST_EPOCHS
+        epochs = _EPOCHS_WITHOUT_VALIDATION if held_out is None else MOST_EPOCHS
+        if is_split and method == "stepwise" and batch_size is None:
+            epochs = most_epochs(len(rows))
     if patience is None:
         patience = min(max(200_000 // len(rows), 1), 5 if is_split else 10)
     if batch_size is None:
@@ -135,6 +139,11 @@ def fit(
     if len(train) < 0.95 * len(rows):
         fitted, _ = loop.run(start, rows, None, history.best_epoch + 1)
     return dataclasses.replace(_widened(fitted, ratio), columns=columns), history
+
+
+def most_epochs(num_rows: int) -> int:
+    """Returns the limit for stepwise EM with no settings: a large table needs few passes."""
+    return min(max(round(_MOST_ROWS_READ / num_rows), 1), MOST_EPOCHS)
 
 
 @dataclasses.dataclass

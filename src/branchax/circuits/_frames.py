@@ -42,9 +42,11 @@ def is_frame(data: Any) -> bool:
 def read_frame(argument: str, data: Any) -> tuple[np.ndarray, dict[int, Source], list[Any]]:
     """Returns a frame's cells as `[rows, V]` float64, what each column held, and the labels."""
     try:
-        frame = nw.from_native(data, eager_only=True)
+        frame = nw.from_native(data)
     except nw.exceptions.DuplicateError as error:
         raise ValueError(f"{argument} has two columns with one name. Rename one. {error}") from None
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError(f"{argument} is a lazy frame. Collect it first.")
     cells, sources = np.full(frame.shape, np.nan), {}
     for v, column in enumerate(frame.iter_columns()):
         subject, is_seen = f"Column {column.name!r} of {argument}", ~column.is_null().to_numpy()
@@ -150,7 +152,7 @@ def _filled_pandas(pd: Any, frame: Any, label: Any, fill: Fill) -> Any:
     elif values.dtype.kind == "f" and dtype.kind in "iuf":
         values = _cells.as_dtype(values, getattr(dtype, "numpy_dtype", dtype))
     new = pd.Series(values)
-    if new.dtype.kind == "M" and dtype.kind == "O":
+    if new.dtype.kind == "M" and pd.api.types.is_object_dtype(dtype):
         new = new.dt.date
     elif getattr(dtype, "tz", None) is not None:
         new = new.dt.tz_localize("UTC")

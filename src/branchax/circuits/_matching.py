@@ -121,8 +121,8 @@ def fill(table: Table, columns: Columns, cells: np.ndarray) -> Any:
             objects[..., v][is_new[..., v]] = _values(kind, cells[..., v][is_new[..., v]])
         return objects
     dtype = table.cells.dtype
-    if table.is_integer_array:
-        dtype = np.result_type(dtype, np.int32) if is_integral(columns) else np.dtype(float)
+    if table.is_integer_array:  # Only codes have gaps there, but a small dtype may not hold them.
+        dtype = np.dtype(np.int32) if dtype.itemsize < 4 else dtype
     result = table.cells.astype(dtype)
     result[is_new] = cells[is_new]
     return result

@@ -26,7 +26,7 @@ from branchax.circuits import _frames, _matching, _tables
 from branchax.circuits._chow_liu import build_tree
 from branchax.circuits._circuit import Circuit
 from branchax.circuits._columns import Codes, Columns
-from branchax.circuits._fitting import fit
+from branchax.circuits._fitting import MOST_EPOCHS, fit, most_epochs
 from branchax.circuits._kinds import Kinds, read_columns
 from branchax.circuits._queries import Posterior
 from branchax.circuits._scales import Scale
@@ -123,12 +123,13 @@ class CircuitImputer(base.OneToOneFeatureMixin, base.TransformerMixin, _Ensemble
     Args:
         num_circuits: How many circuits are averaged.
         num_latents, kinds: As in `hidden_chow_liu`.
-        sample_posterior: Whether `transform` returns a draw, and not the best guesses.
+        sample_posterior: Whether each `transform` returns a new draw, and not the best guesses.
         random_state: Seeds the fits and the draws.
 
     Attributes:
         circuits_: The fitted circuits.
         columns_: How each column was read. Print it.
+        random_state_: The generator of the draws, which moves on with each.
     """
 
     def __init__(
@@ -149,6 +150,7 @@ class CircuitImputer(base.OneToOneFeatureMixin, base.TransformerMixin, _Ensemble
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learns from the observed cells of `X`, which is `[rows, V]`. Returns the imputer."""
         self._fit_circuits(self._learn_columns(X))
+        self.random_state_ = check_random_state(self.random_state)
         return self
 
     def transform(self, X: Any) -> Any:
@@ -177,7 +179,7 @@ class CircuitImputer(base.OneToOneFeatureMixin, base.TransformerMixin, _Ensemble
 
         The circuits take turns, so the copies differ by what is unsure in the model too.
         """
-        table, rng = self._match(X), check_random_state(self.random_state)
+        table, rng = self._match(X), self.random_state_
         count, first = checks.check_count("num_draws", num_draws, 1), rng.randint(2**16)
         circuits = (self.circuits_[(first + i) % len(self.circuits_)] for i in range(count))
         cells = table.cells.astype(float)
@@ -242,9 +244,11 @@ class CircuitClassifier(base.ClassifierMixin, _Ensemble):
         # One split for both stages: rows that EM had seen would hide the second's overfitting.
         train, held_out = (cells[rows] for rows in _split(cells[:, target], split_key))
         options: Any = {"validation": held_out, "patience": 3, "progress": False}
-        circuit, _ = fit(circuit, train, key=em_key, shrinkage=_SHRINKAGE, **options)
-        options |= {"method": _OPTIMIZER, "target": target, "batch_size": 128, "epochs": 10}
-        return fit(circuit, train, key=tuning_key, **options)[0]
+        most = most_epochs(len(cells))
+        epochs = most if most < MOST_EPOCHS else None  # With few rows, `fit` widens the Gaussians.
+        circuit, _ = fit(circuit, train, key=em_key, epochs=epochs, shrinkage=_SHRINKAGE, **options)
+        options |= {"method": _OPTIMIZER, "target": target, "batch_size": 128}
+        return fit(circuit, train, key=tuning_key, epochs=min(most, 10), **options)[0]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Returns `[rows, classes]`: each class's probability given the row's observed cells."""
@@ -274,6 +278,9 @@ def _split(codes: np.ndarray, key: jax.Array) -> tuple[np.ndarray, np.ndarray]:
 class CircuitDensity(base.OutlierMixin, _Ensemble):
     """A density model, which takes the least probable rows as outliers.
 
+    It ignores a column of identifiers, in which a new label is nothing unusual: one in which over
+    a quarter of the cells, and over ten, have a label of their own or one too rare to be known.
+
     >>> X = np.linspace(0, 1, 50)[:, None] * [1, 2]
     >>> print(CircuitDensity(num_circuits=1, random_state=0).fit(X).predict([[0.5, 1], [0.1, 1.9]]))
     [ 1 -1]
@@ -287,6 +294,7 @@ class CircuitDensity(base.OutlierMixin, _Ensemble):
     Attributes:
         circuits_: The fitted circuits.
         columns_: How each column was read.
+        is_ignored_: `[V]`: whether each column holds identifiers.
         offset_: The log-density below which a complete row is an outlier.
         cell_scores_: `[V]`: what a cell of each column usually adds to a row's log-density.
     """
@@ -311,6 +319,7 @@ class CircuitDensity(base.OutlierMixin, _Ensemble):
         share = checks.check_number("contamination", self.contamination, 0, 0.5)
         table = self._learn_columns(X)
         self._fit_circuits(table)
+        self.is_ignored_ = _identifiers(table.cells, self.columns_)
         self.cell_scores_ = self._cell_scores(table.cells)
         self.offset_ = float(np.quantile(self._completed_scores(table.cells), share))
         return self
@@ -335,6 +344,7 @@ class CircuitDensity(base.OutlierMixin, _Ensemble):
         return np.where(self.decision_function(X) < 0, -1, 1)
 
     def _log_probs(self, cells: np.ndarray) -> np.ndarray:
+        cells = np.where(self.is_ignored_, np.nan, cells)
         each = np.array([circuit.log_prob(cells) for circuit in self.circuits_], float)
         return logsumexp(each, 0) - np.log(len(each))
 
@@ -348,3 +358,13 @@ class CircuitDensity(base.OutlierMixin, _Ensemble):
         is_hidden = (rng.random(rows.shape) < 0.25) & ~np.isnan(rows)
         falls = self._log_probs(rows) - self._log_probs(np.where(is_hidden, np.nan, rows))
         return np.linalg.lstsq(is_hidden.astype(float), falls)[0]
+
+
+def _identifiers(cells: np.ndarray, columns: Columns) -> np.ndarray:
+    """Returns `[V]`: whether a new row will often have an unknown label (Good and Turing)."""
+    result = np.zeros(len(columns), bool)
+    for v in np.flatnonzero(columns.counts):
+        values, counts = np.unique(cells[~np.isnan(cells[:, v]), v], return_counts=True)
+        is_known = np.isin(values, columns.category_cells[v, : columns.counts[v]])
+        result[v] = counts[(counts == 1) | ~is_known].sum() > max(counts.sum() / 4, 10)
+    return result
