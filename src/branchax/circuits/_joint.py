@@ -66,7 +66,7 @@ class _Swept(NamedTuple):
         matrices = jnp.moveaxis(matrices, (-2, -1), (0, 1))
         if size == 0:
             return cls(matrices, matrices.sum(0))
-        return cls(*lax.scan(sweep, matrices, np.arange(size, dtype=np.int32)))
+        return cls(*lax.scan(sweep, matrices, jnp.arange(size, dtype=np.int32)))
 
     def log_determinants(self) -> Units:
         return jnp.log(self.pivots).sum(0)
