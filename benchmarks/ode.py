@@ -157,17 +157,26 @@ def tuned(problem, loop):
 
 def compare(title, problem, loops, plots):
     tunings = {name: tuned(problem, loop) for name, loop in loops.items()}
-    curves = {name: work_precision(problem, *tunings[name]) for name in loops} if plots else {}
+    curves = {name: work_precision(problem, *tunings[name]) for name in loops}
     contenders = {name: lambda x, all, name=name: loops[name](x, *all[name]) for name in loops}
     results = race(contenders, problem.rates, {name: t for name, (_, t) in tunings.items()})
     table = Table(
-        title, "solver", "µs", "against ours", "error", "rtol, atol", "steps", "compile s"
+        title,
+        "solver",
+        "µs",
+        "against ours",
+        "across the curve",
+        "error",
+        "rtol, atol",
+        "steps",
+        "compile s",
     )
 
     def row(name, seconds, gradient, tolerances, *more):
         slower = figure(seconds / results["branchax"].seconds * REPEATS) + "x"
         error, used = f"{problem.error(gradient):.0e}", ", ".join(f"{x:.0e}" for x in tolerances)
-        table.row(name, figure(1e6 * seconds), slower, error, used, *more)
+        overall = across(curves[name], curves["branchax"]) if name in curves else ""
+        table.row(name, figure(1e6 * seconds), slower, overall, error, used, *more)
 
     for name, result in results.items():
         gradient, steps = result.output
@@ -189,6 +198,16 @@ def work_precision(problem, run, tolerances):
         )
         points.append((error, 1e6 * statistics.median(times) / REPEATS))
     return np.array(points)
+
+
+def across(curve, ours):
+    """The ratio of times at equal error, from a straight line through each curve's logarithms."""
+    errors = np.log([1e-6, 1e-2])
+    times = []
+    for points in np.log(curve), np.log(ours):
+        kept = points[(errors[0] <= points[:, 0]) & (points[:, 0] <= errors[1])]
+        times.append(np.polyval(np.polyfit(*kept.T, 1), errors.mean()))
+    return figure(np.exp(times[0] - times[1])) + "x"
 
 
 def draw(title, curves, path):
