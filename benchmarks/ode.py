@@ -201,13 +201,14 @@ def work_precision(problem, run, tolerances):
 
 
 def across(curve, ours):
-    """The ratio of times at equal error, from a straight line through each curve's logarithms."""
-    errors = np.log([1e-6, 1e-2])
-    times = []
-    for points in np.log(curve), np.log(ours):
-        kept = points[(errors[0] <= points[:, 0]) & (points[:, 0] <= errors[1])]
-        times.append(np.polyval(np.polyfit(*kept.T, 1), errors.mean()))
-    return figure(np.exp(times[0] - times[1])) + "x"
+    """The ratio of times at equal error, in the middle of the errors that both curves cover.
+
+    Each curve is smoothed by a straight line through its logarithms, from 1e-6 to 1e-2.
+    """
+    kept = [np.log(x[(x[:, 0] >= 1e-6) & (x[:, 0] <= 1e-2)]) for x in (curve, ours)]
+    middle = (max(x[:, 0].min() for x in kept) + min(x[:, 0].max() for x in kept)) / 2
+    theirs, mine = (np.polyval(np.polyfit(*points.T, 1), middle) for points in kept)
+    return figure(np.exp(theirs - mine)) + "x"
 
 
 def draw(title, curves, path):
