@@ -256,8 +256,8 @@ def infusions():
     loops = {
         "branchax": gradients(problem._replace(f=two_compartments), by_branchax, doses=doses),
         "branchax, finding the switches": gradients(problem, by_branchax),
-        "Diffrax, forward mode": forward,
-        "Diffrax, default adjoint": peer(),
+        "Diffrax with jump_ts, forward mode": forward,
+        "Diffrax with jump_ts, default adjoint": peer(),
     }
     compare("Infusions gradient", problem, loops, None)
 

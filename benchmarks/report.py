@@ -26,8 +26,8 @@ PANELS = {
         ("gradient of 8 experts (select)", "gradient", "over select"),
     ],
     "ODE gradients, against Diffrax": [
-        ("non-stiff", "Diffrax, forward mode", "against ours"),
-        ("stiff", "Diffrax, Kvaerno5", "against ours"),
+        ("non-stiff", "Diffrax, forward mode", "across the curve"),
+        ("stiff", "Diffrax, Kvaerno5", "across the curve"),
     ],
     "Circuits, against compiled libcirkit": [
         ("log_prob, 16 variables", "nltcs | `log_prob`, against `torch.compile`", "speed-up"),
