@@ -3,6 +3,7 @@
 Without a file, it makes up a table of penguins, and checks its guesses against the truth.
 """
 
+import contextlib
 import io
 import sys
 from pathlib import Path
@@ -18,6 +19,9 @@ def read_table(text):
     text = text.lstrip()
     separator = max(",;\t", key=text.partition("\n")[0].count)
     table = pd.read_csv(io.StringIO(text), sep=separator, skipinitialspace=True)
+    for name in table.select_dtypes(exclude="number"):
+        with contextlib.suppress(ValueError, TypeError):  # Other orders of a date are ambiguous.
+            table[name] = pd.to_datetime(table[name], format="ISO8601")
     return table.dropna(how="all").dropna(how="all", axis=1).reset_index(drop=True)
 
 
@@ -31,6 +35,8 @@ def impute(table):
         guess = guesses.iloc[row, column]
         if imputer.columns_.num_values[column]:
             guess = f"{guess}, {posterior.probs[row, column].max():.0%} sure"
+        elif isinstance(guess, pd.Timestamp):
+            guess = f"{guess:%Y-%m-%d %H:%M} ± {errors.iloc[row, column] / 86_400:.2g} days"
         else:
             guess = f"{guess:.4g} ± {errors.iloc[row, column]:.2g}"
         print(f"row {row}, {table.columns[column]}: {guess}")
