@@ -41,7 +41,7 @@ def fitted(column):
         (np.round(200 + 13 * SIZE), (None, 999), "whole numbers up to 999"),
         (np.round(4 * SIZE), None, "whole numbers"),
         (np.linspace(0, 0.9, 300), None, "real numbers from 0 up to 1"),
-        (RNG.standard_cauchy(300), None, "real numbers, on a log-like scale"),
+        (RNG.standard_cauchy(300), None, "real numbers from -600 up to 500, on a log-like scale"),
         (SIZE > 0, None, "2 categories: False, True"),
         (pd.Categorical([10, 20] * 150, [20, 10, 30]), None, "3 categories: 20, 10, 30"),
         (pd.date_range("2020", periods=300), None, "dates"),
@@ -109,6 +109,13 @@ def test_many_tiny_values_do_not_inflate_the_mean(shape):
     column = np.random.default_rng(0).gamma(shape, size=300)
     mean = fitted(column).posterior([np.nan, np.nan]).mean[1]
     assert float(mean) == pytest.approx(column[:250].mean(), 0.2)
+
+
+def test_an_odd_row_is_not_extrapolated_far_along_a_logarithm():
+    table = np.exp(np.column_stack([SIZE, SIZE + 0.1 * np.random.default_rng(1).normal(size=300)]))
+    circuit, _ = circuits.fit(learn(table), table, key=KEY, epochs=5, progress=False)
+    mean = circuit.posterior([1e6, np.nan]).mean[1]
+    assert table[:, 1].max() < float(mean) <= 3 * table[:, 1].max()
 
 
 def test_categories_that_are_dates_are_filled():

@@ -86,6 +86,7 @@ class Scale(NamedTuple):
 
 def fit_scale(values: np.ndarray, low: float, high: float, step: float) -> Scale:
     """Returns the scale on which a column's observed values look most normal."""
+    least, most = float(values.min(initial=math.inf)), float(values.max(initial=-math.inf))
     values = values[:: max(len(values) // _SAMPLED_CELLS, 1)]
     if len(values) == 0 or values.min() == values.max():
         centre = float(values[0]) if len(values) else 0.0
@@ -93,6 +94,12 @@ def fit_scale(values: np.ndarray, low: float, high: float, step: float) -> Scale
         return Scale(centre, width, 0.0, 1 / _LINEAR_WIDTH, low, high, step=step)
     linear = float(np.median(values)), _LINEAR_WIDTH * float(values.std())
     centre, width = _best_bend(values, linear, low, high, step)
+    if (centre, width) != linear:
+        # The way back is exponential, so an odd row would get values far beyond any that were seen.
+        span = most - least
+        unit = step if step > 1 else 10.0 ** math.floor(math.log10(span))
+        low = low if math.isfinite(low) else unit * math.floor((least - span) / unit)
+        high = high if math.isfinite(high) else unit * math.ceil((most + span) / unit)
     bent = np.asinh((values - centre) / width)
     scale = Scale(centre, width, float(bent.mean()), float(bent.std()), low, high, step=step)
     scores = scale.to_scores(values)
