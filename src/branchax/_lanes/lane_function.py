@@ -40,7 +40,7 @@ from branchax._tracing.sharding import (
     call_in_shard,
     has_explicit_mesh,
     keep_casts_local,
-    relabel,
+    unvarying,
     vary,
     varying_axes,
     with_axes,
@@ -197,7 +197,7 @@ class LaneFunction:
         ), moved
 
     def _jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
-        return sparse_jvp(self.run, *jax.tree.map(_unvarying, (primals, tangents)))
+        return sparse_jvp(self.run, *jax.tree.map(unvarying, (primals, tangents)))
 
     def _outputs_by_rule(self, primals: list[Array], tangents: list[Any]) -> list[Array]:
         def outputs(*xs: Array) -> list[Array]:
@@ -212,7 +212,7 @@ class LaneFunction:
         types = [with_axes(var.aval, frozenset()) for var in pick(is_linear, self.jaxpr.invars)]
 
         def transposed() -> list[Array]:
-            fixed, seeds = jax.tree.map(_unvarying, (args, pick(is_seeded, cotangents)))
+            fixed, seeds = jax.tree.map(unvarying, (args, pick(is_seeded, cotangents)))
             linear = lambda *xs: pick(is_seeded, self.run(*fill(is_linear, xs, fixed)))  # noqa: E731
             return list(jax.linear_transpose(linear, *types)(seeds))
 
@@ -224,7 +224,3 @@ class LaneFunction:
         used = [any(flags) for flags in zip(*needs)]
         single, *plain = (partial_eval.dce_jaxpr(j, used_outputs, used)[0] for j in jaxprs)
         return replace(self, jaxpr=single, plain=plain[0] if plain else None), used
-
-
-def _unvarying(x: Array) -> Array:
-    return relabel(x, frozenset())

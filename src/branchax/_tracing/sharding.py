@@ -75,6 +75,11 @@ def relabel(value: Array, axes: Axes) -> Array:
     return value if axes == axes_of(jax.typeof(value)) else _relabel_p.bind(value, axes=axes)
 
 
+def unvarying(value: Array) -> Array:
+    """Relabels a value as the same in all shards."""
+    return relabel(value, frozenset())
+
+
 def keep_sums_local(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """Replaces each sum over shards by a relabeling."""
     return _with_relabelings("psum_invariant", jaxpr)

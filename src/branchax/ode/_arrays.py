@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from branchax._lanes.loops import largest
+from branchax._lanes.stand_ins import any_lane
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ def choose(condition: Array, on_true: T, on_false: T) -> T:
 def rarely(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     """Returns `compute()` if `condition`. A batch computes it only if some lane needs it."""
     return lax.cond(
-        largest(condition.astype(jnp.int32)) > 0,
+        any_lane(condition),
         lambda: choose(condition, compute(), otherwise),
         lambda: otherwise,
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from branchax._lanes.live_loop import while_live
-from branchax._lanes.loops import largest
+from branchax._lanes.stand_ins import any_lane
 from branchax._tracing.jacobians import moving_outputs
 from branchax._tracing.masks import fill, pick
 from branchax.ode._arrays import choose, row
@@ -133,7 +133,7 @@ class Backward:
             return choose(is_due(left), (left - 1, _add(to, more)), state)
 
         start = left, jax.tree.map(jnp.zeros_like, (point.y, trial))
-        return lax.while_loop(lambda s: largest(is_due(s[0]).astype(jnp.int32)) > 0, read, start)
+        return lax.while_loop(lambda s: any_lane(is_due(s[0])), read, start)
 
     def _through_crossing(self, point: Point, crossing: Crossing, to: _Cotangents) -> _Cotangents:
         solver, state = self._solver, self._solver.state_of(point)

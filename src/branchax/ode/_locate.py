@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from branchax._lanes.loops import largest
+from branchax._lanes.stand_ins import any_lane
 from branchax.ode._arrays import choose, row, uneven
 from branchax.ode._method import weighted
 from branchax.ode._problem import BREAK, Findings
@@ -186,7 +186,7 @@ class Survey:
             )
             return choose(goes_on(bracket), narrowed, bracket)
 
-        return lax.while_loop(lambda b: largest(goes_on(b).astype(jnp.int32)) > 0, narrow, bracket)
+        return lax.while_loop(lambda b: any_lane(goes_on(b)), narrow, bracket)
 
     def _guess(self, bracket: _Bracket) -> Array:
         """The earliest of the secants' roots, aimed just past each bound."""

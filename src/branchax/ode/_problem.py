@@ -27,7 +27,7 @@ from branchax._tracing.jaxprs import (
 )
 from branchax._tracing.sharding import with_axes
 from branchax.ode import _algebraic, _events
-from branchax.ode._arrays import rarely
+from branchax.ode._arrays import rarely, row
 from branchax.ode._dependence import Dependence
 from branchax.ode._events import Conditions, EventRules
 from branchax.ode._forward_rules import with_forward_rules
@@ -69,9 +69,7 @@ class Findings(NamedTuple):
     has_roots: bool
     has_callbacks: bool  # Which may not allow a `vmap`.
     has_curved_levels: bool
-    has_guards: (
-        bool  # Whether a switch may be what keeps `f` finite, as in `where(y > 0, log(y), 0)`.
-    )
+    has_guards: bool  # A switch may be what keeps `f` finite, as in `where(y > 0, log(y), 0)`.
 
 
 @dataclass(frozen=True)
@@ -352,9 +350,7 @@ class Problem:
         first = jnp.where((breaks == t0).any(), t0 + nudge(t0), t0)
         lows = jnp.maximum(jnp.append(first, breaks + nudge(breaks)), first)
         highs = jnp.maximum(jnp.append(breaks - nudge(breaks), jnp.inf), lows)
-        low, high = lax.dynamic_index_in_dim(
-            jnp.stack([lows, highs], 1), next_break, keepdims=False, allow_negative_indices=False
-        )
+        low, high = row(jnp.stack([lows, highs], 1), next_break)
         return clipped(t, low, high)
 
     @functools.cached_property

@@ -30,7 +30,7 @@ from branchax._tracing.jaxprs import (
     apply_eqn,
     inner_jaxprs,
 )
-from branchax._tracing.sharding import axes_of, relabel
+from branchax._tracing.sharding import axes_of, relabel, unvarying
 from branchax.ode._dependence import (
     KINKS,
     ROUNDINGS,
@@ -119,7 +119,7 @@ class Evaluation:
         self._magnitudes = Magnitudes(jaxpr, self._read)
 
     def run(self, args: list[Any], dependences: list[Dependence]) -> None:
-        self._values.update(zip(self._jaxpr.invars, map(_unvarying, args)))
+        self._values.update(zip(self._jaxpr.invars, map(unvarying, args)))
         moved_by = dict(zip(self._jaxpr.invars, dependences))
         for eqn in self._jaxpr.eqns:
             operands = list(map(self._read, eqn.invars))
@@ -332,11 +332,7 @@ def side_bounds(side: Array) -> tuple[Array, Array]:
 def _as_traced(eqn: Any, operands: list[Any]) -> list[Array]:
     """Applies an equation to values that, unlike its own, are not typed as varying over shards."""
     typed = [relabel(x, axes_of(atom.aval)) for x, atom in zip(operands, eqn.invars)]
-    return list(map(_unvarying, apply_eqn(eqn, typed)))
-
-
-def _unvarying(x: Array) -> Array:
-    return relabel(x, frozenset())
+    return list(map(unvarying, apply_eqn(eqn, typed)))
 
 
 def _joined(readings: list[Reading]) -> Reading:
