@@ -44,7 +44,7 @@ $(VENV)/has-library: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/has-cuda-compilers: pyproject.toml Makefile | $(VENV)/bin/pip
-	$(INSTALL) -e . hypothesis mctx==0.0.71 pytest $(CUDA_PACKAGES)
+	$(INSTALL) -e ".[test]" $(CUDA_PACKAGES)
 	touch $@
 
 $(VENV)/has-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
