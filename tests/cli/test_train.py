@@ -141,7 +141,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_round(tmp_path):
         (["train", "pig", "--coordinator", "127.0.0.1"], "expected ADDRESS:PORT"),
         (["train", "no_such:Thing"], "Cannot import no_such"),
         (["train", "json:loads"], "json has no branchax.agents.Environment called loads"),
-        (["train", DOORS], "needs a Game with patterns"),
+        (["train", DOORS, "--agent", "n-tuple"], "with patterns. The muzero agent can."),
     ],
 )
 def test_a_refusal_changes_no_file(run, capsys, argv, cause):

@@ -1,9 +1,10 @@
 """Games, and agents that learn to play them by planning."""
 
 from branchax.agents import game_2048, pig
-from branchax.agents.agent import Agent
-from branchax.agents.checkpoints import AGENTS, load
+from branchax.agents.agent import AGENTS, Agent
+from branchax.agents.checkpoints import load
 from branchax.agents.game_2048 import GAME_2048
+from branchax.agents.games.catalog import environment
 from branchax.agents.games.environment import Environment, Game, Step
 from branchax.agents.games.match import Games, play, scores
 from branchax.agents.games.player_2048 import play_2048
@@ -23,6 +24,7 @@ __all__ = [
     "MuZero",
     "NTuple",
     "Step",
+    "environment",
     "game_2048",
     "load",
     "pig",

@@ -18,6 +18,9 @@ from branchax.agents.settings import Settings
 
 Metrics = dict[str, Array]
 
+AGENTS: dict[str, type["Agent"]] = {}  # Every subclass of `Agent` that has a name of its own.
+_PREFERRED = "n-tuple", "muzero", "alphazero"
+
 
 class Agent(abc.ABC):
     """Its state is a pytree of arrays that holds everything, so a round depends on nothing else."""
@@ -27,6 +30,19 @@ class Agent(abc.ABC):
     specs: ClassVar[Any]  # For each part of the state, whether the devices split it or share it.
     settings: Any
     mesh: Mesh
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" in vars(cls):
+            AGENTS[cls.name] = cls
+
+    @classmethod
+    def why_not(cls, env: Environment) -> str | None:
+        """Returns why the agent cannot play a game, or None if it can.
+
+        The default accepts any game of one player. The constructor raises with this reason.
+        """
+        return None if env.num_players == 1 else "it plays alone, and the game has two players"
 
     def __init__(self, env: Environment, **settings: Any) -> None:
         """Settings override the environment's, which override the defaults."""
@@ -42,6 +58,10 @@ class Agent(abc.ABC):
                 f"The {self.name} agent has no setting {min(unknown)}; it has {', '.join(known)}."
             )
         env.check()
+        if reason := self.why_not(env):
+            able = suitable_agent(env)
+            remedy = f"The {able} agent can." if able else "No built-in agent can."
+            raise TypeError(f"The {self.name} agent cannot play {env.name}: {reason}. {remedy}")
         self.env, self.settings = env, self.settings_type(**settings)
 
     @property
@@ -74,6 +94,11 @@ class Agent(abc.ABC):
     @abc.abstractmethod
     def player(self, state: Any, num_simulations: int) -> Player:
         """Plays its best, without exploring. With 0 simulations, it does not search."""
+
+
+def suitable_agent(env: Environment) -> str | None:
+    """Returns the name of the built-in agent that suits a game best, if any can play it."""
+    return next((n for n in _PREFERRED if n in AGENTS and not AGENTS[n].why_not(env)), None)
 
 
 class Episodes(NamedTuple):

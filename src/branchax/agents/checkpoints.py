@@ -13,14 +13,12 @@ import jax
 
 from branchax._base import files, store
 from branchax.agents import metrics_log
-from branchax.agents.agent import Agent
+from branchax.agents.agent import AGENTS, Agent
 from branchax.agents.games import fingerprint
 from branchax.agents.games.environment import Environment
 from branchax.agents.games.fingerprint import Fingerprint
 from branchax.agents.muzero import MuZero
-from branchax.agents.n_tuple import NTuple
 
-AGENTS: dict[str, type[Agent]] = {agent.name: agent for agent in (NTuple, MuZero)}
 _KIND = "run"
 _FINGERPRINT = "fingerprint:"  # Sets the names of its arrays apart from those of the agent's state.
 _FIRST_VERSION = "version-1"
@@ -45,7 +43,7 @@ class Run:
 
     @classmethod
     def of(cls, agent: Agent, seed: int) -> "Run":
-        return cls(type(agent.env).__name__, agent.name, dataclasses.asdict(agent.settings), seed)
+        return cls(agent.env.name, agent.name, dataclasses.asdict(agent.settings), seed)
 
     @property
     def is_done(self) -> bool:
@@ -55,7 +53,7 @@ class Run:
 
 def agent_named(name: str) -> type[Agent]:
     if name not in AGENTS:
-        raise ValueError(f"The agent {name!r} is unknown. Add its class to agents.AGENTS.")
+        raise ValueError(f"The agent {name!r} is unknown. Import its class first.")
     return AGENTS[name]
 
 
@@ -109,9 +107,9 @@ def read_run(folder: Path) -> Run:
 
 
 def check_name(folder: Path, run: Run, env: Environment) -> None:
-    """Raises a ValueError unless the game's class has the name of the run's."""
-    if run.game != (name := type(env).__name__):
-        raise ValueError(f"{folder} was trained on {run.game!r}, not {name!r}. {_CHANGED_GAME}")
+    """Raises a ValueError unless the game, or its class, has the name of the run's."""
+    if run.game not in (env.name, type(env).__name__):
+        raise ValueError(f"{folder} was trained on {run.game!r}, not {env.name!r}. {_CHANGED_GAME}")
 
 
 def check_rules(folder: Path, run: Run, env: Environment) -> None:

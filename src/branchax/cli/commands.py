@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -10,11 +11,11 @@ import jax
 
 from branchax import agents
 from branchax.agents import checkpoints
+from branchax.agents.agent import suitable_agent
 from branchax.cli import play as playing
 from branchax.cli import train as training
 
 SETTING = "setting:"  # Marks the flags that go to the agent.
-_GAMES = {"2048": agents.GAME_2048, "pig": agents.PIG}
 
 
 def play(args: Namespace) -> int:
@@ -41,8 +42,8 @@ def train(args: Namespace) -> int:
     settings = {
         n.removeprefix(SETTING): value for n, value in flags.items() if n.startswith(SETTING)
     }
-    name, seed = args.agent or agents.NTuple.name, args.seed or 0
-    out = args.out or _default_folder(args)
+    name, seed = args.agent or suitable_agent(env) or agents.MuZero.name, args.seed or 0
+    out = args.out or _default_folder(args, name)
     if args.resume and not checkpoints.is_unused(out):
         saved = checkpoints.read_run(out)
         if not args.changed_game:  # Before the run's agent objects to the game for another reason.
@@ -55,19 +56,19 @@ def train(args: Namespace) -> int:
     return training.train(agent, args.game, out, seed=seed, **options)
 
 
-def _default_folder(args: Namespace) -> Path:
+def _default_folder(args: Namespace, suitable: str) -> Path:
     """To resume without `--agent` is to resume the first agent that has a run."""
-    names = [args.agent] if args.agent else [agents.NTuple.name, *agents.AGENTS]
-    folders = [Path("runs", f"{args.game}-{name}".replace(":", "-")) for name in names]
+    names = [args.agent] if args.agent else [suitable, *agents.AGENTS]
+    folders = [Path("runs", re.sub("[:/]", "-", f"{args.game}-{name}")) for name in names]
     return next((folder for folder in folders if args.resume and folder.is_dir()), folders[0])
 
 
 def _environment(game: str) -> agents.Environment:
-    if game in _GAMES:
-        return _GAMES[game]
+    if ":" not in game:
+        return agents.environment(game)
     module, _, name = game.partition(":")
     if not all(part.isidentifier() for part in [*module.split("."), name]):
-        raise ValueError(f"GAME must be {', '.join(_GAMES)} or module:name; got {game!r}.")
+        raise ValueError(f"Your own GAME must be module:name; got {game!r}.")
     sys.path.insert(0, os.getcwd())
     try:
         found = getattr(importlib.import_module(module), name, None)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import jax
 
+from branchax.agents.extras import MissingExtraError
+
 _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|elements in shape .* too large")
 
 
@@ -18,6 +20,8 @@ def in_one_line(parser: ArgumentParser, args: Namespace) -> Iterator[None]:
     except Exception as error:
         if _is_out_of_memory(error):
             parser.error(f"Out of memory. Lower {args.sizes}.")
+        if isinstance(error, MissingExtraError):
+            parser.error(str(error))
         if not isinstance(error, OSError | TypeError | ValueError) or _is_in_game(error, args.game):
             raise
         if isinstance(error, OSError) and error.filename:

@@ -14,7 +14,7 @@ from branchax.agents.settings import COUNT, MAX_LANES, MAX_SIMULATIONS, POSITIVE
 from branchax.cli import commands
 from branchax.cli.status import REFUSED
 
-_GAME = "2048, pig, or your own environment as module:name"
+_GAME = "2048, pig, pgx/NAME, gymnax/NAME, jumanji/NAME, or your own as module:name"
 _CHANGED_GAME = "accept a checkpoint of a game with another name or other rules"
 _MAX_HOSTS = 4096
 _SEED = Range(int, 0, 2**32 - 1)
@@ -64,7 +64,7 @@ def _add_play_flags(parser: argparse.ArgumentParser) -> None:
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(sizes="--lanes or the agent's other sizes, in a new folder")
     add = parser.add_argument
-    add("--agent", choices=list(AGENTS), help="(default n-tuple)")
+    add("--agent", choices=list(AGENTS), help="(default: the one that suits the game)")
     add("--out", type=Path, metavar="DIR", help="an unused folder (default runs/GAME-AGENT)")
     add("--resume", action="store_true", help="go on from the latest checkpoint, with its settings")
     add("--changed-game", action="store_true", help=_CHANGED_GAME)

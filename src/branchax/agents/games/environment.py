@@ -1,12 +1,15 @@
 """What an agent needs from a problem. Every method is pure JAX, on a batch of `B` states."""
 
 import abc
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.interpreters import partial_eval
 from jaxtyping import Bool, Float, Int, Real
 
 from branchax._base import checks
@@ -16,49 +19,117 @@ _TRIAL_LANES = 3
 
 
 class Step(NamedTuple):
-    states: States
-    rewards: Real[Array, "B"]
+    """The result of one action in each of `B` lanes."""
+
+    states: States  #: The next states.
+    rewards: Real[Array, "B"]  #: For the player who moved.
     outcomes: Int[Array, "B"] | None = None  #: What chance did, if that is known.
 
 
 class Environment(abc.ABC):
-    """A problem that can only be tried. MuZero needs no more than this."""
+    """A problem that can be tried: subclass it, or get one from `agents.environment`.
 
-    num_actions: int
+    Its methods are pure JAX on a batch of `B` states, which are any pytree of `[B, ...]` arrays,
+    and must treat each lane apart. Two players are zero-sum, and need not alternate.
+    """
+
+    num_actions: int  #: `A`, the number of actions.
     num_outcomes: int  #: How many things chance can do after an action, or a generous guess.
-    # By agent, the settings that suit this problem better than the agent's defaults.
+    num_players: int = 1  #: 1 or 2.
+    #: Whether a state holds something that the player to move may not know, such as another's
+    #: cards. A search of the true rules would then cheat.
+    has_hidden_information: bool = False
+    #: By agent, the settings that suit this problem better than the agent's defaults.
     settings: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     @abc.abstractmethod
     def reset(self, key: Array, count: int) -> States:
-        """Starts `count` episodes. Each must have a legal action."""
+        """Returns the first states of `count` episodes. Each must have a legal action."""
 
     @abc.abstractmethod
     def legal_actions(self, states: States) -> Bool[Array, "B A"]:
-        """An episode is over when no action is legal."""
+        """Returns which actions are legal, `[B, A]`. An episode is over when none is."""
 
     @abc.abstractmethod
     def step(self, key: Array, states: States, actions: Int[Array, "B"]) -> Step:
-        """May also be called with illegal actions. Those results are thrown away."""
+        """Takes an action in each lane, and returns a `Step`.
+
+        It may also be called with illegal actions. Those results are thrown away.
+        """
 
     @abc.abstractmethod
-    def observe(self, states: States) -> Float[Array, "B features"]:
-        """A network's input."""
+    def observe(self, states: States) -> Float[Array, "B ..."]:
+        """Returns a network's input, `[B, ...]`, from the view of the player to move.
+
+        Boards and images are `[B, height, width, channels]`.
+        """
+
+    def current_player(self, states: States) -> Int[Array, "B"]:
+        """Returns who is to move, `[B]`: 0, or with two players 0 or 1."""
+        return jnp.zeros(_num_lanes(states), jnp.int32)
 
     def is_over(self, states: States) -> Bool[Array, "B"]:
+        """Returns whether each episode has ended, `[B]`, by the rules or by a time limit."""
         return ~self.legal_actions(states).any(axis=1)
 
+    def is_truncated(self, states: States) -> Bool[Array, "B"]:
+        """Returns whether each episode was ended by a time limit alone, `[B]`.
+
+        An agent values such a state by its observation, and any other end at 0.
+        """
+        return jnp.zeros(_num_lanes(states), bool)
+
+    def render(self, state: States) -> str:
+        """Returns one state, without the batch's axis, as text. The default is its observation."""
+        states = jax.tree.map(lambda x: jnp.asarray(x)[None], state)
+        seen = np.asarray(self.observe(states)[0], float)
+        planes = np.moveaxis(seen, -1, 0) if seen.ndim == 3 else seen
+        return np.array2string(planes, formatter={"float_kind": "{:.3g}".format})
+
+    def action_name(self, action: int) -> str:
+        """Returns what a person types to take an action. The default is its number."""
+        return str(action)
+
+    @functools.cached_property
+    def name(self) -> str:
+        """What checkpoints and messages call it. The default is the name of its class."""
+        return type(self).__name__
+
+    @functools.cached_property
+    def has_chance(self) -> bool:
+        """Whether the result of `step` depends on its key. The default traces `step` to see."""
+
+        def step(key: Array, states: States, actions: Array) -> Any:
+            return self.step(key, states, actions)[:2]
+
+        key = jax.eval_shape(lambda: jax.random.key(0))
+        states = jax.eval_shape(lambda key: self.reset(key, _TRIAL_LANES), key)
+        jaxpr = jax.make_jaxpr(step)(key, states, np.zeros(_TRIAL_LANES, np.int32)).jaxpr
+        _, is_used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        return is_used[0]
+
     def check(self) -> None:
-        """Tries the methods on abstract arrays, so that a mistake gets an error that names it."""
+        """Tries the methods on abstract arrays, so that a mistake gets an error that names it.
+
+        Raises:
+            TypeError: If a method returns the wrong shape or type.
+            ValueError: If a size is out of range.
+        """
         name, key, count = type(self).__name__, jax.random.key(0), _TRIAL_LANES
         for size in "num_actions", "num_outcomes":
             checks.check_count(f"{name}.{size}", getattr(self, size, None), 1)
+        checks.check_count(f"{name}.num_players", self.num_players, 1, 2)
+        if self.num_players == 2 and type(self).current_player is Environment.current_player:
+            raise TypeError(f"{name} has two players, so it must define current_player.")
         states = jax.eval_shape(lambda: self.reset(key, count))
         for leaf in jax.tree.leaves(states):
             _expect(f"{name}.reset", leaf, (count, *leaf.shape[1:]))
-        legal, seen = jax.eval_shape(lambda x: (self.legal_actions(x), self.observe(x)), states)
+        methods = self.legal_actions, self.observe, self.current_player, self.is_truncated
+        legal, seen, player, truncated = jax.eval_shape(lambda x: [f(x) for f in methods], states)
         _expect(f"{name}.legal_actions", legal, (count, self.num_actions), bool)
-        _expect(f"{name}.observe", seen, (count, seen.size // count))
+        _expect(f"{name}.observe", seen, (count, *(seen.shape[1:] or [1])))
+        _expect(f"{name}.current_player", player, (count,))
+        _expect(f"{name}.is_truncated", truncated, (count,), bool)
         self._check_step(states, jnp.zeros(count, jnp.int32))
 
     def _check_step(self, states: States, actions: Array) -> None:
@@ -93,9 +164,14 @@ class Game(Environment):
         """For the n-tuple agent: each view of an afterstate selects one weight from each table."""
         raise TypeError(f"{type(self).__name__} has no patterns for the n-tuple agent.")
 
+    @functools.cached_property
+    def has_chance(self) -> bool:
+        """Whether there is more than one outcome."""
+        return self.num_outcomes > 1
+
     def act_every_way(self, states: States) -> tuple[States, Real[Array, "B A"]]:
         """As `act`, with an axis for the actions after the batch's."""
-        count = len(jax.tree.leaves(states)[0])
+        count = _num_lanes(states)
         act = jax.vmap(lambda action: self.act(states, jnp.full(count, action)), out_axes=1)
         return act(jnp.arange(self.num_actions))
 
@@ -132,6 +208,10 @@ class Game(Environment):
         logits = jax.eval_shape(self.outcome_logits, afterstates)
         _expect(f"{name}.outcome_logits", logits, (len(actions), self.num_outcomes))
         super()._check_step(states, actions)
+
+
+def _num_lanes(states: States) -> int:
+    return len(jax.tree.leaves(states)[0])
 
 
 def _expect(method: str, got: Any, shape: tuple[int, ...], dtype: Any = None) -> None:

@@ -58,14 +58,14 @@ class NTuple(Agent):
     specs = State._make([SHARED, SPLIT, SHARED, SHARED])
     env: Game
 
+    @classmethod
+    def why_not(cls, env: Environment) -> str | None:
+        has_patterns = isinstance(env, Game) and hasattr(env, "num_patterns")
+        return super().why_not(env) or (None if has_patterns else "it needs a Game with patterns")
+
     def __init__(self, env: Environment, **settings: Any) -> None:
         super().__init__(env, **settings)
-        if not (isinstance(env, Game) and hasattr(env, "num_patterns")):
-            raise TypeError(
-                f"The n-tuple agent needs a Game with patterns, which {type(env).__name__} is not. "
-                f"The muzero agent takes any environment."
-            )
-        env.check_patterns()
+        self.env.check_patterns()
         # With fewer lanes each, more devices would spend their time merging.
         self.mesh = even_mesh(self.settings.lanes, most=max(self.settings.lanes // 32, 1))
         self._num_segments = -(-self.settings.moves // _SEGMENT)

@@ -1,0 +1,1 @@
+"""Other libraries' environments. Each library's module has `names()` and `make(name)`."""

@@ -1,0 +1,81 @@
+"""gymnax's environments.
+
+Their `step` starts a new episode when one ends, which would hide its last state. This calls
+`step_env`, which does not, and applies the time limit as `step` does.
+"""
+
+from typing import Any, NamedTuple
+
+import gymnax
+import jax
+import jax.numpy as jnp
+from gymnax.environments import spaces
+from jax import Array
+
+from branchax.agents.games.adapters.common import Adapter
+from branchax.agents.games.environment import Environment, Step
+
+# Their states hold an answer that the player has to find out or to remember.
+_HIDDEN = {
+    "BernoulliBandit-misc",
+    "GaussianBandit-misc",
+    "MemoryChain-bsuite",
+    "MetaMaze-misc",
+    "MNISTBandit-bsuite",
+    "UmbrellaChain-bsuite",
+}
+
+
+class State(NamedTuple):
+    inner: Any  # gymnax's state.
+    observation: Array  # It is kept because some are random.
+    is_terminated: Array
+
+
+class Gymnax(Adapter):
+    def __init__(self, name: str, env: Any, params: Any) -> None:
+        self.env, self.params, self.name = env, params, f"gymnax/{name}"
+        space = env.action_space(params)
+        if not isinstance(space, spaces.Discrete):
+            raise ValueError(f"{self.name} has continuous actions. Agents need discrete ones.")
+        self.num_actions = int(space.n)
+        self.has_hidden_information = name in _HIDDEN
+
+    def reset(self, key: Array, count: int) -> State:
+        def reset_one(key: Array) -> State:
+            observation, inner = self.env.reset_env(key, self.params)
+            return State(inner, observation, jnp.array(False))
+
+        return jax.vmap(reset_one)(jax.random.split(key, count))
+
+    def legal_actions(self, states: State) -> Array:
+        goes_on = ~(states.is_terminated | self.is_truncated(states))
+        return jnp.repeat(goes_on[:, None], self.num_actions, axis=1)
+
+    def step(self, key: Array, states: State, actions: Array) -> Step:
+        def step_one(key: Array, inner: Any, action: Array) -> tuple[State, Array]:
+            observation, inner, reward, ended, _ = self.env.step_env(
+                key, inner, action, self.params
+            )
+            return State(inner, observation, ended), jnp.reshape(reward, ()).astype(float)
+
+        keys = jax.random.split(key, len(actions))
+        moved, rewards = jax.vmap(step_one)(keys, states.inner, actions)
+        return Step(jax.tree.map(lambda new, old: new.astype(old.dtype), moved, states), rewards)
+
+    def observe(self, states: State) -> Array:
+        seen = states.observation.astype(float)
+        return seen[:, None] if seen.ndim == 1 else seen
+
+    def is_truncated(self, states: State) -> Array:
+        is_late = jax.vmap(lambda inner: self.env.is_truncated(inner, self.params))(states.inner)
+        return is_late & ~states.is_terminated
+
+
+def names() -> list[str]:
+    return gymnax.registered_envs
+
+
+def make(name: str, **options: Any) -> Environment:
+    env, params = gymnax.make(name, **options)
+    return Gymnax(name, env, params)
