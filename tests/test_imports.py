@@ -11,13 +11,13 @@ import branchax
 
 PACKAGE = Path(branchax.__file__).parent
 FIELDS = {"circuits", "learn", "mcts", "ode"}
-PARTS = FIELDS | {"agents", "cli"}
+PARTS = FIELDS | {"storage", "agents", "cli"}
 LAYERS = [
     {"_base"},
     {"_tracing"},
     {"_kernels"},
     {"_lanes"},
-    {"_scan", "_indicators", "_nested"},
+    {"_scan", "_indicators", "_nested", "storage"},
     FIELDS,
     {"agents"},
     {"cli"},
@@ -42,8 +42,7 @@ def is_allowed(part, name):
     if package != "branchax" or target in (part, ""):
         return bool(package)  # A relative import would slip past these rules.
     if part == "agents":  # They show what users can build, so they get no more than users do.
-        is_public = target in branchax.__all__ and not inside
-        return is_public or target == "_base"
+        return target in branchax.__all__ and not inside
     if target not in HEIGHTS:  # A public name of the core, which the package's top level holds.
         return target != "*" and HEIGHTS[part] >= HEIGHTS["mcts"]
     return HEIGHTS[target] < HEIGHTS[part]
@@ -66,6 +65,7 @@ def is_allowed(part, name):
         ("agents", "from branchax import mcts, indicators", True),
         ("agents", "from branchax.mcts._engine.forest import Forest", False),
         ("agents", "from branchax._lanes import rows", False),
+        ("agents", "from branchax._base import checks", False),
         ("agents", "from branchax.cli import main", False),
     ],
 )

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from branchax import agents, circuits, learn, mcts, ode
+    from branchax import agents, circuits, learn, mcts, ode, storage
     from branchax._indicators import indicator_add, indicator_dot, indicator_log_lookup, indicators
     from branchax._lanes.explain import explain
     from branchax._lanes.kernel_choice import kernels
@@ -32,10 +32,11 @@ __all__ = [
     "mcts",
     "nested",
     "ode",
+    "storage",
     "vmap",
 ]
 
-# The module that defines each function. The other public names are subpackages.
+# The module that defines each function. The other public names are modules.
 _MODULES = {
     "associative_scan": "_scan.associative",
     "batched_cond": "_lanes.switch.api",

@@ -54,7 +54,7 @@ def make_folder(folder: Path) -> None:
 
 
 def is_draft(path: Path) -> bool:
-    """Whether it is what a kill in the middle of a write leaves behind."""
+    """Returns whether a path is a draft, as a kill in the middle of a write leaves behind."""
     return re.fullmatch(r"\.[0-9a-f]{16}\.draft", path.name) is not None
 
 

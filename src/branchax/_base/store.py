@@ -106,7 +106,7 @@ def storable(leaf: Any) -> np.ndarray:
 
 
 def restored(array: np.ndarray, like: Any) -> Any:
-    """The inverse of `storable`. Only the shape and dtype of `like` are read."""
+    """Returns the array that `storable` was given. Only the shape and dtype of `like` are read."""
     if checks.is_key(like):
         impl = jax.random.key_impl(jax.numpy.zeros((), like.dtype))
         keys = jax.random.wrap_key_data(jax.numpy.asarray(array), impl=impl)

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from branchax._base import files, store
+from branchax import storage
 from branchax.agents import metrics_log
 from branchax.agents.agent import AGENTS, Agent
 from branchax.agents.games import fingerprint
@@ -69,10 +69,10 @@ def save(folder: Path, run: Run, state: Any) -> None:
         draft.unlink()
     metrics_log.sync(folder)
     header = {name: x for name, x in vars(run).items() if name not in ("metrics", "fingerprint")}
-    arrays, details = store.pack_tree(state, header)
-    arrays |= {_FINGERPRINT + name: array for name, array in run.fingerprint.items()}
+    attached = {_FINGERPRINT + name: array for name, array in run.fingerprint.items()}
     path = folder / f"round-{run.num_rounds}.safetensors"
-    store.save(path, _KIND, arrays, details, like=next(reversed(in_folder(folder)), None))
+    latest = next(reversed(in_folder(folder)), None)
+    storage.save(path, state, kind=_KIND, details=header, attachments=attached, like=latest)
     for old in in_folder(folder)[:-2]:
         old.unlink()
 
@@ -83,26 +83,33 @@ def keep_first_version(folder: Path) -> None:
     Version 1 has no fingerprint, so nothing shows that the run that takes over has the same game.
     """
     latest = _latest(folder)
-    files.make_folder(folder / _FIRST_VERSION)
-    files.write_atomically(folder / _FIRST_VERSION / latest.name, latest.read_bytes(), like=latest)
+    storage.make_folder(folder / _FIRST_VERSION)
+    storage.write_atomically(
+        folder / _FIRST_VERSION / latest.name, latest.read_bytes(), like=latest
+    )
 
 
 def read_run(folder: Path) -> Run:
     """Returns the latest checkpoint's run. It has metrics only if the checkpoint holds them."""
     path = _latest(folder)
     try:
-        version, arrays, details = store.read(path, _KIND)
-        with store.reading(path):
-            run = Run(**details["details"])
-            if version == 1:  # It held every round's metrics, in place of their count and time.
-                run.num_rounds = len(run.metrics)
-                run.seconds = run.metrics[-1]["seconds"] if run.metrics else 0.0
+        return _run_in(path)
     except ValueError as error:
         earlier = in_folder(folder)[:-1]
         remedy = f" Move it away to use {earlier[-1].name}." if earlier else ""
         raise ValueError(f"{error}{remedy}") from None
-    names = [name for name in arrays if name.startswith(_FINGERPRINT)]
-    run.fingerprint = {name.removeprefix(_FINGERPRINT): arrays[name] for name in names}
+
+
+def _run_in(path: Path) -> Run:
+    version, details, attached = storage.read(path, kind=_KIND)
+    try:
+        run = Run(**details)
+        if version == 1:  # It held every round's metrics, in place of their count and time.
+            run.num_rounds = len(run.metrics)
+            run.seconds = run.metrics[-1]["seconds"] if run.metrics else 0.0
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error}.") from None
+    run.fingerprint = {name.removeprefix(_FINGERPRINT): x for name, x in attached.items()}
     return run
 
 
@@ -124,13 +131,13 @@ def check_rules(folder: Path, run: Run, env: Environment) -> None:
 def read_state(folder: Path, run: Run, agent: Agent) -> Any:
     like = jax.eval_shape(agent.init, jax.random.key(0))  # First: a live run deletes checkpoints.
     if isinstance(agent, MuZero) and not run.fingerprint:  # In version 1 the bins never widened.
-        state = store.load_tree(_latest(folder), _KIND, like._replace(bins=None))
+        state = storage.load(_latest(folder), like._replace(bins=None), kind=_KIND)
         return state._replace(bins=agent.first_bins())
-    return store.load_tree(_latest(folder), _KIND, like)
+    return storage.load(_latest(folder), like, kind=_KIND)
 
 
 def load(
-    folder: store.StrPath, env: Environment, *, changed_game: bool = False
+    folder: str | os.PathLike[str], env: Environment, *, changed_game: bool = False
 ) -> tuple[Agent, Any]:
     """Returns the agent and its state, from a run's latest checkpoint.
 
@@ -163,7 +170,7 @@ def claimed(folder: Path) -> Iterator[None]:
     """Keeps other runs out, with a lock that dies with the process. Windows has no such lock."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. A run needs a folder.")
-    files.make_folder(folder)
+    storage.make_folder(folder)
     with contextlib.ExitStack() as stack:
         if os.name == "posix":
             _lock(folder, stack)
@@ -182,7 +189,7 @@ def _lock(folder: Path, stack: contextlib.ExitStack) -> None:
 
 
 def _drafts(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if files.is_draft(path)]
+    return [path for path in folder.iterdir() if storage.is_draft(path)]
 
 
 def _latest(folder: Path) -> Path:

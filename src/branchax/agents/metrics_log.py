@@ -1,11 +1,10 @@
 """A run's metrics, as JSON Lines: one line a round."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from branchax._base import files
+from branchax import storage
 
 NAME = "metrics.jsonl"
 _FIELDS = {"round", "seconds", "moves", "episodes", "score"}
@@ -18,7 +17,8 @@ def read(folder: Path, num_rounds: int) -> list[Line]:
     path = folder / NAME
     if not (num_rounds and path.exists()):
         return []
-    files.check_readable(path)
+    if not path.is_file():  # Opening a pipe would wait for a writer.
+        raise ValueError(f"{path} is not a regular file.")
     lines = []
     with path.open("rb") as file:
         for number, text in enumerate(file, 1):
@@ -35,19 +35,17 @@ def read(folder: Path, num_rounds: int) -> list[Line]:
 
 def write(folder: Path, lines: list[Line]) -> None:
     """Replaces the log."""
-    files.write_atomically(folder / NAME, "".join(map(_format, lines)).encode())
+    storage.write_atomically(folder / NAME, "".join(map(_format, lines)).encode())
 
 
 def append(folder: Path, line: Line) -> None:
-    with files.naming(folder / NAME), (folder / NAME).open("a") as file:
-        file.write(_format(line))
+    storage.append(folder / NAME, _format(line).encode())
 
 
 def sync(folder: Path) -> None:
     """Returns once the lines so far are on the disk."""
     if (path := folder / NAME).exists():
-        with files.naming(path), path.open("a") as file:
-            os.fsync(file.fileno())
+        storage.append(path, b"", sync=True)
 
 
 def _format(line: Line) -> str:

@@ -2,30 +2,48 @@
 
 import dataclasses
 import math
+import operator
 from typing import Any, NamedTuple
-
-from branchax._base import checks
 
 
 class Range(NamedTuple):
-    kind: type
+    """The finite numbers that a setting may take, with both ends."""
+
+    kind: type  #: `int` or `float`.
     low: float
     high: float = math.inf
 
     def __str__(self) -> str:
         number = "a whole number" if self.kind is int else "a number"
-        return number + checks.bounds(self.low, self.high)
+        if self.high < math.inf:
+            return f"{number} from {self.low} to {self.high}"
+        return f"{number} of at least {self.low}" if self.low > -math.inf else number
 
     def check(self, name: str, value: Any) -> Any:
-        check: Any = checks.check_count if self.kind is int else checks.check_number
-        return check(name, value, self.low, self.high)
+        """Returns `value` as a Python number, or raises a TypeError or ValueError about `name`."""
+        try:
+            number = operator.index(value) if self.kind is int else value.__float__()
+        except (AttributeError, TypeError):
+            wanted = "an integer" if self.kind is int else "a number"
+            raise TypeError(f"{name} must be {wanted}, got {value!r}.") from None
+        if not -math.inf < number < math.inf:
+            raise ValueError(f"{name} must be a finite number, got {number}.")
+        if not self.low <= number <= self.high:
+            limit = f"least {self.low}" if number < self.low else f"most {self.high}"
+            raise ValueError(f"{name} must be at {limit}, got {number}.")
+        return number
 
 
 class Choice(NamedTuple):
+    """The words that a setting may take."""
+
     options: tuple[str, ...]
 
     def check(self, name: str, value: Any) -> Any:
-        checks.check_choice(name, value, self.options)
+        """Returns `value`, or raises a ValueError about `name`."""
+        if not isinstance(value, str) or value not in self.options:
+            options = ", ".join(map(repr, self.options))
+            raise ValueError(f"{name} must be one of {options}; got {value!r}.")
         return value
 
 
@@ -35,17 +53,33 @@ MAX_SIMULATIONS = 10**6
 
 COUNT = Range(int, 1, 2**31 - 1)
 LANES = Range(int, 1, MAX_LANES)
+SEED = Range(int, 0, 2**32 - 1)
 SHARE = Range(float, 0, 1)
 POSITIVE = Range(float, 0)
 
 
 def setting(default: Any, allowed: Range | Choice, meaning: str) -> Any:
-    """Declares a field."""
+    """Declares a field of a `Settings` class. It also becomes a flag of `branchax train`.
+
+    Args:
+        default: Its value, unless the environment or the caller gives another.
+        allowed: The values that it may take.
+        meaning: A few words for `--help`.
+
+    Returns:
+        A `dataclasses.field`.
+    """
     return dataclasses.field(default=default, metadata={"allowed": allowed, "meaning": meaning})
 
 
 @dataclasses.dataclass
 class Settings:
+    """The base of an agent's settings: a dataclass whose fields are each a `setting`.
+
+    Raises:
+        TypeError, ValueError: If a value is not allowed.
+    """
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = field.metadata["allowed"].check(field.name, getattr(self, field.name))

@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from branchax._base import checks
 from branchax.agents import checkpoints, hosts, metrics_log, signals
 from branchax.agents.agent import Agent, Metrics
 from branchax.agents.checkpoints import Run
 from branchax.agents.games import fingerprint
+from branchax.agents.settings import POSITIVE, SEED, Range
 
 DEFAULT_MINUTES = 2.0
 
@@ -49,10 +49,10 @@ def train(
         SystemExit: On SIGTERM, with status 143, once the round is finished and saved.
         ValueError: If the folder holds anything else, or training gives a wrong number.
     """
-    run, folder = Run.of(agent, checks.check_count("seed", seed, 0, 2**32 - 1)), Path(out)
-    run.minutes = minutes and checks.check_number("minutes", minutes, 0)
-    run.rounds = rounds and checks.check_count("rounds", rounds)
-    checks.check_number("save_every", save_every, 0)
+    run, folder = Run.of(agent, SEED.check("seed", seed)), Path(out)
+    run.minutes = minutes and POSITIVE.check("minutes", minutes)
+    run.rounds = rounds and Range(int, 0).check("rounds", rounds)
+    POSITIVE.check("save_every", save_every)
     with contextlib.ExitStack() as stack:
         with hosts.together():
             state = _open(agent, folder, run, stack, resume, changed_game)

@@ -10,14 +10,21 @@ from typing import Any, NoReturn
 import branchax
 from branchax._base.checks import printable
 from branchax.agents import AGENTS
-from branchax.agents.settings import COUNT, MAX_LANES, MAX_SIMULATIONS, POSITIVE, Choice, Range
+from branchax.agents.settings import (
+    COUNT,
+    MAX_LANES,
+    MAX_SIMULATIONS,
+    POSITIVE,
+    SEED,
+    Choice,
+    Range,
+)
 from branchax.cli import commands
 from branchax.cli.status import REFUSED
 
 _GAME = "2048, pig, pgx/NAME, gymnax/NAME, jumanji/NAME, or your own as module:name"
 _CHANGED_GAME = "accept a checkpoint of a game with another name or other rules"
 _MAX_HOSTS = 4096
-_SEED = Range(int, 0, 2**32 - 1)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,7 +59,7 @@ def _add_play_flags(parser: argparse.ArgumentParser) -> None:
             Range(int, 0, MAX_SIMULATIONS),
             "simulations for each move, or with a checkpoint 0 for no search",
         ),
-        ("--seed", 0, _SEED, "the same seed plays the same games"),
+        ("--seed", 0, SEED, "the same seed plays the same games"),
     ]:
         text = f"{meaning}: {allowed} (default {default})"
         add(flag, type=_reader(allowed), default=default, metavar="N", help=text)
@@ -71,7 +78,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     for flag, allowed, meaning in [
         ("--minutes", POSITIVE, "stop after this long in all, across resumes: {} (default 2)"),
         ("--rounds", Range(int, 0, COUNT.high), "stop after this many rounds in all: {}"),
-        ("--seed", _SEED, "the same seed trains the same agent: {} (default 0)"),
+        ("--seed", SEED, "the same seed trains the same agent: {} (default 0)"),
     ]:
         add(flag, type=_reader(allowed), metavar="N", help=meaning.format(allowed))
     text = f"the time between checkpoints: {POSITIVE} (default 30)"

@@ -12,7 +12,7 @@ from jax import Array
 from jax.interpreters import partial_eval
 from jaxtyping import Bool, Float, Int, Real
 
-from branchax._base import checks
+from branchax.agents.settings import COUNT, Range
 
 States = Any  # A pytree of [B, ...].
 _TRIAL_LANES = 3
@@ -117,8 +117,8 @@ class Environment(abc.ABC):
         """
         name, key, count = type(self).__name__, jax.random.key(0), _TRIAL_LANES
         for size in "num_actions", "num_outcomes":
-            checks.check_count(f"{name}.{size}", getattr(self, size, None), 1)
-        checks.check_count(f"{name}.num_players", self.num_players, 1, 2)
+            COUNT.check(f"{name}.{size}", getattr(self, size, None))
+        Range(int, 1, 2).check(f"{name}.num_players", self.num_players)
         if self.num_players == 2 and type(self).current_player is Environment.current_player:
             raise TypeError(f"{name} has two players, so it must define current_player.")
         states = jax.eval_shape(lambda: self.reset(key, count))
@@ -194,7 +194,7 @@ class Game(Environment):
             return self.patterns(self.act(states, jnp.zeros(_TRIAL_LANES, jnp.int32))[0])
 
         name, got = type(self).__name__, jax.eval_shape(first_patterns)
-        checks.check_count(f"{name}.num_patterns", self.num_patterns, 1, 2**31 - 1)
+        COUNT.check(f"{name}.num_patterns", self.num_patterns)
         if got.ndim != 3 or len(got) != _TRIAL_LANES or not jnp.issubdtype(got.dtype, jnp.integer):
             raise TypeError(
                 f"For {_TRIAL_LANES} lanes, {name}.patterns must give integers of "

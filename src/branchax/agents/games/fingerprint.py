@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int
 
-from branchax._base import checks, store
+from branchax import storage
 from branchax.agents.games.environment import Environment, Game, States, where_lanes
 
 _LANES = 8
@@ -45,10 +45,10 @@ def take(env: Environment) -> Fingerprint:
     """Plays at random, and returns the game's fingerprint."""
     move = _mover(env)
     states = jax.jit(functools.partial(_reset, env))()
-    size = sum(store.storable(leaf).nbytes for leaf in jax.tree.leaves(states))
+    size = sum(storage.storable(leaf).nbytes for leaf in jax.tree.leaves(states))
     rows = []
     for index in range(max(min(_MAX_BYTES // max(size, 1), _MAX_MOVES), 1)):
-        row = {f"states/{i}": store.storable(x) for i, x in enumerate(jax.tree.leaves(states))}
+        row = {f"states/{i}": storage.storable(x) for i, x in enumerate(jax.tree.leaves(states))}
         states, results = move(index, states)
         rows.append(row | {name: _digest(x) for name, x in results.items()})
     columns = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
@@ -66,7 +66,8 @@ def differences(env: Environment, fingerprint: Fingerprint) -> list[str]:
     different = set()
     for index in range(len(fingerprint["states/0"])):
         states = [
-            store.restored(fingerprint[f"states/{i}"][index], leaf) for i, leaf in enumerate(leaves)
+            storage.restored(fingerprint[f"states/{i}"][index], leaf)
+            for i, leaf in enumerate(leaves)
         ]
         _, results = move(index, jax.tree.unflatten(structure, states))
         # A game that has only gained or lost a method, such as `patterns`, is still the same.
@@ -115,6 +116,7 @@ def _move(env: Environment, index: Array, draws: Array, states: States) -> tuple
     starts = env.reset(reset_key, _LANES)
     is_over = env.is_over(states)
     results |= {"rewards": rewards, "next states": states, "ends": is_over, "starts": starts}
+    results |= {"players": env.current_player(states), "time limits": env.is_truncated(states)}
     return where_lanes(is_over, starts, states), results
 
 
@@ -125,13 +127,17 @@ def _choose(allowed: Bool[Array, "B N"], draws: Int[Array, "B"]) -> Int[Array, "
 
 
 def _layout(states: States) -> np.ndarray:
-    types = [(name, checks.describe(leaf)) for name, leaf in checks.named_leaves("", states)]
+    types = [
+        (jax.tree_util.keystr(path), f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]")
+        for path, leaf in jax.tree.leaves_with_path(states)
+    ]
     return np.array(zlib.crc32(repr(types).encode()), np.uint32)
 
 
 def _digest(array: Array) -> np.ndarray:
     """Returns a random projection of an array: unlike a hash, it moves little under rounding."""
-    values = np.asarray(jax.random.key_data(array) if checks.is_key(array) else array).ravel()
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    values = np.asarray(jax.random.key_data(array) if is_key else array).ravel()
     values = values.view(values.real.dtype).astype(float)
     if jnp.issubdtype(array.dtype, jnp.inexact):
         # So that a marker such as -1e9 or NaN does not drown the other numbers.

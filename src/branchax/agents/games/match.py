@@ -11,9 +11,9 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from branchax import mcts
-from branchax._base import checks
 from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key, sharded
 from branchax.agents.games.environment import Environment, States, where_lanes
+from branchax.agents.settings import COUNT
 
 # Below this, dropping finished games from the batch saves less than compiling again costs.
 _SMALLEST_BATCH = 64
@@ -36,7 +36,7 @@ def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Ite
 
     The same seed plays the same games on the same number of devices.
     """
-    num_games = checks.check_count("num_games", num_games, 1)
+    num_games = COUNT.check("num_games", num_games)
     mesh = lane_mesh(jax.local_devices()[:num_games])
     key, start_key = jax.random.split(jax.random.key(seed))
     batch = np.arange(_rounded_up(num_games, mesh.size))
@@ -96,8 +96,12 @@ def _recorded(games: Games, batch: np.ndarray, states: Any, rewards: Any, is_ove
 
 def _on_host(tree: Any) -> Any:
     """NumPy cannot hold keys, so they become their raw numbers."""
-    raw = jax.tree.map(lambda x: jax.random.key_data(x) if checks.is_key(x) else x, tree)
+    raw = jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
     return jax.device_get(raw)
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _taken(tree: Any, rows: Any) -> Any:

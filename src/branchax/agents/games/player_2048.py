@@ -9,10 +9,10 @@ from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import Float
 
-from branchax._base import checks
 from branchax.agents.game_2048 import GAME_2048, Boards
 from branchax.agents.games.match import Games, Player, play
 from branchax.agents.games.planning import Planner
+from branchax.agents.settings import COUNT
 
 
 def play_2048(
@@ -22,7 +22,7 @@ def play_2048(
 
     With `max_nodes`, each search starts from the last one's subtree.
     """
-    num_simulations = checks.check_count("num_simulations", num_simulations, 1)
+    num_simulations = COUNT.check("num_simulations", num_simulations)
     yield from play(GAME_2048, player(num_simulations, max_nodes), num_games, seed)
 
 

@@ -6,10 +6,8 @@ Their `step` starts a new episode when one ends, which would hide its last state
 
 from typing import Any, NamedTuple
 
-import gymnax
 import jax
 import jax.numpy as jnp
-from gymnax.environments import spaces
 from jax import Array
 
 from branchax.agents.games.adapters.common import Adapter
@@ -34,6 +32,8 @@ class State(NamedTuple):
 
 class Gymnax(Adapter):
     def __init__(self, name: str, env: Any, params: Any) -> None:
+        from gymnax.environments import spaces
+
         self.env, self.params, self.name = env, params, f"gymnax/{name}"
         space = env.action_space(params)
         if not isinstance(space, spaces.Discrete):
@@ -73,9 +73,13 @@ class Gymnax(Adapter):
 
 
 def names() -> list[str]:
+    import gymnax
+
     return gymnax.registered_envs
 
 
 def make(name: str, **options: Any) -> Environment:
+    import gymnax
+
     env, params = gymnax.make(name, **options)
     return Gymnax(name, env, params)

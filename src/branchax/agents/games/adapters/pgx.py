@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pgx
 from jax import Array
 
 from branchax.agents.games.adapters.common import Adapter
@@ -97,8 +96,12 @@ _CLASSES: dict[str, type[Pgx]] = dict.fromkeys(
 
 
 def names() -> tuple[str, ...]:
+    import pgx
+
     return pgx.available_envs()
 
 
 def make(name: str, **options: Any) -> Environment:
+    import pgx
+
     return _CLASSES.get(name, Pgx)(pgx.make(name, **options))

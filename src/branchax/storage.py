@@ -1,0 +1,120 @@
+"""Saves pytrees of arrays in the library's file format, safely against crashes and full disks."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from branchax._base import files, store
+from branchax._base.files import StrPath, is_draft, make_folder, write_atomically
+from branchax._base.store import restored, storable
+
+__all__ = [
+    "Header",
+    "append",
+    "is_draft",
+    "load",
+    "make_folder",
+    "read",
+    "restored",
+    "save",
+    "storable",
+    "write_atomically",
+]
+
+
+class Header(NamedTuple):
+    """All that a file holds besides its pytree."""
+
+    version: int  #: Of its kind's format. It is 1 for a kind of your own.
+    details: Any  #: As given to `save`.
+    attachments: dict[str, np.ndarray]  #: Likewise.
+
+
+def save(
+    path: StrPath,
+    tree: Any,
+    *,
+    kind: str = "pytree",
+    details: Any = None,
+    attachments: Mapping[str, np.ndarray] | None = None,
+    like: Path | None = None,
+) -> None:
+    """Writes a pytree to a file, whole or not at all.
+
+    Args:
+        path: The file.
+        tree: A pytree of arrays, which may be keys.
+        kind: What is saved. Reading it as another kind is an error.
+        details: Anything that JSON can hold.
+        attachments: Further arrays, by name, which `read` returns without knowing their shapes.
+            See `storable` for keys and rare dtypes.
+        like: The file whose owner and permissions a new file gets.
+
+    Raises:
+        OSError: If the file cannot be written. Any earlier one is left as it was.
+        ValueError: If two arrays would have one name.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save(f"{folder}/weights", {"w": np.arange(3.0)}, details={"step": 7})
+        ...     load(f"{folder}/weights", {"w": np.zeros(3)}), read(f"{folder}/weights").details
+        ({'w': array([0., 1., 2.])}, {'step': 7})
+    """
+    arrays, header = store.pack_tree(tree, details)
+    if clashes := arrays.keys() & (attachments or {}).keys():
+        raise ValueError(f"The attachment {min(clashes)!r} has the name of an array of the tree.")
+    store.save(path, kind, {**arrays, **(attachments or {})}, header, like=like)
+
+
+def load(path: StrPath, like: Any, *, kind: str = "pytree") -> Any:
+    """Returns the pytree in a file, as NumPy arrays and JAX's keys.
+
+    Args:
+        path: A file that `save` wrote.
+        like: A pytree with the same structure, shapes and dtypes, as from `jax.eval_shape`.
+        kind: As it was saved.
+
+    Raises:
+        OSError: If the file cannot be read.
+        ValueError: If it is damaged, of another kind or a newer version, or unlike `like`.
+    """
+    return store.load_tree(path, kind, like)
+
+
+def read(path: StrPath, *, kind: str = "pytree") -> Header:
+    """Checks a whole file, and returns its `Header`.
+
+    Args:
+        path: A file that `save` wrote.
+        kind: As it was saved.
+
+    Raises:
+        OSError: If the file cannot be read.
+        ValueError: If it is damaged, or of another kind or a newer version.
+    """
+    version, arrays, header = store.read(path, kind)
+    with store.reading(path):
+        attachments = {name: x for name, x in arrays.items() if name not in header["types"]}
+        return Header(version, header["details"], attachments)
+
+
+def append(path: StrPath, contents: bytes, *, sync: bool = False) -> None:
+    """Adds to the end of a file, such as a log.
+
+    Args:
+        path: The file, which need not exist.
+        contents: What to add.
+        sync: Returns only once the whole file is on the disk.
+
+    Raises:
+        OSError: If it cannot be written. The error names the file, even for a full disk.
+    """
+    with files.naming(path), open(path, "ab") as file:
+        file.write(contents)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
