@@ -39,22 +39,22 @@ def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Ite
     num_games = COUNT.check("num_games", num_games)
     mesh = lane_mesh(jax.local_devices()[:num_games])
     key, start_key = jax.random.split(jax.random.key(seed))
-    batch = np.arange(_rounded_up(num_games, mesh.size))
+    batch = np.arange(rounded_up(num_games, mesh.size))
     states, zeros = env.reset(start_key, len(batch)), np.zeros_like(batch)
-    games = Games(_on_host(states), zeros, zeros, batch >= num_games)
+    games = Games(on_host(states), zeros, zeros, batch >= num_games)
     player = player if isinstance(player, jax.tree_util.Partial) else jax.tree_util.Partial(player)
     player, key = jax.device_put((player, key), NamedSharding(mesh, SHARED))
     lanes = jax.device_put((states, None), NamedSharding(mesh, SPLIT))
 
     while playing := int(np.count_nonzero(~games.finished)):
-        size = _rounded_up(len(batch) // 2, mesh.size)
+        size = rounded_up(len(batch) // 2, mesh.size)
         if len(batch) > size >= max(playing, _SMALLEST_BATCH):
             kept = np.argsort(games.finished[batch], kind="stable")[:size]
-            batch, lanes = _taken((batch, jax.device_get(lanes)), kept)
+            batch, lanes = taken((batch, jax.device_get(lanes)), kept)
             lanes = jax.device_put(lanes, NamedSharding(mesh, SPLIT))
         key, lanes, results = _move(env, mesh, player, key, lanes)
-        games = _recorded(games, batch, *_on_host((lanes[0], *results)))
-        yield _taken(games, slice(num_games))
+        games = _recorded(games, batch, *on_host((lanes[0], *results)))
+        yield taken(games, slice(num_games))
 
 
 def scores(env: Environment, player: Player, num_games: int, seed: int = 0) -> np.ndarray:
@@ -87,26 +87,26 @@ def _recorded(games: Games, batch: np.ndarray, states: Any, rewards: Any, is_ove
         table[batch] = rows
         return table
 
-    _, scores, moves, finished = _taken(games, batch)
+    _, scores, moves, finished = taken(games, batch)
     moved = Games(
         states, scores + np.where(finished, 0, rewards), moves + ~finished, finished | is_over
     )
     return jax.tree.map(put, games, moved)
 
 
-def _on_host(tree: Any) -> Any:
+def on_host(tree: Any) -> Any:
     """NumPy cannot hold keys, so they become their raw numbers."""
-    raw = jax.tree.map(lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
+    raw = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
     return jax.device_get(raw)
 
 
-def _is_key(array: Any) -> bool:
+def is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _taken(tree: Any, rows: Any) -> Any:
+def taken(tree: Any, rows: Any) -> Any:
     return jax.tree.map(lambda x: x[rows], tree)
 
 
-def _rounded_up(count: int, multiple: int) -> int:
+def rounded_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
