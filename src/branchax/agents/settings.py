@@ -47,6 +47,21 @@ class Choice(NamedTuple):
         return value
 
 
+class Name(NamedTuple):
+    """A setting that may be any name. The agent looks it up."""
+
+    kind: type = str
+
+    def __str__(self) -> str:
+        return "a name"
+
+    def check(self, name: str, value: Any) -> Any:
+        """Returns `value`, or raises a TypeError about `name`."""
+        if not isinstance(value, str):
+            raise TypeError(f"{name} must be a name, as a string; got {value!r}.")
+        return value
+
+
 # Sizes have limits far beyond any use, so that a slip of the finger is refused before any work.
 MAX_LANES = 10**7
 MAX_SIMULATIONS = 10**6
@@ -58,7 +73,7 @@ SHARE = Range(float, 0, 1)
 POSITIVE = Range(float, 0)
 
 
-def setting(default: Any, allowed: Range | Choice, meaning: str) -> Any:
+def setting(default: Any, allowed: Range | Choice | Name, meaning: str) -> Any:
     """Declares a field of a `Settings` class. It also becomes a flag of `branchax train`.
 
     Args:

@@ -17,6 +17,7 @@ from branchax.agents.settings import (
     POSITIVE,
     SEED,
     Choice,
+    Name,
     Range,
 )
 from branchax.cli import commands
@@ -121,7 +122,7 @@ def _address(text: str) -> str:
     return text
 
 
-def _reader(allowed: Range) -> Callable[[str], Any]:
+def _reader(allowed: Range | Name) -> Callable[[str], Any]:
     def read(text: str) -> Any:
         try:
             return allowed.check("it", allowed.kind(text))

@@ -1,0 +1,231 @@
+"""A round of AlphaZero: every device plays its own lanes, and all learn one network from them."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.tree_util import Partial
+from jaxtyping import Float
+
+import branchax as bx
+from branchax import learn, mcts
+from branchax.agents.agent import Agent, Episodes, Metrics, explored
+from branchax.agents.alphazero import network
+from branchax.agents.alphazero.network import Scale
+from branchax.agents.alphazero.settings import AlphaZeroSettings
+from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
+from branchax.agents.games.environment import Environment, States
+from branchax.agents.games.match import Player
+from branchax.agents.games.secrets import why_search_would_cheat
+from branchax.agents.games.true_model import TrueModel, searched_value
+
+# In standard deviations of the returns. Q-values that are closer are not stretched further apart.
+_LEAST_Q_RANGE = 0.1
+
+
+class Params(NamedTuple):
+    """All that playing needs."""
+
+    weights: Any
+    scale: Scale
+
+
+class Examples(NamedTuple):
+    """What the network learns from. Each field starts with the axes of lanes and of time."""
+
+    states: States
+    weights: Float[Array, "B T A"]  # The search's policy.
+    returns: Float[Array, "B T"]  # For the player to move.
+
+
+class State(NamedTuple):
+    learner: Any  # A `learn.State`.
+    scale: Any
+    key: Any
+    num_rounds: Any
+    episodes: Any
+    replay: Any  # A ring of `Examples`.
+
+    @property
+    def params(self) -> Params:
+        return Params(self.learner.weights, self.scale)
+
+
+class _Move(NamedTuple):
+    states: States
+    weights: Array
+    value: Array  # The search's.
+    is_random: Array
+    reward: Array
+    discount: Array  # Negative if the turn passes.
+    is_last: Array
+    next_value: Array  # The network's, or 0 at a terminal state.
+
+
+class AlphaZero(Agent):
+    """Gumbel AlphaZero, for one or two players. It searches the game's true rules.
+
+    Args:
+        env: The game. It may have chance, but no hidden information.
+        **settings: The flags that `branchax train --help` lists, such as `simulations=64`.
+
+    Raises:
+        TypeError: If a search of the game's states would see what a player cannot.
+
+    Example:
+        >>> from branchax import agents
+        >>> agents.AlphaZero(agents.environment("pgx/tic_tac_toe"), lanes=64).moves_per_round
+        2048
+    """
+
+    name, settings_type = "alphazero", AlphaZeroSettings
+    specs = State(SHARED, SHARED, SHARED, SHARED, SPLIT, SPLIT)
+
+    @classmethod
+    def why_not(cls, env: Environment) -> str | None:
+        return why_search_would_cheat(env)
+
+    def __init__(self, env: Environment, **settings: Any) -> None:
+        super().__init__(env, **settings)
+        self.mesh = even_mesh(math.gcd(self.settings.lanes, self.settings.batch))
+        self._update = self._new_update(jax.random.key(0))
+
+    @property
+    def moves_per_round(self) -> int:
+        return self.settings.lanes * self.settings.moves
+
+    def init(self, key: Array) -> State:
+        key, network_key, learner_key, start_key = jax.random.split(key, 4)
+        learner = self._new_update(network_key).init(learner_key)
+        episodes = Episodes.start(self.env, start_key, self.settings.lanes)
+        size = self.settings.lanes, self.settings.replay * self.settings.moves
+        states = jax.tree.map(lambda x: jnp.zeros(size + x.shape[1:], x.dtype), episodes.states)
+        ring = Examples(states, jnp.zeros((*size, self.env.num_actions)), jnp.zeros(size))
+        scale = Scale(jnp.zeros(()), jnp.ones(()))
+        return State(learner, scale, key, jnp.zeros((), jnp.int32), episodes, ring)
+
+    def player(self, state: State, num_simulations: int) -> Player:
+        return Partial(_Choice(self, num_simulations), state.params)
+
+    def model(self, params: Params) -> TrueModel:
+        """The game's rules, with the network to evaluate its states."""
+
+        def evaluate(keys: Array, states: States) -> tuple[Array, Array]:
+            model = self._update.model(params.weights)
+            return network.predict(model, params.scale, self.env.observe(states))
+
+        return TrueModel(self.env, evaluate, self.settings.discount)
+
+    def search(
+        self, params: Params, key: Array, states: States, num_simulations: int, **options: Any
+    ) -> mcts.PolicyOutput:
+        """Searches from a batch of states. The options go to `mcts.gumbel_muzero_policy`."""
+        qtransform = functools.partial(
+            mcts.qtransform_completed_by_mix_value, epsilon=_LEAST_Q_RANGE * params.scale.std
+        )
+        model = self.model(params)
+        return model.search(
+            "gumbel", key, states, num_simulations, qtransform=qtransform, **options
+        )
+
+    def self_play(
+        self, params: Params, key: Array, episodes: Episodes
+    ) -> tuple[Episodes, Examples, Metrics]:
+        """Plays a round's moves. Also returns the totals of the episodes that ended."""
+        keys = jax.random.split(key, self.settings.moves)
+        episodes, (moves, ended) = lax.scan(functools.partial(self._move, params), episodes, keys)
+        examples = Examples(moves.states, moves.weights, self._returns(moves))
+        by_lane = jax.tree.map(lambda x: x.swapaxes(0, 1), examples)
+        return episodes, by_lane, jax.tree.map(jnp.sum, ended)
+
+    def _move(self, params: Params, episodes: Episodes, key: Array) -> tuple[Episodes, Any]:
+        search_key, action_key, step_key, start_key = jax.random.split(key, 4)
+        env, states = self.env, episodes.states
+        output = self.search(params, search_key, states, self.settings.simulations)
+        legal, movers = env.legal_actions(states), env.current_player(states)
+        actions = explored(action_key, output.action, legal, self.settings.exploration)
+        step = env.step(step_key, states, actions)
+        arrival = self.model(params).arrival(key, movers, step.states, step.rewards)
+        move = _Move(
+            states=states,
+            weights=output.action_weights,
+            value=searched_value(output),
+            is_random=actions != output.action,
+            reward=arrival.reward,
+            discount=arrival.discount,
+            is_last=env.is_over(step.states),
+            next_value=arrival.value,
+        )
+        scores = episodes.scores + jnp.where(movers == 0, move.reward, -move.reward)
+        episodes, ended = Episodes(step.states, scores).restarted(env, start_key, move.is_last)
+        return episodes, (move, ended)
+
+    def _returns(self, moves: _Move) -> Float[Array, "T B"]:
+        """λ-returns on the search's values. A random move cuts the trace."""
+        goes_on = (~moves.is_last).at[-1].set(False)
+        next_values = jnp.where(goes_on, jnp.roll(moves.value, -1, axis=0), moves.next_value)
+        trace = self.settings.trace * goes_on
+        own = moves.reward + moves.discount * (1 - trace) * next_values
+        factors = jnp.where(moves.is_random, 0, moves.discount * trace)
+        terms = jnp.where(moves.is_random, moves.value, own)
+        return bx.linear_recurrence(factors, terms, reverse=True)
+
+    def round_of_a_shard(self, state: State) -> tuple[State, Metrics]:
+        settings = self.settings
+        key, own_key = jax.random.split(state.key)
+        play_key, lane_key, time_key = jax.random.split(shard_key(own_key), 3)
+
+        # Play, and store the moves over the oldest.
+        episodes, examples, ended = self.self_play(state.params, play_key, state.episodes)
+        start = state.num_rounds % settings.replay * settings.moves
+        store = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=1)
+        ring = jax.tree.map(store, state.replay, examples)
+        num_stored = jnp.minimum(state.num_rounds + 1, settings.replay) * settings.moves
+
+        # Follow the size of the returns.
+        is_stored = jnp.arange(ring.returns.shape[1])[None] < num_stored
+        mean = lax.pmean(ring.returns.mean(where=is_stored), AXIS)
+        variance = lax.pmean(((ring.returns - mean) ** 2).mean(where=is_stored), AXIS)
+        scale = state.scale.updated(mean, variance)
+        weights = network.rescaled(state.learner.weights, state.scale, scale)
+
+        # Learn from moves that are drawn evenly.
+        def step(learner: learn.State, places: tuple[Array, Array]) -> tuple[learn.State, Any]:
+            batch = jax.tree.map(lambda table: table[places], ring)
+            values = (batch.returns[:, None] - scale.mean) / scale.std
+            observations = self.env.observe(batch.states).astype(float)
+            targets = {"policy": batch.weights, "value": values}
+            return self._update(learner, observations, targets, axis_name=AXIS)
+
+        shape = settings.steps, settings.batch // self.mesh.size
+        lanes = jax.random.randint(lane_key, shape, 0, len(ring.returns))
+        times = jax.random.randint(time_key, shape, 0, num_stored)
+        learner, reports = lax.scan(step, state.learner._replace(weights=weights), (lanes, times))
+        losses = {f"{head}_loss": loss.mean() for head, loss in reports.losses.items()}
+        metrics = lax.psum(ended, AXIS) | losses | {"mean_return": scale.mean}
+        return State(learner, scale, key, state.num_rounds + 1, episodes, ring), metrics
+
+    def _new_update(self, key: Array) -> learn.Update:
+        settings = self.settings
+        optimizer = optax.chain(
+            optax.clip_by_global_norm(5),
+            optax.adamw(lambda n: settings.learning_rate * lax.rsqrt(1 + n / settings.decay_steps)),
+        )
+        return learn.Update(network.build(self.env, settings, key), optimizer, network.losses())
+
+
+class _Choice(NamedTuple):
+    """A player's function. Equal ones are compiled once, as closures would not be."""
+
+    agent: AlphaZero
+    num_simulations: int
+
+    def __call__(
+        self, params: Params, key: Array, states: States, subtree: None
+    ) -> tuple[Array, None]:
+        output = self.agent.search(params, key, states, self.num_simulations, gumbel_scale=0)
+        return output.action, None
