@@ -1,4 +1,4 @@
-"""Masks, ends, decision rewards, Gumbel with chance nodes and reuse, over several moves."""
+"""All that the search adds to mctx's, alone and together, over several moves."""
 
 import functools
 
@@ -12,6 +12,7 @@ from tests.mcts.plain import Game
 from tests.mcts.toys import on_host
 
 LANES, SIMULATIONS = 12, 24
+PROVE = {"prove": True, "max_return": 0.5}
 
 
 def assert_same_tree(tree, lane, root):
@@ -22,7 +23,12 @@ def assert_same_tree(tree, lane, root):
         edges = tree.chance_edges if expected.kind else tree
         _, visits, q = expected.edges() if not expected.is_end else (None, 0, 0)
         assert tree.node_visits[lane, node] == expected.visits
-        np.testing.assert_allclose(tree.node_values[lane, node], expected.value, atol=1e-4)
+        value = expected.own(expected.value)
+        np.testing.assert_allclose(tree.node_values[lane, node], value, atol=1e-4)
+        if tree.players is not None:
+            np.testing.assert_allclose(tree.player_values[lane, node], expected.value, atol=1e-4)
+        if tree.is_proven is not None:
+            assert tree.is_proven[lane, node] == expected.is_proven
         np.testing.assert_array_equal(edges.children_visits[lane, node], visits)
         future = edges.children_discounts[lane, node] * edges.children_values[lane, node]
         np.testing.assert_allclose(edges.children_rewards[lane, node] + future, q, atol=1e-4)
@@ -46,8 +52,28 @@ def users_own(qtransform):
         ),
         ("gumbel", Game(actions=5, marks=False), 40, {}),
         ("gumbel", Game(actions=4, outcomes=3), 5, {}),
+        ("puct", Game(actions=20, ends=0.4), 12, {"parallel_leaves": 5, **PROVE}),
+        ("puct", Game(2, 2, ends=0.4, players=3, certain=True), 15, PROVE),
+        ("gumbel", Game(5, 3, players=3, certain=True), 12, {"parallel_leaves": 4}),
+        (
+            "puct",
+            Game(outcomes=2, players=4, certain=True),
+            8,
+            users_own(mcts.qtransform_by_parent_and_siblings),
+        ),
     ],
-    ids=["puct", "wide", "stochastic", "user's rule", "gumbel", "stochastic gumbel"],
+    ids=[
+        "puct",
+        "wide",
+        "stochastic",
+        "user's rule",
+        "gumbel",
+        "stochastic gumbel",
+        "parallel proofs",
+        "players' proofs",
+        "parallel halving",
+        "players and a user's rule",
+    ],
 )
 def test_a_game_with_reuse(rule, game, room, options):
     options = options | ({"chance_edges": True} if game.is_stochastic else {})
@@ -58,6 +84,7 @@ def test_a_game_with_reuse(rule, game, room, options):
     subtree = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     roots, sizes = [None] * LANES, []
     is_stratified = options.get("stratify_outcomes", game.is_stochastic and rule == "gumbel")
+    shared = {name: options[name] for name in {"parallel_leaves", "max_return"} & {*options}}
     for key in jax.random.split(jax.random.key(0), 5):
         # Unlike the model's own masks, so that some kept children turn out to be invalid.
         invalid = rng.random(game.invalid[states].shape) < 0.25
@@ -70,21 +97,25 @@ def test_a_game_with_reuse(rule, game, room, options):
             sizes.append(len(root.by_path()))
             gumbel = tree.extra_data and tree.extra_data.root_gumbel[lane]
             offsets = output.subtree.offsets[lane] if is_stratified else None
-            action, weights = plain.search(
-                game, rule, root, range(room, room + SIMULATIONS), gumbel, offsets
-            )
+            slots = range(room, room + SIMULATIONS)
+            action, weights = plain.search(game, rule, root, slots, gumbel, offsets, **shared)
             assert_same_tree(tree, lane, root)
-            np.testing.assert_allclose(output.action_weights[lane], weights, atol=1e-3)
+            if tree.is_proven is None:
+                np.testing.assert_allclose(output.action_weights[lane], weights, atol=1e-3)
             assert action in (None, output.action[lane])
 
         played += [rng.integers(2, size=LANES)] * game.is_stochastic
         reset = rng.random(LANES) < 0.2
         subtree = output.subtree.after(*played, reset=reset)
         for kind, ids in enumerate(played):
+            ids = np.where(kind and game.is_certain(states), 0, ids)
             states = game.next[kind][states, ids]
-            roots = [root and root.children.get(i) for root, i in zip(roots, ids)]
+            roots = [
+                root.children.get(i) if root and root.kind == kind else root
+                for root, i in zip(roots, ids)
+            ]
         roots = [None if done or not r or r.is_end else r for r, done in zip(roots, reset)]
-    assert min(sizes) == 1 and max(sizes) >= min(room, 15)
+    assert min(sizes) == 1 and max(sizes) >= min(room, 8 if shared else 15)
 
 
 @pytest.mark.parametrize(("rule", "game"), [("puct", Game()), ("gumbel", Game(outcomes=3))])

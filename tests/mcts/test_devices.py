@@ -19,8 +19,8 @@ from tests.support import assert_close, run_hosts
 LANES = jax.P("lanes")
 
 
-def two_moves(rule, game, keys, states):
-    search = functools.partial(game.search, rule, keys[0], states, max_nodes=16)
+def two_moves(rule, game, keys, states, **options):
+    search = functools.partial(game.search, rule, keys[0], states, max_nodes=16, **options)
 
     def move(subtree, _):
         output = search(8, subtree=subtree)
@@ -50,7 +50,9 @@ def check_shards(play):
 
 
 def test_each_shard_gets_one_devices_result():
-    assert check_shards(functools.partial(two_moves, "gumbel", Game(outcomes=2))) == 2
+    game = Game(outcomes=2, players=3, certain=True)
+    play = functools.partial(two_moves, "gumbel", game, parallel_leaves=3, prove=True)
+    assert check_shards(play) == 2
 
 
 def sampled(keys, states):
@@ -60,7 +62,15 @@ def sampled(keys, states):
     return search(subtree=first.subtree.after(first.action))
 
 
-@pytest.mark.parametrize("play", [functools.partial(two_moves, "puct", Game(actions=20)), sampled])
+@pytest.mark.parametrize(
+    "play",
+    [
+        functools.partial(two_moves, "puct", Game(actions=20)),
+        functools.partial(two_moves, "puct", Game(outcomes=2, players=3, certain=True), prove=True),
+        functools.partial(two_moves, "gumbel", Game(outcomes=2)),
+        sampled,
+    ],
+)
 def test_shard_maps_type_checks_pass(play):
     mesh = jax.make_mesh((2,), ("lanes",))
     sharded = jax.shard_map(play, mesh=mesh, in_specs=LANES, out_specs=LANES)

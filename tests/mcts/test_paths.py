@@ -53,6 +53,12 @@ SEARCHES = {
         "whole warp",
     ),
     "stochastic gumbel": (functools.partial(two_moves, "gumbel", Game(outcomes=36)), "steps warp"),
+    "proofs and players": (
+        functools.partial(
+            two_moves, "gumbel", Game(3, 2, ends=0.4, players=3, certain=True), prove=True
+        ),
+        "whole warp",
+    ),
     "tied": (tied, "whole warp"),
     "sampled": (sampled, "steps thread"),
 }
@@ -67,6 +73,19 @@ def test_every_path_gives_the_same_tree(name):
             lowered = jax.jit(lambda: search()).lower()
             outputs.append(on_host(lowered.compile()()))
         assert lowered.as_text().count("custom_call @branchax_") == (path != "plain")
+    for output in outputs[1:]:
+        assert_same_output(output, outputs[0])
+
+
+def test_parallel_leaves_give_the_same_tree_on_every_path():
+    options = {"parallel_leaves": 5, "prove": True, "max_return": 0.5}
+    search = functools.partial(two_moves, "gumbel", Game(4, 2, ends=0.3), **options)
+    outputs = []
+    for path in "plain", "steps", "steps warp":
+        with on_path(path):
+            lowered = jax.jit(lambda: search()).lower()
+            outputs.append(on_host(lowered.compile()()))
+        assert lowered.as_text().count("custom_call @branchax_") == 2 * (path != "plain")
     for output in outputs[1:]:
         assert_same_output(output, outputs[0])
 

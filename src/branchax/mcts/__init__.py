@@ -14,6 +14,7 @@ from branchax.mcts._rules.selection import (
     gumbel_muzero_root_action_selection,
     muzero_action_selection,
 )
+from branchax.mcts.deadline import search_for
 from branchax.mcts.display import principal_variation, to_dot
 from branchax.mcts.policies import (
     gumbel_muzero_policy,
@@ -65,6 +66,7 @@ __all__ = [
     "qtransform_by_parent_and_siblings",
     "qtransform_completed_by_mix_value",
     "search",
+    "search_for",
     "stochastic_gumbel_muzero_policy",
     "stochastic_muzero_policy",
     "to_dot",

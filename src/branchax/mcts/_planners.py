@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from branchax._base import checks
+from branchax.mcts._engine import parallel, proofs
 from branchax.mcts._engine.forest import Forest
 from branchax.mcts._engine.layout import as_trees
 from branchax.mcts._engine.loop import run_search
 from branchax.mcts._engine.request import Request
 from branchax.mcts._engine.reuse import as_subtree
 from branchax.mcts._models.sampled import by_sample
-from branchax.mcts._rules.halving import halving_scores, own_visits
-from branchax.mcts._rules.node import NodeRule, best_action, node_at
+from branchax.mcts._rules.halving import halving_scores, own_visits, phase_lengths
+from branchax.mcts._rules.node import Node, NodeRule, best_action, node_at
 from branchax.mcts._rules.selection import (
     SelectionFn,
     halving_rule,
@@ -61,11 +62,20 @@ def by_puct(
     action_key, noise_key, search_key = jax.random.split(key, 3)
     noisy = _noisy(noise_key, request.model.root.prior_logits, noise_fraction, noise_alpha)
     rules = (puct_rule(qtransform, pb_c_init, pb_c_base),) * 2
+    _check_qtransform(request, rules)
     _warn_if_slow(request, rules, "The qtransform", "NodeQTransform")
-    forest = run_search(request, search_key, _masked(noisy, request.invalid_actions), rules)
+    sizes = _batch_sizes(request, [[request.num_simulations]], jnp.zeros(request.num_lanes, int))
+    logits = _masked(noisy, request.invalid_actions)
+    forest = run_search(request, search_key, logits, rules, batch_sizes=sizes)
 
-    weights = as_trees(forest, request.model.show, root_only=True).summary().visit_probs
+    summary = as_trees(forest, request.model.show, root_only=True).summary()
+    weights = summary.visit_probs
+    if request.prove:
+        choice = jax.vmap(proofs.root_choice)(forest)
+        weights = _proven_shares(choice, summary.visit_counts, logits)
     logits = _finite_log(weights)
+    if request.prove:  # At no temperature is an action drawn that a proof rules out.
+        logits = jnp.where(_ruled_out(choice), -jnp.inf, logits)
     # With the best at 0, a temperature of 0 sends the others to minus infinity and none to NaN.
     logits = _best_at_zero(logits) / jnp.maximum(temperature, jnp.finfo(logits.dtype).tiny)
     return _output(
@@ -88,21 +98,82 @@ def by_gumbel(
     gumbel = jax.random.gumbel(gumbel_key, logits.shape, logits.dtype) * scale
     root_rule = halving_rule(qtransform, request.num_simulations, most_considered)
     rules = root_rule, improved_policy_rule(qtransform)
+    _check_qtransform(request, rules)
     _warn_if_slow(request, rules, "The qtransform", "NodeQTransform")
     extra_data = GumbelMuZeroExtraData(root_gumbel=gumbel)
-    forest = run_search(request, search_key, logits, rules, extra_data)
+    sizes = _halving_batch_sizes(request, most_considered)
+    forest = run_search(request, search_key, logits, rules, extra_data, sizes)
+    choice = jax.vmap(proofs.root_choice)(forest) if request.prove else None
 
-    def conclude(tree: Tree) -> tuple[Array, Array]:
+    def conclude(tree: Tree, choice: proofs.RootChoice | None) -> tuple[Array, Array]:
         index = jnp.int32(tree.ROOT_INDEX)
         root = node_at(tree, index)._replace(extra_data=tree.extra_data)
         completed = qtransform(tree, index)
-        scores = halving_scores(root, completed, own_visits(root).max())
+        scores = halving_scores(root, completed, _finalists(root, choice))
         return best_action(scores, tree.root_invalid_actions), completed
 
     trees = as_trees(forest, request.model.show, root_only=isinstance(root_rule, NodeRule))
-    action, completed = jax.vmap(conclude)(trees)
-    weights = jax.nn.softmax(_masked(logits + completed, request.invalid_actions))
+    action, completed = jax.vmap(conclude)(trees, choice)
+    excluded = request.invalid_actions if choice is None else _ruled_out(choice)
+    weights = jax.nn.softmax(_masked(logits + completed, excluded))
     return _output(request, forest, action, weights, chance_edges)
+
+
+def _finalists(root: Node, choice: proofs.RootChoice | None) -> Array:
+    """Marks the actions that Sequential Halving has kept to the end, and the best proven ones."""
+    visits = own_visits(root)
+    if choice is None:
+        return visits == visits.max()
+    is_rival = choice.is_open & ((root.child_visits > 0) | ~choice.is_sure.any())
+    return choice.is_sure | (is_rival & (visits == jnp.where(is_rival, visits, 0).max()))
+
+
+def _ruled_out(choice: proofs.RootChoice) -> Array:
+    """Marks the actions not to be played, in each lane that has another."""
+    is_allowed = choice.is_sure | choice.is_open
+    return ~is_allowed & is_allowed.any(axis=1, keepdims=True)
+
+
+def _proven_shares(choice: proofs.RootChoice, visits: Array, logits: Array) -> Array:
+    """Returns the shares of the visits among the actions that may be played.
+
+    A proven action has had no more visits, so it is credited with those of the most visited action
+    that it beats. If none that may be played has a visit, the priors stand in.
+    """
+    credit = jnp.where(choice.is_beaten, visits, 0).max(axis=1, keepdims=True)
+    counts = jnp.where(choice.is_sure, visits + credit, jnp.where(choice.is_open, visits, 0))
+    total = counts.sum(axis=1, keepdims=True)
+    priors = jax.nn.softmax(_masked(logits, _ruled_out(choice))).astype(counts.dtype)
+    return jnp.where(total > 0, counts / jnp.maximum(total, 1), priors)
+
+
+def _halving_batch_sizes(request: Request, most_considered: int) -> Array | None:
+    """No batch spans two phases, so an action is dropped only once all its visits have returned."""
+    if request.parallel_leaves == 1:
+        return None
+    num_actions, invalid = request.model.widths[0], request.invalid_actions
+    most = min(most_considered, num_actions)
+    if invalid is None:
+        phases = [phase_lengths(most, request.num_simulations)]
+        return _batch_sizes(request, phases, jnp.zeros(request.num_lanes, int))
+    phases = [phase_lengths(count, request.num_simulations) for count in range(most + 1)]
+    return _batch_sizes(request, phases, jnp.minimum((invalid == 0).sum(axis=1), most))
+
+
+def _batch_sizes(request: Request, schedules: list[list[int]], followed: Array) -> Array | None:
+    """Cuts each schedule's phases into batches, and gives each lane those of the one it follows."""
+    if request.parallel_leaves == 1:
+        return None
+    return jnp.asarray(parallel.batch_sizes(schedules, request.parallel_leaves))[followed]
+
+
+def _check_qtransform(request: Request, rules: tuple[SelectionFn, ...]) -> None:
+    is_needed = request.prove or request.parallel_leaves > 1
+    if is_needed and not all(isinstance(rule, NodeRule) for rule in rules):
+        raise TypeError(
+            f"{'prove' if request.prove else 'parallel_leaves'} needs a qtransform that reads one "
+            f"node only: a built-in one, a keyword partial of one, or an mcts.NodeQTransform."
+        )
 
 
 def _output(

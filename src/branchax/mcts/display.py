@@ -18,7 +18,10 @@ Names = Sequence[Any] | None
 def principal_variation(
     tree: Tree, lane: int = 0, *, action_names: Names = None, outcome_names: Names = None
 ) -> str:
-    """Returns a table of the most visited path, an edge a line. Equal visits go by Q-value."""
+    """Returns a table of the most visited path, an edge a line. Equal visits go by Q-value.
+
+    From a proven state, it follows the action that proves it.
+    """
     view, node = _Lane(tree, lane, action_names, outcome_names), Tree.ROOT_INDEX
     lines = [{"move": "root", **view.node_facts(node)}]
     while children := np.flatnonzero(view.tree.parents == node).tolist():
@@ -61,7 +64,7 @@ def to_dot(
     return "\n".join([*lines, "}", ""])
 
 
-_COLUMNS = "move", "prior", "reward", "Q", "visits", "value", "end"
+_COLUMNS = "move", "prior", "reward", "Q", "visits", "value", "end", "proven"
 
 
 class _Lane:
@@ -109,13 +112,23 @@ class _Lane:
             "visits": str(self.tree.node_visits[node]),
             "value": _short(self.tree.node_values[node]),
         }
-        return facts | ({"end": "yes"} if is_end is not None and is_end[node] else {})
+        if is_end is not None and is_end[node]:
+            return facts | {"end": "yes"}
+        return facts | ({"proven": "yes"} if self._is_proven(node) else {})
 
     def edge_facts(self, node: int) -> dict[str, str]:
         return {name: _short(number) for name, number in self._edge_numbers(node).items()}
 
-    def rank(self, node: int) -> tuple[int, float]:
-        return self.tree.node_visits[node], self._edge_numbers(node).get("Q", 0)
+    def rank(self, node: int) -> tuple[float, ...]:
+        parent, qvalue = self.tree.parents[node], self._edge_numbers(node).get("Q", 0)
+        if self._is_proven(parent) and not self.is_afterstate(parent):
+            haste = -np.sign(qvalue) * self.tree.proof_lengths[node]
+            return self._is_proven(node), qvalue, haste
+        return self.tree.node_visits[node], qvalue
+
+    def _is_proven(self, node: int) -> bool:
+        is_proven = getattr(self.tree, "is_proven", None)
+        return is_proven is not None and bool(is_proven[node])
 
     def _edge(self, node: int) -> tuple[str, int]:
         index, count = int(self.tree.action_from_parent[node]), self.tree.num_actions

@@ -51,6 +51,9 @@ def muzero_policy(
     temperature: ArrayLike = 1.0,
     max_nodes: int | None = None,
     subtree: Subtree | None = None,
+    parallel_leaves: int = 1,
+    prove: bool = False,
+    max_return: float | Array | None = None,
 ) -> PolicyOutput[None]:
     """MuZero's search (Schrittwieser et al., 2020). The weights are the root's visit shares.
 
@@ -74,11 +77,25 @@ def muzero_policy(
             that of `subtree`.
         subtree: The last search's `output.subtree.after(action)`. This search starts from its
             `max_nodes - num_simulations` most visited nodes.
+        parallel_leaves: How many leaves each lane gathers for one call of the model.
+        prove: Carries exact values up from the ends of the game, and searches only what is still
+            open. A proven win is always played, and a proven loss avoided.
+        max_return: With `prove`, a return that none can exceed, which so counts as a win. By
+            default it is 1, in each lane until a reward is larger or comes before the end.
     """
-    root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
+    root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, prove, recurrent_fn)
     model = DeterministicModel.of(params, root, step)
     request = Request.checked(
-        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree
+        model,
+        invalid,
+        num_simulations,
+        max_depth,
+        loop_fn,
+        max_nodes,
+        subtree,
+        parallel_leaves=parallel_leaves,
+        prove=prove,
+        max_return=max_return,
     )
     return by_puct(
         request,
@@ -115,6 +132,9 @@ def stochastic_muzero_policy(
     chance_edges: bool = False,
     max_nodes: int | None = None,
     subtree: Subtree | None = None,
+    parallel_leaves: int = 1,
+    prove: bool = False,
+    max_return: float | Array | None = None,
 ) -> PolicyOutput[None]:
     """Stochastic MuZero's search (Antonoglou et al., 2022), with one network evaluated a lane.
 
@@ -135,10 +155,22 @@ def stochastic_muzero_policy(
     The other arguments are as in `muzero_policy`. Actions and outcomes both count as depth.
     """
     networks = decision_recurrent_fn, chance_recurrent_fn
-    root, invalid, subtree, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
+    root, invalid, subtree, (decide, draw) = by_slot(
+        root, invalid_actions, subtree, prove, *networks
+    )
     model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
     request = Request.checked(
-        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, stratify_outcomes
+        model,
+        invalid,
+        num_simulations,
+        max_depth,
+        loop_fn,
+        max_nodes,
+        subtree,
+        stratify_outcomes=stratify_outcomes,
+        parallel_leaves=parallel_leaves,
+        prove=prove,
+        max_return=max_return,
     )
     return by_puct(
         request,
@@ -168,6 +200,9 @@ def gumbel_muzero_policy(
     gumbel_scale: ArrayLike = 1.0,
     max_nodes: int | None = None,
     subtree: Subtree | None = None,
+    parallel_leaves: int = 1,
+    prove: bool = False,
+    max_return: float | Array | None = None,
 ) -> PolicyOutput[GumbelMuZeroExtraData]:
     """Gumbel MuZero's search (Danihelka et al., 2022). The weights are the improved policy.
 
@@ -177,10 +212,19 @@ def gumbel_muzero_policy(
 
     The other arguments are as in `muzero_policy`.
     """
-    root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, recurrent_fn)
+    root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, prove, recurrent_fn)
     model = DeterministicModel.of(params, root, step)
     request = Request.checked(
-        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree
+        model,
+        invalid,
+        num_simulations,
+        max_depth,
+        loop_fn,
+        max_nodes,
+        subtree,
+        parallel_leaves=parallel_leaves,
+        prove=prove,
+        max_return=max_return,
     )
     return by_gumbel(request, rng_key, qtransform, max_num_considered_actions, gumbel_scale)
 
@@ -205,6 +249,9 @@ def stochastic_gumbel_muzero_policy(
     chance_edges: bool = False,
     max_nodes: int | None = None,
     subtree: Subtree | None = None,
+    parallel_leaves: int = 1,
+    prove: bool = False,
+    max_return: float | Array | None = None,
 ) -> PolicyOutput[GumbelMuZeroExtraData]:
     """Gumbel MuZero's search with chance nodes. The weights are the improved policy.
 
@@ -212,10 +259,22 @@ def stochastic_gumbel_muzero_policy(
     `stratify_outcomes` is on by default, so the tree depends on the key even without Gumbel noise.
     """
     networks = decision_recurrent_fn, chance_recurrent_fn
-    root, invalid, subtree, (decide, draw) = by_slot(root, invalid_actions, subtree, *networks)
+    root, invalid, subtree, (decide, draw) = by_slot(
+        root, invalid_actions, subtree, prove, *networks
+    )
     model = StochasticModel(params, rng_key, root, decide, draw, independent_lanes, strategy)
     request = Request.checked(
-        model, invalid, num_simulations, max_depth, loop_fn, max_nodes, subtree, stratify_outcomes
+        model,
+        invalid,
+        num_simulations,
+        max_depth,
+        loop_fn,
+        max_nodes,
+        subtree,
+        stratify_outcomes=stratify_outcomes,
+        parallel_leaves=parallel_leaves,
+        prove=prove,
+        max_return=max_return,
     )
     return by_gumbel(
         request, rng_key, qtransform, max_num_considered_actions, gumbel_scale, chance_edges

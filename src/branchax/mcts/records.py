@@ -1,4 +1,7 @@
-"""What a model returns and what a policy returns. `B` is the number of lanes, `A` of actions."""
+"""What a model returns and what a policy returns. `B` is the number of lanes, `A` of actions.
+
+If the root names a `player`, every value and reward has a last axis of `P` players.
+"""
 
 import dataclasses
 import functools
@@ -75,39 +78,45 @@ class RootFnOutput(Record):
     """Where a search starts. Every leaf of `embedding` has shape `[B, ...]`."""
 
     prior_logits: Float[Array, "B A"]
-    value: Float[Array, "B"]
+    value: Float[Array, "B *P"]
     embedding: RecurrentState
+    player: Int[Array, "B"] | None = None  #: Who moves, if each of `P` players has a value.
 
 
 class RecurrentFnOutput(Record):
     """One step of a deterministic model: the transition, then the state that it reaches."""
 
-    reward: Float[Array, "B"]
+    reward: Float[Array, "B *P"]
     discount: Float[Array, "B"]
     prior_logits: Float[Array, "B A"]
-    value: Float[Array, "B"]
+    value: Float[Array, "B *P"]
     invalid_actions: Bool[Array, "B A"] | None = None  #: These are never tried from the state.
     terminal: Bool[Array, "B"] | None = None  #: The state is worth 0, and nothing follows it.
-
-
-class DecisionRecurrentFnOutput(Record):
-    """An afterstate: the agent has acted, and one of `C` outcomes is still to be drawn."""
-
-    chance_logits: Float[Array, "B C"]
-    afterstate_value: Float[Array, "B"]  #: Without `reward`.
-    reward: Float[Array, "B"] | None = None  #: Paid for the action, whatever the outcome.
-    terminal: Bool[Array, "B"] | None = None  #: The action has ended the episode.
+    player: Int[Array, "B"] | None = None  #: Who moves next, if the root names a player.
 
 
 class ChanceRecurrentFnOutput(Record):
     """The state that an outcome leads to, with the reward and discount of the whole move."""
 
     action_logits: Float[Array, "B A"]
-    value: Float[Array, "B"]
-    reward: Float[Array, "B"]
+    value: Float[Array, "B *P"]
+    reward: Float[Array, "B *P"]
     discount: Float[Array, "B"]
     invalid_actions: Bool[Array, "B A"] | None = None  #: As in `RecurrentFnOutput`.
     terminal: Bool[Array, "B"] | None = None
+    player: Int[Array, "B"] | None = None
+
+
+class DecisionRecurrentFnOutput(Record):
+    """An afterstate: the agent has acted, and one of `C` outcomes is still to be drawn."""
+
+    chance_logits: Float[Array, "B C"]
+    afterstate_value: Float[Array, "B *P"]  #: Without `reward`.
+    reward: Float[Array, "B *P"] | None = None  #: Paid for the action, whatever the outcome.
+    terminal: Bool[Array, "B"] | None = None  #: The action has ended the episode.
+    is_certain: Bool[Array, "B"] | None = None  #: The action leads straight to `next_state`.
+    #: That state, as a chance function would return it: `(output, embedding)`.
+    next_state: tuple[ChanceRecurrentFnOutput, RecurrentState] | None = None
 
 
 class StochasticRecurrentState(Record):

@@ -19,19 +19,23 @@ class Subtree(Record):
 
     root: Int[Array, "B"]  #: -1 in a lane that starts afresh.
     visits: Int[Array, "B N"]
-    value: Float[Array, "B N"]
-    raw_value: Float[Array, "B N"]
+    value: Float[Array, "B N *P"]
+    raw_value: Float[Array, "B N *P"]
     # The edge into each node. Outcomes are numbered after the actions.
     parent: Int[Array, "B N"]
     action: Int[Array, "B N"]
-    reward: Float[Array, "B N"]
+    reward: Float[Array, "B N *P"]
     discount: Float[Array, "B N"]
     logits: tuple[Float[Array, "B N width"], ...]  #: Of actions, and then of outcomes.
     invalid: Bool[Array, "B N A"]
     is_end: Bool[Array, "B N"]
     embedding: Any
+    proof_bound: Float[Array, "B N"]  #: A value is exact if no return exceeds this.
+    proof_length: Int[Array, "B N"]
     sampled_actions: Any = None  #: Leaves of [B, N, A, ...].
     offsets: Float[Array, "B N levels"] | None = None  #: Of stratified draws, or else -1.
+    player: Int[Array, "B N"] | None = None
+    kind: Int[Array, "B N"] | None = None  #: 1 at afterstates, if an action can skip them.
 
     def after(self, action: Any, outcome: Any = None, *, reset: Any = None) -> Self:
         """Moves each root to the state that a move has led to. Call it once for each move.
@@ -40,7 +44,8 @@ class Subtree(Record):
 
         Args:
             action: `[B]`, or for sampled actions, the actions themselves.
-            outcome: `[B]`, for a stochastic search. A negative one is not known.
+            outcome: `[B]`, for a stochastic search. A negative one is not known. It is ignored
+                where the action led straight to a state.
             reset: `[B]`, true where an episode has ended.
         """
         num_actions, is_stochastic = self.invalid.shape[2], len(self.logits) > 1
@@ -53,7 +58,9 @@ class Subtree(Record):
         node = self._child(self.root, self._ids("action", action, num_actions))
         if is_stochastic:
             outcome = self._ids("outcome", outcome, self.logits[1].shape[2])
-            node = self._child(node, jnp.where(outcome < 0, -1, outcome + num_actions))
+            drawn = self._child(node, jnp.where(outcome < 0, -1, outcome + num_actions))
+            is_afterstate = True if self.kind is None else _at_nodes(self.kind, node) == 1
+            node = jnp.where(is_afterstate, drawn, node)
         if reset is not None:
             checks.check_shape("reset", reset := jnp.asarray(reset), self.root.shape)
             node = jnp.where(reset, -1, node)

@@ -59,6 +59,11 @@ class Tree(Record, Generic[T]):
     children_invalid: Bool[Array, "B N A"] | None = None  #: If the model gives masks.
     is_end: Bool[Array, "B N"] | None = None  #: Terminal, or without a valid action.
     chance_edges: ChanceEdges | None = None  #: On request.
+    is_proven: Bool[Array, "B N"] | None = None  #: With `prove`: the node's value is exact.
+    proof_lengths: Int[Array, "B N"] | None = None  #: The edges from a proven node to the end.
+    #: With a value for each player: who moves at a node. Its values and edges are that player's.
+    players: Int[Array, "B N"] | None = None
+    player_values: Float[Array, "B N P"] | None = None  #: `node_values`, for every player.
 
     ROOT_INDEX: ClassVar[int] = 0
     NO_PARENT: ClassVar[int] = -1

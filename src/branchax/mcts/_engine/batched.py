@@ -46,7 +46,7 @@ def root_edges(forest: Forest, rules: Rules) -> Leaf:
     """Returns the edge that each root chooses."""
     choose = functools.partial(root_action, rules, num_nodes=forest.num_nodes)
     action = jax.vmap(choose)(forest.lane, forest.nodes(0, forest.root_rows))
-    return Leaf(jnp.zeros_like(action), action, jnp.ones_like(action))
+    return forest.leaf(jnp.zeros_like(action), action, jnp.ones_like(action))
 
 
 def simulate(forest: Forest, rules: Rules) -> Leaf:
@@ -69,14 +69,15 @@ def simulate(forest: Forest, rules: Rules) -> Leaf:
     # A lane that has moved at every step is one level deeper than the number of steps.
     node, depth, _ = lax.while_loop(lambda walk: largest(walk[1]) > walk[2], descend, start)
     choice = take_rows(forest.choice, roots + node)
-    return Leaf(node, jnp.where(depth == 1, top.action, choice), depth)
+    return forest.leaf(node, jnp.where(depth == 1, top.action, choice), depth)
 
 
 def backward(forest: Forest, rows: Array, values: Array, depth: Array) -> tuple[Forest, Array]:
-    """`lane.backward` on a flattened forest."""
-    roots, counts = forest.root_rows, lane.nodes_by_kind(depth, forest.num_kinds)
-    ends = jnp.cumsum(counts.ravel(), dtype=jnp.int32).reshape(counts.shape)
-    starts = (ends - counts)[:, None]
+    """`lane.backward` on a flattened forest, several levels an iteration where it can be."""
+    if forest.proofs is not None or forest.pending is not None:
+        return lane.backward(forest, rows, values, depth)
+    roots = forest.root_rows
+    starts, bounds = lane.queue_layout(depth, forest.num_kinds)
 
     def climb(state: tuple[Forest, Array, Array, Array]) -> tuple[Forest, Array, Array, Array]:
         forest, row, value, climbed = state
@@ -92,14 +93,13 @@ def backward(forest: Forest, rows: Array, values: Array, depth: Array) -> tuple[
         stats = lane.counted(forest, rows, returns, levels == depth[None])
         live_rows = jnp.where(levels[:1] >= 0, rows, len(forest.visits))
         forest = forest.with_visits(live_rows, *stats)
-        queue = put_rows(forest.queue, lane.queue_slot(forest, starts, levels), rows)
+        queue = put_rows(forest.queue, lane.queue_slot(forest, starts[:, None], levels), rows)
         return forest._replace(queue=queue), row, value, climbed + _STRIDE
 
     deepest = largest(depth)
     rows, values = varying_like((rows, values.astype(forest.value.dtype)), forest.value)
     start = forest, rows, values, jnp.int32(0)
-    forest = lax.while_loop(lambda state: state[-1] <= deepest, climb, start)[0]
-    return forest, jnp.pad(ends[:, -1], (1, 0))
+    return lax.while_loop(lambda state: state[-1] <= deepest, climb, start)[0], bounds
 
 
 def renew(forest: Forest, rules: Rules, bounds: Array) -> Forest:

@@ -13,8 +13,13 @@ from jax import Array, lax
 
 from branchax._lanes.rows import group_lanes, in_chunks, put_rows, take_rows
 from branchax.mcts._engine.forest import Forest, Lane
-from branchax.mcts._rules.chance import most_due_outcome, num_offsets, stratified_outcome
-from branchax.mcts._rules.node import BuiltInRule, Node, NodeRule
+from branchax.mcts._rules.chance import (
+    most_due_outcome,
+    num_offsets,
+    open_probabilities,
+    stratified_outcome,
+)
+from branchax.mcts._rules.node import BuiltInRule, Node, NodeRule, started_visits
 from branchax.mcts._rules.selection import SelectionFn
 
 # Most nodes have a child or two. Until all of its likeliest few actions have been tried, a rule
@@ -29,6 +34,7 @@ class Rules(NamedTuple):
     interior: SelectionFn
     max_depth: Array | int | None
     seed: Array  # Of the noise that breaks ties, and of the chance nodes' offsets.
+    guesses_max_return: bool = False  # With proofs: the user has not said what a win is worth.
 
     @property
     def are_node_level(self) -> bool:
@@ -61,7 +67,9 @@ def renew_choices(
     ):
         if kind or rules.are_node_level:
             assert isinstance(rule, NodeRule)
-            forest = _renew(forest, rule, kind, bounds[kind : kind + 2], rules.seed, chunk_size)
+            # Where kinds do not alternate, the queue mixes them, and each rule goes through it all.
+            span = bounds[kind : kind + 2] if forest.kind is None else bounds[::2]
+            forest = _renew(forest, rule, kind, span, rules.seed, chunk_size)
     return forest
 
 
@@ -80,8 +88,9 @@ def _renew(
     def choose(rows: Array, nodes: Node) -> Array:
         if kind and forest.offsets is not None:
             # The node's own count, unlike its children's, outlasts a child that reuse drops.
-            draws, offsets = nodes.visits - 1, take_rows(forest.offsets, rows)
-            return jax.vmap(stratified_outcome)(nodes.priors, draws, offsets)
+            draws = nodes.visits - 1 + (0 if nodes.pending is None else nodes.pending.sum(axis=1))
+            priors = jax.vmap(open_probabilities)(nodes)
+            return jax.vmap(stratified_outcome)(priors, draws, take_rows(forest.offsets, rows))
         noise = _noise(seed, first_row + rows, nodes.visits, nodes.priors.shape[1])
         return jax.vmap(rule._action)(nodes._replace(noise=noise))
 
@@ -89,6 +98,8 @@ def _renew(
         root_rows = forest.root_row(rows)
         child = forest.unless_end(forest.child(kind, rows, choice), root_rows)
         successor = jnp.where(child < 0, rows - root_rows, child)
+        if forest.kind is not None:
+            real &= take_rows(forest.kind, rows) == kind
         rows = jnp.where(real, rows, len(forest.visits))
         return put_rows(kept[0], rows, choice), put_rows(kept[1], rows, successor)
 
@@ -100,7 +111,7 @@ def _renew(
         actions = take_rows(forest.shortlist, rows)
         nodes = forest.nodes(kind, rows, actions)
         kept = keep(kept, rows, real, jax.vmap(take_rows)(actions, choose(rows, nodes)))
-        order, exhausted = group_lanes((real & (nodes.child_visits > 0).all(axis=1))[None])
+        order, exhausted = group_lanes((real & (started_visits(nodes) > 0).all(axis=1))[None])
         return in_chunks(
             among_all, kept, take_rows(rows, order), exhausted, -(-chunk_size(width) // 4)
         )[1]

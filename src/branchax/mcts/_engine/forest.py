@@ -24,7 +24,7 @@ from branchax.mcts.tree import Tree
 
 
 class Children(NamedTuple):
-    """The edges out of one kind of node. Kinds alternate by depth: actions, then outcomes."""
+    """The edges out of one kind of node: states (kind 0) or afterstates (kind 1)."""
 
     nodes: Int[Array, "N width"]
     logits: Float[Array, "N width"]
@@ -46,6 +46,7 @@ class Lane(NamedTuple):
     number: Int[Array, ""]
     invalid_actions: Shaped[Array, "A"]  # The root's, as they were given.
     extra_data: Any
+    max_return: Float[Array, ""] | None = None  # With proofs: the return that counts as a win.
 
 
 class Leaf(NamedTuple):
@@ -53,19 +54,25 @@ class Leaf(NamedTuple):
 
     parent: Int[Array, ""]
     action: Int[Array, ""]  # Counted among the parent's own kind of edges.
-    depth: Int[Array, ""]  # Of the node that the edge leads to.
+    depth: Int[Array, ""]  # Of the node that the edge leads to, or `IDLE`.
+    kind: Int[Array, ""]  # Of the parent.
+
+
+IDLE = -1  # The depth of a leaf that only fills a batch of parallel leaves, and changes no tree.
 
 
 class Expansion(NamedTuple):
     """What the model says about a leaf."""
 
-    reward: Float[Array, ""]
+    reward: Float[Array, " *players"]
     discount: Float[Array, ""]
-    value: Float[Array, ""]
+    value: Float[Array, " *players"]
     logits: tuple[Float[Array, "width"], ...]  # For each kind of edge.
     embedding: Any
     invalid: Bool[Array, "A"] | None = None
     is_end: Bool[Array, ""] | None = None
+    player: Int[Array, ""] | None = None
+    kind: Int[Array, ""] | None = None  # If an action can lead straight to a state.
 
 
 MARKS = "invalid", "is_end"  # The tables that are None unless the model fills them.
@@ -76,15 +83,24 @@ def unmarked_by(expansion: Expansion) -> list[str]:
     return [name for name in MARKS if getattr(expansion, name) is None]
 
 
+class Proofs(NamedTuple):
+    """What is known for certain of each node. `proofs.py` fills these in."""
+
+    # A node's value is exact if no return exceeds this: infinite where every line has been followed
+    # to its end, a win's return where the proof rests on that, and minus infinity without a proof.
+    bound: Float[Array, "N"]
+    length: Int[Array, "N"]  # The number of edges to the end, under best play.
+
+
 class Forest(NamedTuple):
     lane: Lane
     visits: Int[Array, "N"]
-    value: Float[Array, "N"]
-    raw_value: Float[Array, "N"]
+    value: Float[Array, "N *players"]
+    raw_value: Float[Array, "N *players"]
     # The edge into each node. A root is its own parent, by an edge that changes no return.
     parent: Int[Array, "N"]
     action: Int[Array, "N"]  # As in mctx, outcomes are numbered after the actions.
-    reward: Float[Array, "N"]
+    reward: Float[Array, "N *players"]
     discount: Float[Array, "N"]
     # The next simulation's choice, and the node that it leads to: the same one if unexpanded.
     choice: Int[Array, "N"]
@@ -101,6 +117,13 @@ class Forest(NamedTuple):
     shortlist: Int[Array, "N few"] | None = None
     # The random numbers behind all of a chance node's draws, if they are stratified.
     offsets: Float[Array, "N levels"] | None = None
+    # Who moves at a state, or has moved into an afterstate, if each player has a value.
+    player: Int[Array, "N"] | None = None
+    # Kept only if an action can lead straight to a state. Otherwise kinds alternate by depth.
+    kind: Int[Array, "N"] | None = None
+    proofs: Proofs | None = None
+    # With parallel leaves: the simulations through each node whose leaves are not yet evaluated.
+    pending: Int[Array, "N"] | None = None
 
     @classmethod
     def of_root(
@@ -126,8 +149,8 @@ class Forest(NamedTuple):
             raw_value=table(root.value),
             parent=nodes,
             action=jnp.full_like(nodes, Tree.NO_PARENT),
-            reward=jnp.zeros(num_nodes, root.value.dtype),
-            discount=table(jnp.ones_like(root.value)),
+            reward=table(jnp.zeros_like(root.value)),
+            discount=table(jnp.ones((), root.value.dtype)),
             choice=jnp.zeros_like(nodes),
             successor=nodes,
             queue=jnp.zeros_like(nodes),
@@ -135,6 +158,7 @@ class Forest(NamedTuple):
             embedding=jax.tree.map(table, root.embedding),
             invalid=table(lane.invalid_actions != 0),
             is_end=jnp.zeros(num_nodes, bool),
+            player=jax.tree.map(table, root.player),
         )
 
     def without(self, names: Iterable[str]) -> "Forest":
@@ -159,6 +183,8 @@ class Forest(NamedTuple):
 
     @property
     def is_afterstate(self) -> Array:
+        if self.kind is not None:
+            return self.kind == 1
         return (self.action >= 0) & (self.action < self.num_actions) & (self.num_kinds > 1)
 
     @property
@@ -172,20 +198,57 @@ class Forest(NamedTuple):
             return jnp.zeros_like(rows)
         return rows - lax.rem(rows, jnp.int32(self.num_nodes))
 
+    def of_lanes(self, values: Array, rows: Array) -> Array:
+        """Reads a field of `lane` for each of some rows."""
+        if not self.lane.number.ndim:
+            return jnp.broadcast_to(values, (*rows.shape, *values.shape))
+        return take_rows(values, lax.div(rows, jnp.int32(self.num_nodes)))
+
+    def kind_at(self, rows: Array, depth: Array) -> Array:
+        """Returns the kinds of some nodes, given their depths."""
+        return depth & (self.num_kinds - 1) if self.kind is None else take_rows(self.kind, rows)
+
+    def leaf(self, parent: Array, action: Array, depth: Array) -> Leaf:
+        """Returns each lane's leaf, with the kind of its parent."""
+        return Leaf(parent, action, depth, self.kind_at(self.root_rows + parent, depth - 1))
+
     def child(self, kind: int, rows: Array, actions: Array) -> Array:
         return _take_cells(self.children[kind].nodes, rows, actions)
 
-    def child_along(self, rows: Array, actions: Array, depth: Array) -> Array:
-        """Like `child`, for parents whose kind follows from their children's depth."""
-        nodes = [self.child(kind, rows, actions) for kind in range(self.num_kinds)]
-        return lax.select_n((depth - 1) & (self.num_kinds - 1), *nodes)
+    def child_along(self, leaf: Leaf) -> Array:
+        """Returns the node that each lane's leaf leads to, or -1 if there is none yet."""
+        rows = self.root_rows + leaf.parent
+        nodes = [self.child(kind, rows, leaf.action) for kind in range(self.num_kinds)]
+        return lax.select_n(leaf.kind, *nodes)
+
+    def is_proven(self, rows: Array) -> Array:
+        assert self.proofs is not None and self.lane.max_return is not None
+        return take_rows(self.proofs.bound, rows) >= self.of_lanes(self.lane.max_return, rows)
 
     def unless_end(self, nodes: Array, root_rows: Array | int = 0) -> Array:
-        """Hides the nodes that a walk must stop before, so that it evaluates their edge again."""
-        if self.is_end is None:
-            return nodes
-        is_end = take_rows(self.is_end, root_rows + jnp.maximum(nodes, 0))
-        return jnp.where(is_end, Tree.UNVISITED, nodes)
+        """Hides the nodes that a walk must stop before, so that it evaluates their edge again.
+
+        Those are the ends, the proven nodes, and the parallel leaves that await their evaluation.
+        """
+        rows = root_rows + jnp.maximum(nodes, 0)
+        if self.is_end is not None:
+            nodes = jnp.where(take_rows(self.is_end, rows), Tree.UNVISITED, nodes)
+        if self.proofs is not None:
+            nodes = jnp.where(self.is_proven(rows), Tree.UNVISITED, nodes)
+        if self.pending is not None:
+            nodes = jnp.where(take_rows(self.visits, rows) == 0, Tree.UNVISITED, nodes)
+        return nodes
+
+    def for_player(self, values: Array, rows: Array) -> Array:
+        """Of the values for all players, returns those for the one who moves at `rows`."""
+        if self.player is None:
+            return values
+        players = lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
+        return jnp.where(players == take_rows(self.player, rows)[..., None], values, 0).sum(-1)
+
+    def for_all_players(self, numbers: Array) -> Array:
+        """Makes a number for each node broadcast against the nodes' values."""
+        return numbers if self.player is None else numbers[..., None]
 
     def nodes(self, kind: int, rows: Array, actions: Array | None = None) -> Node:
         """Reads one node or several: all of their edges, or for each node some `actions`."""
@@ -196,23 +259,38 @@ class Forest(NamedTuple):
             return _take_cells(table, rows[..., None], actions)
 
         index, logits, priors = map(read, self.children[kind])
-        edges = self.edges_to(index, self.root_row(rows)[..., None])
-        return Node(
+        root_rows = self.root_row(rows)[..., None]
+        edges, children = self.edges_to(index, root_rows), root_rows + jnp.maximum(index, 0)
+        node = Node(
             visits=take_rows(self.visits, rows),
-            value=take_rows(self.value, rows),
-            raw_value=take_rows(self.raw_value, rows),
+            value=self.for_player(take_rows(self.value, rows), rows),
+            raw_value=self.for_player(take_rows(self.raw_value, rows), rows),
             logits=logits,
             priors=priors,
             child_visits=edges.visits,
             qvalues=edges.rewards + edges.discounts * edges.values,
             invalid=None if kind else jax.tree.map(read, self.invalid),
         )
+        if self.proofs is not None:
+            node = node._replace(proven=(index >= 0) & self.is_proven(children))
+        if self.pending is not None:
+            node = node._replace(pending=jnp.where(index < 0, 0, take_rows(self.pending, children)))
+        return node
 
     def edges_to(self, nodes: Array, root_rows: Array | int = 0) -> Edges:
         """Returns the statistics of the edges into some nodes. A missing node's are 0."""
-        rows = root_rows + jnp.maximum(nodes, 0)
-        tables = self.visits, self.value, self.reward, self.discount
-        return Edges(*(jnp.where(nodes < 0, 0, take_rows(table, rows)) for table in tables))
+        edges = self._edges_into(root_rows + jnp.maximum(nodes, 0))
+        return Edges(*(jnp.where(nodes < 0, 0, numbers) for numbers in edges))
+
+    def _edges_into(self, rows: Array) -> Edges:
+        """Values and rewards are those of the player who takes the edge."""
+        parents = self.root_row(rows) + take_rows(self.parent, rows)
+        return Edges(
+            visits=take_rows(self.visits, rows),
+            values=self.for_player(take_rows(self.value, rows), parents),
+            rewards=self.for_player(take_rows(self.reward, rows), parents),
+            discounts=take_rows(self.discount, rows),
+        )
 
     def with_visits(self, rows: Array, visits: Array, value: Array) -> "Forest":
         """Sets the statistics of one node or several."""
@@ -223,12 +301,18 @@ class Forest(NamedTuple):
             return forest
         # An action of -1, into a root, or past the last, into an outcome, is dropped.
         edge = self.root_row(rows) + take_rows(self.parent, rows), take_rows(self.action, rows)
-        stats = visits, value, take_rows(self.reward, rows), take_rows(self.discount, rows)
         edges = (
             table.at[edge].set(stat, mode="drop", wrap_negative_indices=False)
-            for table, stat in zip(self.edges, stats)
+            for table, stat in zip(self.edges, forest._edges_into(rows))
         )
         return forest._replace(edges=Edges(*edges))
+
+    def with_pending(self, rows: Array, change: int) -> "Forest":
+        """Adds to the nodes' pending simulations, if those are counted."""
+        if self.pending is None:
+            return self
+        counts = self.pending.at[rows].get(mode="clip", wrap_negative_indices=False) + change
+        return self._replace(pending=put_rows(self.pending, rows, counts))
 
 
 def varying_like(carry: Any, source: Any) -> Any:

@@ -1,21 +1,29 @@
 """One simulation in one lane's tree, in mctx's words: `simulate`, `expand` and `backward`.
 
-A kernel compiles these as they stand. The plain path applies the same to all lanes at once, apart
-from the two loops, which `batched.py` has for a whole batch.
+A kernel compiles these as they stand. Apart from `simulate` and `renew` they also take a flattened
+forest, with an entry for each lane in their other arguments. `batched.py` has those two for a whole
+batch, and a faster `backward`.
 """
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from branchax._lanes.loops import largest
 from branchax._lanes.rows import put_rows, take_rows
+from branchax.mcts._engine import proofs
 from branchax.mcts._engine.choices import (
     Rules,
     likeliest_actions,
     renew_choices,
     root_action,
 )
-from branchax.mcts._engine.forest import Children, Expansion, Forest, Leaf, varying_like
+from branchax.mcts._engine.forest import IDLE, Children, Expansion, Forest, Leaf, varying_like
+
+Carry = TypeVar("Carry")
 
 _VECTOR = 8  # Narrow nodes are renewed this many at a time, to fill a SIMD register or a warp.
 
@@ -36,71 +44,123 @@ def simulate(tree: Forest, rules: Rules) -> Leaf:
 
     start = varying_like((root, jnp.maximum(child, 0), jnp.int32(1)), tree.visits)
     node, _, depth = lax.while_loop(goes_on, descend, start)
-    return Leaf(node, jnp.where(depth == 1, action, take_rows(tree.choice, node)), depth)
+    return tree.leaf(node, jnp.where(depth == 1, action, take_rows(tree.choice, node)), depth)
+
+
+def link(tree: Forest, rules: Rules, leaf: Leaf, node: Array) -> tuple[Forest, Array]:
+    """Makes `node` the child at a leaf, unless there is one. Returns the tree and the child's row.
+
+    An idle leaf's row is out of range.
+    """
+    root, node = tree.root_rows, jnp.broadcast_to(node, leaf.depth.shape)
+    if rules.max_depth is not None or tree.is_end is not None or tree.pending is not None:
+        existing = tree.child_along(leaf)
+        node = jnp.where(existing < 0, node, existing)
+    row, parent = root + node, root + leaf.parent
+    if tree.pending is not None:
+        row, parent = (jnp.where(leaf.depth == IDLE, len(tree.visits), x) for x in (row, parent))
+
+    def linked(kind: int, children: Children) -> Children:
+        edge = children.nodes.at[jnp.where(leaf.kind == kind, parent, -1), leaf.action]
+        return children._replace(nodes=edge.set(node, mode="drop", wrap_negative_indices=False))
+
+    tree = tree._replace(
+        parent=put_rows(tree.parent, row, leaf.parent),
+        action=put_rows(tree.action, row, leaf.action + leaf.kind * tree.num_actions),
+        children=tuple(map(linked, range(tree.num_kinds), tree.children)),
+    )
+    return tree, row
 
 
 def expand(
     tree: Forest, rules: Rules, leaf: Leaf, expansion: Expansion, node: Array
 ) -> tuple[Forest, Array]:
-    """Stores a leaf as `node`, and returns its row. The backup then counts it.
+    """Stores a leaf as `node`, and returns the tree and its row. The backup then counts it.
 
-    A leaf that exists already, at an end or the depth limit, is overwritten where it is. Given a
-    flattened forest, this stores a leaf for each lane.
+    A leaf that exists already, such as an end, is overwritten where it is.
     """
-    root, node = tree.root_rows, jnp.broadcast_to(node, leaf.depth.shape)
-    if rules.max_depth is not None or tree.is_end is not None:
-        existing = tree.child_along(root + leaf.parent, leaf.action, leaf.depth)
-        node = jnp.where(existing < 0, node, existing)
-    parent_kind = (leaf.depth - 1) & (tree.num_kinds - 1)
+    tree, row = link(tree, rules, leaf, node)
 
     def write(table: Array, values: Array) -> Array:
-        return put_rows(table, root + node, values.astype(table.dtype))
+        return put_rows(table, row, values.astype(table.dtype))
 
     logits = [x.astype(table.logits.dtype) for x, table in zip(expansion.logits, tree.children)]
     priors = list(map(jax.nn.softmax, logits))
 
     def grown(kind: int, children: Children) -> Children:
-        link = children.nodes.at[
-            jnp.where(parent_kind == kind, root + leaf.parent, -1), leaf.action
-        ]
-        nodes = link.set(node, mode="drop", wrap_negative_indices=False)
-        return Children(
-            nodes, write(children.logits, logits[kind]), write(children.priors, priors[kind])
+        return children._replace(
+            logits=write(children.logits, logits[kind]), priors=write(children.priors, priors[kind])
         )
 
     if tree.shortlist is not None:
+        node = row - tree.root_rows
         shortlist = likeliest_actions(tree, node, priors[0], expansion.invalid, rules.seed)
         tree = tree._replace(shortlist=write(tree.shortlist, shortlist))
+    if tree.player is not None:
+        kind = leaf.depth & (tree.num_kinds - 1) if expansion.kind is None else expansion.kind
+        mover = take_rows(tree.player, tree.root_rows + leaf.parent)
+        tree = tree._replace(player=write(tree.player, jnp.where(kind, mover, expansion.player)))
+    if tree.proofs is not None:
+        tree = proofs.with_leaf(tree, row, expansion, rules.guesses_max_return)
     tree = tree._replace(
         raw_value=write(tree.raw_value, expansion.value),
-        parent=write(tree.parent, leaf.parent),
-        action=write(tree.action, leaf.action + parent_kind * tree.num_actions),
         reward=write(tree.reward, expansion.reward),
         discount=write(tree.discount, expansion.discount),
         children=tuple(map(grown, range(tree.num_kinds), tree.children)),
         embedding=jax.tree.map(write, tree.embedding, expansion.embedding),
         invalid=jax.tree.map(write, tree.invalid, expansion.invalid),
         is_end=jax.tree.map(write, tree.is_end, expansion.is_end),
+        kind=jax.tree.map(write, tree.kind, expansion.kind),
     )
-    return tree, root + node
+    return tree, row
 
 
-def backward(tree: Forest, node: Array, value: Array, depth: Array) -> tuple[Forest, Array]:
-    """Counts a visit at each node from a leaf up to the root, and queues those below the root.
+def backward(tree: Forest, row: Array, value: Array, depth: Array) -> tuple[Forest, Array]:
+    """Counts a visit at each node from a leaf up to the root. Returns what `climb` does."""
+
+    def visit(
+        tree: Forest, row: Array, target: Array, level: Array, below: tuple[Array, Array]
+    ) -> tuple[Forest, tuple[Array, Array]]:
+        child, returns = below
+        is_exact = level == depth  # A leaf that is evaluated again takes its new value outright.
+        if tree.proofs is not None:
+            tree, returns = proofs.settle(tree, row, target, level, child, returns)
+            is_exact |= tree.is_proven(row)
+        tree = tree.with_visits(target, *counted(tree, row, returns, is_exact))
+        return tree.with_pending(target, -1), (row, discounted(tree, row, returns))
+
+    return climb(tree, row, depth, visit, (row, value.astype(tree.value.dtype)))
+
+
+def climb(
+    tree: Forest,
+    row: Array,
+    depth: Array,
+    visit: Callable[[Forest, Array, Array, Array, Carry], tuple[Forest, Carry]],
+    carry: Carry,
+) -> tuple[Forest, Array]:
+    """Visits each node from a leaf up to the root, and queues those below the root.
+
+    `visit(tree, row, target, level, carry)` returns the tree and the carry. It reads at `row` and
+    writes at `target`, which is out of range in a lane that has passed its root.
 
     Returns the tree, and the bounds of each kind of node in its queue.
     """
-    counts = nodes_by_kind(depth, tree.num_kinds)
-    bounds = jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
+    roots, is_batch = tree.root_rows, depth.ndim > 0
+    starts, bounds = queue_layout(depth, tree.num_kinds)
 
-    def climb(state: tuple[Forest, Array, Array, Array]) -> tuple[Forest, Array, Array, Array]:
-        tree, node, value, level = state
-        tree = tree.with_visits(node, *counted(tree, node, value, level == depth))
-        tree = tree._replace(queue=put_rows(tree.queue, queue_slot(tree, bounds[:-1], level), node))
-        return tree, take_rows(tree.parent, node), discounted(tree, node, value), level - 1
+    def goes_on(state: tuple[Forest, Array, Array, Carry]) -> Array:
+        return largest(state[2] + 1) > 0 if is_batch else state[2] >= 0
 
-    start = varying_like((tree, node, value.astype(tree.value.dtype), depth), tree.visits)
-    return lax.while_loop(lambda state: state[-1] >= 0, climb, start)[0], bounds
+    def step(state: tuple[Forest, Array, Array, Carry]) -> tuple[Forest, Array, Array, Carry]:
+        tree, row, level, carry = state
+        target = jnp.where(level >= 0, row, len(tree.visits)) if is_batch else row
+        tree, carry = visit(tree, row, target, level, carry)
+        tree = tree._replace(queue=put_rows(tree.queue, queue_slot(tree, starts, level), row))
+        return tree, roots + take_rows(tree.parent, row), level - 1, carry
+
+    start = tree, jnp.where(depth == IDLE, roots, row), depth, carry
+    return lax.while_loop(goes_on, step, varying_like(start, tree.visits))[0], bounds
 
 
 def renew(tree: Forest, rules: Rules, bounds: Array) -> Forest:
@@ -111,21 +171,30 @@ def renew(tree: Forest, rules: Rules, bounds: Array) -> Forest:
 # The rest serves one node, or an array of them, and `batched.backward` shares it.
 
 
-def counted(forest: Forest, rows: Array, returns: Array, is_leaf: Array) -> tuple[Array, Array]:
+def counted(forest: Forest, rows: Array, returns: Array, is_exact: Array) -> tuple[Array, Array]:
     """Returns the visits and the mean value of nodes, after one more return through each."""
     visits, old = take_rows(forest.visits, rows), take_rows(forest.value, rows)
-    # A leaf that is evaluated again takes its new value outright.
-    return visits + 1, jnp.where(is_leaf, returns, (old * visits + returns) / (visits + 1.0))
+    weight = forest.for_all_players(visits)
+    mean = (old * weight + returns) / (weight + 1.0)
+    return visits + 1, jnp.where(forest.for_all_players(is_exact), returns, mean)
 
 
 def discounted(forest: Forest, rows: Array, returns: Array) -> Array:
     """Returns what the nodes' returns are worth to their parents."""
-    return take_rows(forest.reward, rows) + take_rows(forest.discount, rows) * returns
+    discount = forest.for_all_players(take_rows(forest.discount, rows))
+    return take_rows(forest.reward, rows) + discount * returns
 
 
-def nodes_by_kind(depth: Array, num_kinds: int) -> Array:
-    """Counts a path's nodes below the root. With two kinds, afterstates are on the odd levels."""
-    return jnp.stack([(depth + kind) >> (num_kinds - 1) for kind in range(num_kinds)])
+def queue_layout(depth: Array, num_kinds: int) -> tuple[Array, Array]:
+    """Makes room in the queue for the nodes below the root on each lane's path, kind by kind.
+
+    Returns where each kind starts for each lane, and the bounds of each kind. With two kinds, the
+    odd levels count as afterstates.
+    """
+    depth = jnp.maximum(depth, 0)
+    counts = jnp.stack([(depth + kind) >> (num_kinds - 1) for kind in range(num_kinds)])
+    ends = jnp.cumsum(counts.ravel(), dtype=jnp.int32).reshape(counts.shape)
+    return ends - counts, jnp.pad(ends.reshape(num_kinds, -1)[:, -1], (1, 0))
 
 
 def queue_slot(forest: Forest, starts: Array, level: Array) -> Array:

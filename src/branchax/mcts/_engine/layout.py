@@ -18,10 +18,11 @@ def as_tree(
     chance_edges: bool = False,
 ) -> Tree:
     shown = tree.map_tables(lambda table: table[:1]) if root_only else tree
+    rows = jnp.arange(len(shown.visits), dtype=jnp.int32)
     return Tree(
         node_visits=shown.visits,
-        raw_values=shown.raw_value,
-        node_values=shown.value,
+        raw_values=tree.for_player(shown.raw_value, rows),
+        node_values=tree.for_player(shown.value, rows),
         parents=jnp.where(shown.action < 0, Tree.NO_PARENT, shown.parent),
         action_from_parent=shown.action,
         **_edge_tables(tree, shown, 0),
@@ -31,6 +32,10 @@ def as_tree(
         children_invalid=shown.invalid,
         is_end=shown.is_end,
         chance_edges=ChanceEdges(**_edge_tables(tree, shown, 1)) if chance_edges else None,
+        is_proven=None if tree.proofs is None else tree.is_proven(rows),
+        proof_lengths=None if shown.proofs is None else shown.proofs.length,
+        players=shown.player,
+        player_values=None if shown.player is None else shown.value,
     )
 
 

@@ -3,6 +3,8 @@
 It runs in the first of three ways that it can. With a small model, each lane's whole search is one
 kernel. Otherwise XLA runs the model on the batch, and one kernel does all that lies between two of
 its calls. Where no kernel can be built, that part is plain JAX too. All three give the same tree.
+
+`parallel.py` has what lies between the model's calls if each of them evaluates several leaves.
 """
 
 import functools
@@ -19,7 +21,7 @@ from branchax._lanes.kernel_choice import KernelRequest, current_mode
 from branchax._lanes.lane_function import in_place_of, lane_map
 from branchax._lanes.notes import Step, note
 from branchax._lanes.rows import take_rows
-from branchax.mcts._engine import batched, lane, reuse
+from branchax.mcts._engine import batched, lane, parallel, proofs, reuse
 from branchax.mcts._engine.choices import Rules, queue_kept_nodes, with_offsets, with_shortlists
 from branchax.mcts._engine.forest import (
     MARKS,
@@ -69,7 +71,7 @@ class SearchState:
     """What `loop_fn` carries beside the key. It reads as a `Tree`, for a loop that stops early."""
 
     forest: Forest  # Flattened: XLA copies a table that a loop reshapes.
-    pending: _Pending
+    pending: _Pending | None
     show_embedding: Callable[[Any], Any] = field(metadata={"static": True})
 
     def __getattr__(self, name: str) -> Any:
@@ -84,12 +86,16 @@ def run_search(
     root_logits: Array,
     selection_fns: tuple[SelectionFn, SelectionFn],
     extra_data: Any = None,
+    batch_sizes: Array | None = None,
 ) -> Forest:
-    """Returns the lanes' trees, given the root's selection function and the interior's."""
+    """Returns the lanes' trees, given the root's selection function and the interior's.
+
+    With parallel leaves, `batch_sizes[lane, call]` is how many a lane gathers for a call.
+    """
     checks.check_lanes("extra_data", extra_data, request.num_lanes)
     # Drawn once, so that a model which ignores its key leaves the chain of keys as dead code.
     seed = jax.random.bits(jax.random.fold_in(key, 3), dtype=jnp.uint32)
-    rules = Rules(*selection_fns, request.max_depth, seed)
+    rules = Rules(*selection_fns, request.max_depth, seed, request.max_return is None)
     is_fast = rules.are_node_level
     note(Step("search's selection", request.num_lanes, is_fast, *_SELECTION_NOTES[is_fast]))
 
@@ -99,6 +105,11 @@ def run_search(
         invalid_actions=jnp.zeros_like(root_logits) if invalid is None else jnp.asarray(invalid),
         extra_data=extra_data,
     )
+    if request.prove:
+        bound = proofs.GUESSED_MAX_RETURN if request.max_return is None else request.max_return
+        lanes = lanes._replace(
+            max_return=jnp.full(request.num_lanes, bound, request.model.root.value.dtype)
+        )
     subtree = request.subtree and request.subtree.replace(sampled_actions=None)
     start = _Start(lanes, request.model.root.replace(prior_logits=root_logits), subtree)
     start = varying_like(start, (start, key, request.max_depth))
@@ -106,6 +117,8 @@ def run_search(
         blank = lambda start: reuse.as_subtree(_first_tree(request, rules, start))  # noqa: E731
         reuse.check_fits(subtree, jax.eval_shape(jax.vmap(blank), start._replace(subtree=None)))
 
+    if batch_sizes is not None:
+        return _search_in_batches(request, rules, key, start, batch_sizes)
     request, lane_model = as_lane_model(request, rules, key)
     step_by_step = functools.partial(_search_step_by_step, request, rules, key)
     if lane_model is None:
@@ -120,8 +133,16 @@ def _first_tree(request: Request, rules: Rules, start: _Start) -> Forest:
     tree = Forest.of_root(start.lane, start.root, request.num_nodes, request.model.widths)
     if request.stratify_outcomes:
         tree = with_offsets(tree, rules.seed)
+    if request.model.skips_afterstates:
+        tree = tree._replace(kind=jnp.zeros_like(tree.visits))
+    if request.parallel_leaves > 1:
+        tree = tree._replace(pending=jnp.zeros_like(tree.visits))
+    if request.prove:
+        tree = proofs.with_tables(tree)
     if start.subtree is not None:
         tree = reuse.with_subtree(tree, start.subtree, request.num_kept, rules.max_depth)
+        if request.prove and rules.guesses_max_return:
+            tree = proofs.with_kept_rewards(tree, start.subtree)
     if request.max_nodes and (gumbel := tree.lane.extra_data):
         kept_visits = tree.edges_to(tree.children[0].nodes[0]).visits
         tree = tree._replace(
@@ -137,7 +158,7 @@ def _first_tree(request: Request, rules: Rules, start: _Start) -> Forest:
 def _search_one_lane(
     request: Request, rules: Rules, key: Array, model: LaneModel, start: _Start
 ) -> Forest:
-    tree = _first_tree(request, rules, start).without(model.unmarked)
+    tree = _first_tree(request, rules, start).without([] if request.prove else model.unmarked)
     if start.subtree is not None:
         tree, bounds = queue_kept_nodes(tree)
         tree = lane.renew(tree, rules, bounds)
@@ -147,10 +168,14 @@ def _search_one_lane(
         key, _, model_key = jax.random.split(key, 3)
         leaf, embedding = _pending(tree, lane.simulate(tree, rules))
         expansion = model.expand(model_key, tree.lane.number, leaf, embedding)
-        return key, _update(tree, rules, leaf, expansion, node)
+        return key, _update(tree, rules, leaf, _marked(request, expansion), node)
 
     nodes = jnp.int32(request.num_kept), jnp.int32(request.num_nodes)
     return lax.fori_loop(*nodes, simulation, (key, tree))[1]
+
+
+def _marked(request: Request, expansion: Expansion) -> Expansion:
+    return proofs.with_marks(expansion) if request.prove else expansion
 
 
 def _update(tree: Forest, rules: Rules, leaf: Leaf, expansion: Expansion, node: Array) -> Forest:
@@ -167,13 +192,14 @@ def _search_step_by_step(request: Request, rules: Rules, key: Array, start: _Sta
     steps = _Steps(rules, request.model.show)
     # Only a trace of the model shows which marks it gives, and a model with state must be traced
     # once, inside `loop_fn`. So the loop carries them all, and those that go unused pass it by.
-    unmarked = list(MARKS) if start.subtree is None else []
+    unmarked = list(MARKS) if start.subtree is None and not request.prove else []
 
     def simulation(index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
         nonlocal unmarked
         key, state = carry
         key, _, model_key = jax.random.split(key, 3)
-        expansion = request.model.expand(model_key, *state.pending)
+        assert state.pending is not None
+        expansion = _marked(request, request.model.expand(model_key, *state.pending))
         unmarked = unmarked_by(expansion)
         forest = state.forest.without(unmarked)
         node = jnp.asarray(index + request.num_kept, jnp.int32)
@@ -191,6 +217,43 @@ def _search_step_by_step(request: Request, rules: Rules, key: Array, start: _Sta
         _, state = request.loop_fn(0, request.num_simulations, simulation, (key, state))
         forest = batched.unflattened(state.forest)
     return forest.without(unmarked)
+
+
+def _search_in_batches(
+    request: Request, rules: Rules, key: Array, start: _Start, batch_sizes: Array
+) -> Forest:
+    """`_search_step_by_step`, for several leaves a lane in each call of the model."""
+    width, unmarked = request.parallel_leaves, []
+    batch_sizes = varying_like(batch_sizes, start)
+    first_nodes = request.num_kept + jnp.cumsum(batch_sizes, axis=1, dtype=jnp.int32) - batch_sizes
+
+    def evaluate(key: Array, leaf: Leaf, embedding: Any) -> Expansion:
+        return _marked(request, request.model.expand(key, leaf, embedding))
+
+    def batch(index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
+        nonlocal unmarked
+        key, state = carry
+        key, _, model_key = jax.random.split(key, 3)
+        flat, leaves = parallel.gather(
+            state.forest, rules, first_nodes[:, index], batch_sizes[:, index], width
+        )
+        rows = flat.root_rows[:, None] + leaves.parent
+        embeddings = jax.tree.map(lambda table: take_rows(table, rows), flat.embedding)
+        # Under `vmap`, the model sees the lanes that it would see otherwise, and XLA one batch.
+        keys = jax.random.split(model_key, width)
+        expansions = jax.vmap(evaluate, (0, 1, 1), 1)(keys, leaves, embeddings)
+        unmarked = unmarked_by(expansions)
+        forest = parallel.store(flat.without(unmarked), rules, leaves, expansions)
+        forest = forest._replace(**{name: getattr(flat, name) for name in unmarked})
+        return key, SearchState(forest, None, state.show_embedding)
+
+    flat = batched.flattened(jax.vmap(functools.partial(_first_tree, request, rules))(start))
+    if start.subtree is not None:
+        flat, bounds = queue_kept_nodes(flat)
+        flat = batched.renew(flat, rules, bounds)
+    state = SearchState(flat, None, request.model.show)
+    _, state = request.loop_fn(0, batch_sizes.shape[1], batch, (key, state))
+    return batched.unflattened(state.forest).without(unmarked)
 
 
 class _Steps(NamedTuple):

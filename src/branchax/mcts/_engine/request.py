@@ -3,11 +3,13 @@
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import numpy as np
 from jax import Array
 
 from branchax._base import checks
 from branchax._lanes.one_lane import TracedBatch
 from branchax.mcts._engine.forest import Expansion, Forest, Leaf
+from branchax.mcts._engine.proofs import MASKED_LOGIT
 from branchax.mcts.records import LoopFn, RootFnOutput
 from branchax.mcts.subtree import Subtree
 
@@ -22,6 +24,10 @@ class Model(Protocol):
     @property
     def widths(self) -> tuple[int, ...]:
         """The number of edges out of each kind of node."""
+
+    @property
+    def skips_afterstates(self) -> bool:
+        """Whether an action can lead straight to a state, in a model that has afterstates."""
 
     def expand(self, key: Array, leaf: Leaf, embedding: Any) -> Expansion:
         """Evaluates each lane's leaf, given its parent's stored embedding."""
@@ -42,6 +48,9 @@ class Request(NamedTuple):
     max_nodes: int | None
     subtree: Subtree | None
     stratify_outcomes: bool
+    parallel_leaves: int
+    prove: bool
+    max_return: Array | float | None  # None if it is to be guessed.
 
     @classmethod
     def checked(
@@ -53,7 +62,11 @@ class Request(NamedTuple):
         loop_fn: LoopFn,
         max_nodes: int | None = None,
         subtree: Subtree | None = None,
+        *,
         stratify_outcomes: bool = False,
+        parallel_leaves: int = 1,
+        prove: bool = False,
+        max_return: Array | float | None = None,
     ) -> "Request":
         num_simulations = checks.check_count("num_simulations", num_simulations)
         if max_nodes is None and subtree is not None:
@@ -70,6 +83,11 @@ class Request(NamedTuple):
         elif max_depth is not None:
             deepest = (max_nodes or num_simulations + 1) - 1
             max_depth = max_depth if checks.check_count("max_depth", max_depth) < deepest else None
+        parallel_leaves = checks.check_count("parallel_leaves", parallel_leaves, minimum=1)
+        _check_proof_settings(prove, max_return)
+        if prove:  # Else an action that the root's logits mask would stand in the way of a proof.
+            is_masked = model.root.prior_logits <= MASKED_LOGIT
+            invalid_actions = is_masked | (invalid_actions is not None and invalid_actions != 0)
         return cls(
             model,
             invalid_actions,
@@ -79,6 +97,9 @@ class Request(NamedTuple):
             max_nodes,
             subtree,
             stratify_outcomes,
+            max(min(parallel_leaves, num_simulations), 1),
+            bool(prove),
+            max_return,
         )
 
     @property
@@ -93,3 +114,16 @@ class Request(NamedTuple):
     def num_kept(self) -> int:
         """The room for nodes that are there before the first simulation, the root included."""
         return self.num_nodes - self.num_simulations
+
+
+def _check_proof_settings(prove: bool, max_return: Array | float | None) -> None:
+    if not isinstance(prove, (bool, np.bool_)):
+        raise TypeError(f"prove must be True or False, and cannot be traced; got {prove!r}.")
+    if max_return is None:
+        return
+    if not prove:
+        raise ValueError("max_return says what a proven win is worth, so it needs prove=True.")
+    if isinstance(max_return, jax.core.Tracer):
+        checks.check_shape("max_return", max_return, [])
+    elif np.ndim(max_return) or isinstance(max_return, str) or not max_return > 0:
+        raise ValueError(f"max_return must be a positive number or infinity, got {max_return!r}.")

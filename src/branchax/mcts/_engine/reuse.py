@@ -13,13 +13,14 @@ from jax import Array, lax
 from branchax._base import checks
 from branchax._lanes.loops import largest
 from branchax._lanes.rows import put_rows, take_rows, where_rows
-from branchax.mcts._engine.forest import Children, Forest, varying_like
+from branchax.mcts._engine import proofs
+from branchax.mcts._engine.forest import Children, Forest, Proofs, varying_like
 from branchax.mcts._rules.chance import num_offsets
 from branchax.mcts.subtree import Subtree
 
 _STATISTICS = "visits", "value", "raw_value"
 # At a root, these come from the new search's arguments, as the logits do.
-_BELOW_ROOTS = "reward", "discount", "invalid", "is_end", "embedding"
+_BELOW_ROOTS = "reward", "discount", "invalid", "is_end", "embedding", "player", "kind"
 
 
 def as_subtree(tree: Forest) -> Subtree:
@@ -33,6 +34,7 @@ def as_subtree(tree: Forest) -> Subtree:
         shape = tree.num_nodes, num_offsets(tree.children[1].nodes.shape[1])
         undrawn = varying_like(jnp.full(shape, -1, jnp.float32), tree.visits)
         tables["offsets"] = undrawn if tree.offsets is None else tree.offsets
+    tables["proof_bound"], tables["proof_length"] = proofs.to_keep(tree)
     # A root that was never searched may be a placeholder, whose value and samples must not last.
     root = -(tree.visits[0] <= 1).astype(jnp.int32)
     return Subtree(root=root, logits=tuple(table.logits for table in tree.children), **tables)
@@ -58,7 +60,7 @@ def with_subtree(tree: Forest, subtree: Subtree, count: int, max_depth: Any) -> 
 
     tables = {
         name: jax.tree.map(
-            lambda new, old: write(new, read(old)), getattr(tree, name), subtree[name]
+            lambda new, old: write(new, read(old)), getattr(tree, name), getattr(subtree, name)
         )
         for name in _STATISTICS + _BELOW_ROOTS
     }
@@ -70,6 +72,12 @@ def with_subtree(tree: Forest, subtree: Subtree, count: int, max_depth: Any) -> 
         assert subtree.offsets is not None
         kept, fresh = read(subtree.offsets), tree.offsets[1:count]
         tables["offsets"] = write(tree.offsets, jnp.where(kept < 0, fresh, kept), fresh)
+
+    if tree.proofs is not None:  # The root's is made anew, from its new mask and its kept children.
+        tables["proofs"] = Proofs(
+            bound=write(tree.proofs.bound, read(subtree.proof_bound), -jnp.inf),
+            length=write(tree.proofs.length, read(subtree.proof_length)),
+        )
 
     parent = take_rows(slots, read(subtree.parent))
     action = jnp.where(is_kept[1:], read(subtree.action), -1)
@@ -121,12 +129,15 @@ def _pruned(subtree: Subtree, invalid_actions: Array, max_depth: Any) -> Subtree
 
     # A root that has lost a child forgets the returns that came through it.
     counts = jnp.where(is_child, visits, 0)
-    returns = jnp.where(counts > 0, counts * (subtree.reward + subtree.discount * subtree.value), 0)
+    qvalues = subtree.reward + jax.vmap(jnp.multiply)(subtree.discount, subtree.value)
+    returns = where_rows(
+        counts > 0, jax.vmap(jnp.multiply)(counts, qvalues), jnp.zeros_like(qvalues)
+    )
     total = 1 + counts.sum(dtype=visits.dtype)
-    mean = (subtree.raw_value + returns.sum()) / total
+    mean = (subtree.raw_value + returns.sum(axis=0, keepdims=True)) / total
     has_lost = is_root & (is_cut & (subtree.visits > 0)).any()
     return subtree.replace(
-        visits=jnp.where(has_lost, total, visits), value=jnp.where(has_lost, mean, subtree.value)
+        visits=jnp.where(has_lost, total, visits), value=where_rows(has_lost, mean, subtree.value)
     )
 
 

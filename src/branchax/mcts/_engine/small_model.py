@@ -25,8 +25,7 @@ class LaneModel(NamedTuple):
     unmarked: list[str]  # The optional fields of an `Expansion` that it leaves as None.
 
     def expand(self, key: Array, lane: Array, leaf: Leaf, embedding: Any) -> Expansion:
-        kind = (leaf.depth - 1) & (len(self.steps) - 1)
-        return lax.switch(kind, self.steps, lane, key, leaf.action, embedding)
+        return lax.switch(leaf.kind, self.steps, lane, key, leaf.action, embedding)
 
 
 def as_lane_model(request: Request, rules: Rules, key: Array) -> tuple[Request, LaneModel | None]:

@@ -18,22 +18,22 @@ def ask_at_every_level(tree: Forest, rules: Rules, shown: Tree, key: Array) -> L
 
     def goes_on(state: _Walk) -> Array:
         _, leaf = state
-        child = tree.unless_end(tree.child_along(*leaf))
+        child = tree.unless_end(tree.child_along(leaf))
         return (child >= 0) & (rules.max_depth is None or leaf.depth < rules.max_depth)
 
     def descend(state: _Walk) -> _Walk:
         (key, choice_key), leaf = jax.random.split(state[0]), state[1]
-        node, depth = tree.child_along(*leaf), leaf.depth.astype(shown.children_prior_logits.dtype)
+        node, depth = tree.child_along(leaf), leaf.depth.astype(shown.children_prior_logits.dtype)
         action = rules.interior(choice_key, shown, node, depth)
         action = checked_action("interior_action_selection_fn", action)
         if tree.invalid is not None:
             action = valid_action(action, tree.nodes(0, node))
-        is_chance = leaf.depth % tree.num_kinds > 0
+        is_chance = tree.kind_at(node, leaf.depth) > 0
         action = jnp.where(is_chance, take_rows(tree.choice, node), action)
-        return key, Leaf(node, action, leaf.depth + 1)
+        return key, tree.leaf(node, action, leaf.depth + 1)
 
     root = jnp.int32(Tree.ROOT_INDEX)
     key, choice_key = jax.random.split(key)
     action = checked_action("root_action_selection_fn", rules.root(choice_key, shown, root))
-    start = varying_like((key, Leaf(root, action, jnp.int32(1))), tree.visits)
+    start = varying_like((key, tree.leaf(root, action, jnp.int32(1))), tree.visits)
     return lax.while_loop(goes_on, descend, start)[1]

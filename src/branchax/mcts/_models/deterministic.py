@@ -2,29 +2,37 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from branchax._base import checks
 from branchax._lanes.one_lane import TracedBatch
 from branchax._lanes.rows import where_rows
 from branchax.mcts._engine.forest import Expansion, Forest, Leaf, varying_like
-from branchax.mcts.records import Record, RecurrentFn, RootFnOutput
+from branchax.mcts.records import (
+    ChanceRecurrentFnOutput,
+    Record,
+    RecurrentFn,
+    RecurrentFnOutput,
+    RootFnOutput,
+)
 
 
 @dataclass(frozen=True)
 class DeterministicModel:
     root: RootFnOutput
     step: Callable[[Array, Array, Any], Expansion]  # Of a key, the actions and the embeddings.
+    skips_afterstates: ClassVar[bool] = False
 
     @classmethod
     def of(cls, params: Any, root: RootFnOutput, recurrent_fn: RecurrentFn) -> Self:
         checks.check_function("recurrent_fn", recurrent_fn)
         widths = root.prior_logits.shape[1:]
-        shapes = {"reward": [], "discount": [], "value": [], "prior_logits": widths}
+        shapes = transition_shapes(root) | {"prior_logits": widths}
         extras = {"invalid_actions": widths, "terminal": []}
 
         def step(key: Array, action: Array, embedding: Any) -> Expansion:
@@ -59,8 +67,26 @@ def example_operands(key: Array, root: RootFnOutput) -> tuple[Array, Any]:
     return varying_like((jnp.zeros(len(root.value), jnp.int32), embedding), (key, root))
 
 
+def transition_shapes(root: RootFnOutput) -> dict[str, Any]:
+    """Returns the fields that come with any new state, and their shapes after the lane axis."""
+    players = root.value.shape[1:]
+    shapes = {"reward": players, "discount": [], "value": players}
+    return shapes if root.player is None else shapes | {"player": []}
+
+
+def with_player(value: Array, player: Array) -> tuple[Array, Array]:
+    """Returns values `[B, P]` and who moves. In a lane that names no player, the values are NaN."""
+    if not jnp.issubdtype(player.dtype, jnp.integer):
+        raise TypeError(f"player must hold integers, got {checks.describe(player)}.")
+    known = jnp.clip(player.astype(jnp.int32), 0, value.shape[1] - 1)
+    return jnp.where((known == player)[:, None], value, jnp.nan), known
+
+
 def marked(expansion: Expansion, output: dict[str, Array]) -> Expansion:
-    """Applies a model's `terminal` and `invalid_actions`, if it gave them."""
+    """Applies a model's `player`, `terminal` and `invalid_actions`, if it gave them."""
+    if "player" in output:
+        value, player = with_player(expansion.value, output["player"])
+        expansion = expansion._replace(value=value, player=player)
     if "terminal" in output:
         is_end = output["terminal"] != 0
         # The rest of what a model says about such a state may be anything, NaN included.
@@ -89,7 +115,7 @@ def checked_root(root: Any, invalid_actions: Any) -> RootFnOutput:
     num_lanes, num_actions = root.prior_logits.shape
     checks.check_count("The number of lanes in root.prior_logits", num_lanes, minimum=1)
     checks.check_count("The number of actions in root.prior_logits", num_actions, minimum=1)
-    checks.check_shape("root.value", root.value, [num_lanes])
+    player = _checked_player(root, num_lanes)
     if not jnp.issubdtype(root.value.dtype, jnp.floating):
         raise TypeError(
             f"root.value sets the dtype of the tree's statistics, so it must be a float; "
@@ -99,8 +125,27 @@ def checked_root(root: Any, invalid_actions: Any) -> RootFnOutput:
     if invalid_actions is not None:
         checks.check_shape("invalid_actions", invalid_actions, [num_lanes, num_actions])
     logits = jnp.asarray(root.prior_logits, jnp.result_type(root.prior_logits, float))
-    checked = RootFnOutput(prior_logits=logits, value=root.value, embedding=root.embedding)
+    value, player = (root.value, None) if player is None else with_player(root.value, player)
+    checked = RootFnOutput(
+        prior_logits=logits, value=value, embedding=root.embedding, player=player
+    )
     return jax.tree.map(jnp.asarray, checked)
+
+
+def _checked_player(root: Any, num_lanes: int) -> Array | None:
+    """Returns who moves at the root, if each player has a value, and checks that value's shape."""
+    player = getattr(root, "player", None)
+    # In a class of the user's, a player beside one value is there for the user's own ends.
+    if player is None or (type(root) is not RootFnOutput and np.ndim(root.value) == 1):
+        name = "root.value" if np.ndim(root.value) != 2 else "root.value, without root.player,"
+        checks.check_shape(name, root.value, [num_lanes])
+        return None
+    checks.check_shape("root.player", player, [num_lanes])
+    checks.check_shape("root.value, with root.player,", root.value, [num_lanes, "players"])
+    num_players = root.value.shape[1]
+    if checks.is_concrete(player) and not 0 <= np.min(player) <= np.max(player) < num_players:
+        raise ValueError(f"root.player must be from 0 to {num_players - 1}, got {player}.")
+    return player
 
 
 def checked_step(
@@ -124,9 +169,11 @@ def checked_step(
     extras = {f: shape for f, shape in extras.items() if getattr(output, f, None) is not None}
     if not isinstance(output, Record):
         _check_unambiguous(name, output, extras)
+    elif "player" not in shapes and _gives_player(output):
+        raise TypeError(f"{name} names a player, so the root must too, with a value for each.")
     shapes = shapes | extras
     for field, shape in shapes.items():
-        if not hasattr(output, field):
+        if getattr(output, field, None) is None:
             raise TypeError(
                 f"{name} must return an output with {field}; got {type(output).__name__}."
             )
@@ -136,6 +183,12 @@ def checked_step(
         checks.check_alike(f"{name}'s embedding", embedding, "root.embedding", like, dtypes=False)
         _check_storable(f"{name}'s embedding", embedding, like)
     return {field: getattr(output, field) for field in shapes}, embedding
+
+
+def _gives_player(output: Record) -> bool:
+    """A subclass may have had a field of this name for its own ends."""
+    is_built_in = type(output) in (RecurrentFnOutput, ChanceRecurrentFnOutput)
+    return is_built_in and output.get("player") is not None
 
 
 def _check_unambiguous(name: str, output: Any, extras: Iterable[str]) -> None:

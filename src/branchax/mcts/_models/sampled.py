@@ -17,6 +17,7 @@ from branchax._lanes.rows import take_rows, where_rows
 from branchax.mcts._models.deterministic import checked_root
 from branchax.mcts.records import (
     ChanceRecurrentFnOutput,
+    DecisionRecurrentFnOutput,
     Record,
     RecurrentFnOutput,
     RootFnOutput,
@@ -54,21 +55,24 @@ class _Slots(NamedTuple):
 
 
 def by_slot(
-    root: Any, invalid_actions: Any, subtree: Subtree | None, *networks: _Network
+    root: Any, invalid_actions: Any, subtree: Subtree | None, prove: bool, *networks: _Network
 ) -> tuple[RootFnOutput, Any, Subtree | None, tuple[_Network, ...]]:
     """Returns a checked root, its mask, the subtree and the networks, as the engine sees them."""
     is_sampled = isinstance(getattr(root, "prior_logits", None), SampledActions)
     _check_subtree(subtree, is_sampled)
     if not is_sampled:
         return checked_root(root, invalid_actions), invalid_actions, subtree, networks
+    if prove:
+        raise ValueError("prove=True must try every action, so it cannot take SampledActions.")
     slots = _slots("root.prior_logits", root.prior_logits, invalid_actions)
     if subtree is not None:
         slots, subtree = _with_kept(slots, subtree)
     actions, logits, invalid = slots
     state = SampledState(actions=actions, embedding=root.embedding)
-    root = checked_root(RootFnOutput(prior_logits=logits, value=root.value, embedding=state), None)
+    fields = {"value": root.value, "player": getattr(root, "player", None)}
+    root = checked_root(RootFnOutput(prior_logits=logits, embedding=state, **fields), None)
     *others, last = _taking_slots(networks[0]), *networks[1:]
-    return root, invalid, subtree, (*others, _giving_slots(last))
+    return root, invalid, subtree, (*map(_deciding_slots, others), _giving_slots(last))
 
 
 def by_sample(output: PolicyOutput) -> PolicyOutput:
@@ -113,20 +117,32 @@ def _taking_slots(network: _Network) -> _Network:
 
 
 def _giving_slots(network: _Network) -> _Network:
-    def call(*args: Any) -> tuple[Any, SampledState]:
-        output, embedding = network(*args)
-        field = "prior_logits" if hasattr(output, "prior_logits") else "action_logits"
-        is_ours = isinstance(output, (RecurrentFnOutput, ChanceRecurrentFnOutput))
-        if not (is_ours and isinstance(output[field], SampledActions)):
-            raise TypeError(
-                f"The root has sampled actions, so the model must return one of branchax's records "
-                f"with SampledActions as its {field}."
-            )
-        actions, logits, invalid = _slots(field, output[field], output.invalid_actions)
-        output = output.replace(**{field: logits}, invalid_actions=invalid)
-        return output, SampledState(actions=actions, embedding=embedding)
+    return lambda *args: _with_slots(*network(*args))
+
+
+def _deciding_slots(network: _Network) -> _Network:
+    """A decision has sampled actions of its own only if it can lead straight to a state."""
+
+    def call(*args: Any) -> tuple[Any, Any]:
+        output, afterstate = network(*args)
+        if isinstance(output, DecisionRecurrentFnOutput) and output.next_state is not None:
+            output = output.replace(next_state=_with_slots(*output.next_state))
+        return output, afterstate
 
     return call
+
+
+def _with_slots(output: Any, embedding: Any) -> tuple[Any, SampledState]:
+    field = "prior_logits" if hasattr(output, "prior_logits") else "action_logits"
+    is_ours = isinstance(output, (RecurrentFnOutput, ChanceRecurrentFnOutput))
+    if not (is_ours and isinstance(output[field], SampledActions)):
+        raise TypeError(
+            f"The root has sampled actions, so the model must return one of branchax's records "
+            f"with SampledActions as its {field}."
+        )
+    actions, logits, invalid = _slots(field, output[field], output.invalid_actions)
+    output = output.replace(**{field: logits}, invalid_actions=invalid)
+    return output, SampledState(actions=actions, embedding=embedding)
 
 
 def _slots(name: str, samples: SampledActions, invalid: Any) -> _Slots:

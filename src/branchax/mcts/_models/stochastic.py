@@ -19,11 +19,17 @@ from branchax._lanes.rows import where_rows
 from branchax._lanes.switch.api import bind_switch
 from branchax._tracing.platform import expected_platform
 from branchax.mcts._engine.forest import Expansion, Forest, Leaf
-from branchax.mcts._models.deterministic import checked_step, example_operands, marked
+from branchax.mcts._models.deterministic import (
+    checked_step,
+    example_operands,
+    marked,
+    transition_shapes,
+)
 from branchax.mcts._models.embeddings import SharedStorage
 from branchax.mcts.records import (
     ChanceRecurrentFn,
     DecisionRecurrentFn,
+    DecisionRecurrentFnOutput,
     RootFnOutput,
     StochasticRecurrentState,
 )
@@ -53,15 +59,21 @@ class StochasticModel:
         checks.check_key("rng_key", key)
         self._params, self._decision_fn, self._chance_fn = params, decision_fn, chance_fn
         self._strategy, self._state = strategy, root.embedding
+        self._shapes = transition_shapes(root) | {"action_logits": root.prior_logits.shape[1:]}
 
         actions, state = example_operands(key, root)
-        output, afterstate = jax.eval_shape(self._call_decision_fn, key, actions, state)
+        (output, afterstate), skip = jax.eval_shape(self._call_decision_fn, key, actions, state)
+        self.skips_afterstates = skip is not None
         self._storage = SharedStorage(root.embedding, afterstate)
         self.widths = root.prior_logits.shape[1], output["chance_logits"].shape[1]
         checks.check_count("The number of outcomes in chance_logits", self.widths[1], minimum=1)
         drawn, _ = jax.eval_shape(self._call_chance_fn, key, actions, afterstate)
         # Both networks must mark their nodes alike, so that each lane can take either's result.
-        self._marks = {"terminal", "invalid_actions"} & {*output, *drawn}
+        self._marks = {"terminal", "invalid_actions"} & {
+            *output,
+            *drawn,
+            *(skip[0] if skip else ()),
+        }
         self.root = root.replace(embedding=self._storage.from_state(root.embedding, len(actions)))
 
         # Under `jit`, a network is traced once for each size, however often it is asked for.
@@ -95,7 +107,7 @@ class StochasticModel:
         return self, [TracedBatch(step, key, *operands) for step in self._steps]
 
     def expand(self, key: Array, leaf: Leaf, embedding: list[Array]) -> Expansion:
-        drawing, operands = leaf.depth % 2 == 0, (leaf.action, embedding)
+        drawing, operands = leaf.kind == 1, (leaf.action, embedding)
         networks = self._networks(key, operands)
         if self._dependence or not any(self._chunk_sizes):
             is_chosen = self._strategy == "select"
@@ -105,7 +117,7 @@ class StochasticModel:
                     _NETWORKS, len(drawing), False, "both on all lanes", self._dependence or reason
                 )
             )
-            return self._on_all_lanes(networks, drawing, *operands)
+            return self._on_all_lanes(key, drawing, *operands)
         for network, sizes in zip(networks, self._chunk_sizes):
             for size in sizes:
                 network.trace_at(size)
@@ -118,58 +130,94 @@ class StochasticModel:
         ]
 
     def _on_all_lanes(
-        self, networks: list[BatchFunction], drawing: Array, ids: Array, slots: list[Array]
+        self, key: Array, drawing: Array, ids: Array, slots: list[Array]
     ) -> Expansion:
         """Runs both networks on the full batch, with valid inputs in their idle lanes.
 
         Those get id 0 and their root, for the decision network; and for the chance network, the
         afterstate that they have just reached.
         """
-        decide, draw = networks
-        decided = decide(
-            *_where_lanes(drawing, (jnp.zeros_like(ids), self.root.embedding), (ids, slots))
-        )
-        drawn = draw(*_where_lanes(drawing, (ids, slots), (jnp.zeros_like(ids), decided.embedding)))
-        return _where_lanes(drawing, drawn, decided)
+        zeros = jnp.zeros_like(ids)
+        action, states = _where_lanes(drawing, (zeros, self.root.embedding), (ids, slots))
+        step, skip = self._call_decision_fn(key, action, self._storage.state(states))
+        reached = self._storage.from_afterstate(step[1], len(ids))
+        drawn = self._draw(key, *_where_lanes(drawing, (ids, slots), (zeros, reached)))
+        return _where_lanes(drawing, drawn, self._decided(step, skip))
 
-    def _call_decision_fn(self, key: Array, action: Array, state: Any) -> _Step:
+    def _call_decision_fn(
+        self, key: Array, action: Array, state: Any
+    ) -> tuple[_Step, _Step | None]:
+        """Returns the step to the afterstate, and the one straight to a state if there is one."""
+        name, players = "decision_recurrent_fn", self._shapes["value"]
         result = self._decision_fn(self._params, key, action, state)
-        shapes = {"chance_logits": ["outcomes"], "afterstate_value": []}
-        extras: dict[str, Any] = {"reward": [], "terminal": []}
-        return checked_step("decision_recurrent_fn", result, len(action), shapes, extras)
+        shapes = {"chance_logits": ["outcomes"], "afterstate_value": players}
+        extras = {"reward": players, "terminal": [], "is_certain": []}
+        step = checked_step(name, result, len(action), shapes, extras)
+        next_state = (
+            result[0].next_state if isinstance(result[0], DecisionRecurrentFnOutput) else None
+        )
+        if (next_state is None) == ("is_certain" in step[0]):
+            raise TypeError(f"{name} must give both is_certain and next_state, or neither.")
+        return step, next_state and self._checked_state(
+            f"{name}'s next_state", next_state, len(action)
+        )
 
     def _call_chance_fn(self, key: Array, outcome: Array, afterstate: Any) -> _Step:
-        result, lanes = self._chance_fn(self._params, key, outcome, afterstate), len(outcome)
-        shapes = {"action_logits": self.widths[:1], "value": [], "reward": [], "discount": []}
-        extras = {"invalid_actions": self.widths[:1], "terminal": []}
+        result = self._chance_fn(self._params, key, outcome, afterstate)
+        return self._checked_state("chance_recurrent_fn", result, len(outcome))
+
+    def _checked_state(self, name: str, result: Any, lanes: int) -> _Step:
+        extras = {"invalid_actions": self._shapes["action_logits"], "terminal": []}
         like = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((lanes, *x.shape[1:]), x.dtype), self._state
         )
-        return checked_step("chance_recurrent_fn", result, lanes, shapes, extras, like)
+        return checked_step(name, result, lanes, self._shapes, extras, like)
 
     def _decide(self, key: Array, action: Array, slots: list[Array]) -> Expansion:
-        output, afterstate = self._call_decision_fn(key, action, self._storage.state(slots))
-        logits = jnp.zeros((len(action), self.widths[0])), output["chance_logits"]
-        value = output["afterstate_value"]
-        edge = {"reward": jnp.zeros_like(value), "discount": jnp.ones_like(value), "value": value}
-        stored = self._storage.from_afterstate(afterstate, len(action))
-        return self._expansion(edge | output, logits, stored)
+        return self._decided(*self._call_decision_fn(key, action, self._storage.state(slots)))
+
+    def _decided(self, step: _Step, skip: _Step | None) -> Expansion:
+        expansion = self._to_afterstate(*step)
+        if skip is None:
+            return expansion
+        is_certain = step[0]["is_certain"] != 0
+        if expansion.is_end is not None:
+            is_certain &= ~expansion.is_end
+        straight = self._to_state(*skip)
+        straight = straight._replace(reward=expansion.reward + straight.reward)
+        return _where_lanes(is_certain, straight, expansion)
 
     def _draw(self, key: Array, outcome: Array, slots: list[Array]) -> Expansion:
-        output, state = self._call_chance_fn(key, outcome, self._storage.afterstate(slots))
-        logits = output["action_logits"], jnp.zeros((len(outcome), self.widths[1]))
-        return self._expansion(output, logits, self._storage.from_state(state, len(outcome)))
+        return self._to_state(*self._call_chance_fn(key, outcome, self._storage.afterstate(slots)))
 
-    def _expansion(self, output: dict[str, Array], logits: Any, stored: list[Array]) -> Expansion:
+    def _to_afterstate(self, output: dict[str, Array], afterstate: Any) -> Expansion:
+        value = output["afterstate_value"]
+        edge = {"reward": jnp.zeros_like(value), "discount": jnp.ones(len(value)), "value": value}
+        if "player" in self._shapes:  # The search puts in the one who has moved.
+            edge["player"] = jnp.zeros(len(value), jnp.int32)
+        logits = jnp.zeros((len(value), self.widths[0])), output["chance_logits"]
+        stored = self._storage.from_afterstate(afterstate, len(value))
+        return self._expansion(1, edge | output, logits, stored)
+
+    def _to_state(self, output: dict[str, Array], state: Any) -> Expansion:
+        lanes = len(output["value"])
+        logits = output["action_logits"], jnp.zeros((lanes, self.widths[1]))
+        return self._expansion(0, output, logits, self._storage.from_state(state, lanes))
+
+    def _expansion(
+        self, kind: int, output: dict[str, Array], logits: Any, stored: list[Array]
+    ) -> Expansion:
         """Casts either network's results to the types that the tree stores."""
         reward, discount, value = (
             jnp.asarray(output[name], self.root.value.dtype)
             for name in ("reward", "discount", "value")
         )
         logits = tuple(jnp.asarray(x, self.root.prior_logits.dtype) for x in logits)
-        shapes = {"terminal": value.shape, "invalid_actions": logits[0].shape}
+        kinds = jnp.full(len(value), kind, jnp.int32) if self.skips_afterstates else None
+        shapes = {"terminal": discount.shape, "invalid_actions": logits[0].shape}
         unmarked = {name: jnp.zeros(shapes[name], bool) for name in self._marks}
-        return marked(Expansion(reward, discount, value, logits, stored), unmarked | output)
+        expansion = Expansion(reward, discount, value, logits, stored, kind=kinds)
+        return marked(expansion, unmarked | output)
 
 
 def _dependence(networks: list[BatchFunction], chunk_sizes: list[tuple[int, ...]]) -> str:

@@ -5,12 +5,20 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from branchax._lanes.rows import take_rows
-from branchax.mcts._rules.node import Node, best_action
+from branchax.mcts._rules.node import Node, best_action, started_visits
+
+
+def open_probabilities(node: Node) -> Array:
+    """Returns the probabilities given that the outcome is not a proven one, unless all are."""
+    if node.proven is None:
+        return node.priors
+    priors = jnp.where(node.proven, 0, node.priors)
+    return jnp.where(priors.sum() > 0, priors / priors.sum(), node.priors)
 
 
 def most_due_outcome(node: Node) -> Array:
     """Stochastic MuZero's rule: the likeliest for its visits, and the first among equals."""
-    scores = node.priors / (node.child_visits + 1)
+    scores = open_probabilities(node) / (started_visits(node) + 1)
     # Non-negative floats order as their bits do. XLA hands a float reduction to a library on a
     # CPU, which would keep it from compiling the enclosing loop into one function.
     return best_action(scores.view(f"int{8 * scores.dtype.itemsize}"))

@@ -5,12 +5,13 @@ visited next. Actions that fall behind are thereby dropped.
 """
 
 import functools
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax.mcts._rules.node import Node
+from branchax.mcts._rules.node import Node, best_action, closed_actions, started_visits
 
 
 @functools.cache
@@ -21,26 +22,56 @@ def schedules(max_considered: int, num_simulations: int) -> np.ndarray:
 
 
 def _schedule(considered: int, num_simulations: int) -> list[int]:
+    widths = _round_widths(considered, num_simulations)
+    return [count for count, width in enumerate(widths) for _ in range(width)]
+
+
+def _round_widths(considered: int, num_simulations: int) -> list[int]:
+    """Returns how many actions each round visits. The last round may be cut short."""
     if considered <= 1:
-        return list(range(num_simulations))
+        return [1] * num_simulations
     phases = (considered - 1).bit_length()
-    widths: list[int] = []  # How many actions each round visits.
-    while sum(widths) < num_simulations:
-        widths += [considered] * max(1, num_simulations // (phases * considered))
+    widths: list[int] = []
+    left = num_simulations
+    while left:
+        for _ in range(max(1, num_simulations // (phases * considered))):
+            widths += [min(considered, left)] * (left > 0)
+            left = max(left - considered, 0)
         considered = max(2, considered // 2)
-    return [count for count, width in enumerate(widths) for _ in range(width)][:num_simulations]
+    return widths
+
+
+def phase_lengths(considered: int, num_simulations: int) -> list[int]:
+    """Returns the lengths of the runs of simulations in which no action is dropped."""
+    return [sum(run) for _, run in itertools.groupby(_round_widths(considered, num_simulations))]
 
 
 def own_visits(node: Node) -> Array:
-    """The visits that this search has made to the root's actions."""
+    """The visits that this search has started to the root's actions."""
     kept = getattr(node.extra_data, "kept_visits", None)
-    return node.child_visits if kept is None else node.child_visits - kept
+    return started_visits(node) if kept is None else started_visits(node) - kept
 
 
-def halving_scores(node: Node, completed: Array, count: Array) -> Array:
-    """Scores the actions that have `count` visits, and gives the others minus infinity."""
+def halving_scores(node: Node, completed: Array, is_eligible: Array) -> Array:
+    """Scores the eligible actions, and gives the others minus infinity."""
     gumbel = node.extra_data.root_gumbel
     # The floor lets an action with a hopeless logit win when it is the only one left.
     scores = jnp.maximum(gumbel + (node.logits - node.logits.max()) + completed, -1e9)
     # Added, so that a NaN wins whatever its count, as in mctx.
-    return scores + jnp.where(own_visits(node) == count, 0, -jnp.inf)
+    return scores + jnp.where(is_eligible, 0, -jnp.inf)
+
+
+def next_action(node: Node, completed: Array, count: Array) -> Array:
+    """Returns the best action that has `count` visits.
+
+    Once an action is proven, none may have. Its visit then goes to the best action that has fewer,
+    or failing that to the best of the least visited.
+    """
+    visits, closed = own_visits(node), closed_actions(node)
+    is_due = visits == count
+    if node.proven is not None:
+        assert closed is not None
+        fewest = jnp.where(closed, visits.max(), visits).min()
+        is_behind = (visits < count) | (visits == fewest)
+        is_due = jnp.where((is_due & ~closed).any(), is_due, is_behind)
+    return best_action(halving_scores(node, completed, is_due), closed)

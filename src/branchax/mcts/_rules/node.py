@@ -31,6 +31,22 @@ class Node(NamedTuple):
     invalid: Bool[Array, "A"] | None  #: None below the root, if the model gives no masks.
     noise: Float[Array, "A"] | None = None  #: For a `NodeRule`: uniform on [0, 1), to break ties.
     extra_data: Any = None  #: For a `NodeRule` at the root: the lane's part of `extra_data`.
+    proven: Bool[Array, "A"] | None = None  #: With `prove`: the actions whose Q-values are exact.
+    pending: Int[Array, "A"] | None = None  #: With `parallel_leaves`: the visits still under way.
+
+
+def started_visits(node: Node) -> Array:
+    """Returns the visits to each child, counting those that are still under way."""
+    return node.child_visits if node.pending is None else node.child_visits + node.pending
+
+
+def closed_actions(node: Node) -> Array | None:
+    """Marks the actions not to take: the invalid ones, and the proven ones unless none is left."""
+    if node.proven is None:
+        return node.invalid
+    assert node.invalid is not None
+    closed = node.invalid | node.proven
+    return jnp.where(closed.all(), node.invalid, closed)
 
 
 def node_at(tree: Tree, index: Array) -> Node:

@@ -11,15 +11,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from branchax._base import checks
-from branchax.mcts._rules.halving import halving_scores, own_visits, schedules
+from branchax.mcts._rules.halving import next_action, own_visits, schedules
 from branchax.mcts._rules.node import (
     BuiltInQTransform,
     BuiltInRule,
     Node,
     NodeRule,
     best_action,
+    closed_actions,
     node_at,
     node_to_choose_at,
+    started_visits,
 )
 from branchax.mcts._rules.qtransforms import (
     node_qtransform,
@@ -140,10 +142,15 @@ def _is_known_non_negative(number: Any) -> bool:
 
 
 def _puct(node: Node, scaled: Array, pb_c_init: ArrayLike, pb_c_base: ArrayLike) -> Array:
-    weight = pb_c_init + jnp.log((node.visits + pb_c_base + 1.0) / pb_c_base)
-    exploration = jnp.sqrt(node.visits) * weight * node.priors / (node.child_visits + 1)
+    visits, child_visits = node.visits, started_visits(node)
+    if node.pending is not None:
+        # Virtual loss: a visit that is under way counts as if it had returned the lowest score.
+        visits += node.pending.sum()
+        scaled -= (scaled - scaled.min()) * node.pending / jnp.maximum(child_visits, 1)
+    weight = pb_c_init + jnp.log((visits + pb_c_base + 1.0) / pb_c_base)
+    exploration = jnp.sqrt(visits) * weight * node.priors / (child_visits + 1)
     assert node.noise is not None
-    return best_action(scaled + exploration + 1e-7 * node.noise, node.invalid)
+    return best_action(scaled + exploration + 1e-7 * node.noise, closed_actions(node))
 
 
 def _halving(
@@ -158,10 +165,13 @@ def _halving(
     length = max(checks.check_count("num_simulations", num_simulations), 1)
     table = jnp.asarray(schedules(most, length))
     considered = jnp.minimum(jnp.sum(~node.invalid), most)
-    count = table[considered, own_visits(node).sum()]
-    return best_action(halving_scores(node, scaled, count), node.invalid)
+    return next_action(node, scaled, table[considered, own_visits(node).sum()])
 
 
 def _improved_policy(node: Node, scaled: Array) -> Array:
-    shares = node.child_visits / (1 + node.child_visits.sum())
-    return best_action(jax.nn.softmax(node.logits + scaled) - shares, node.invalid)
+    logits, visits, closed = node.logits + scaled, started_visits(node), closed_actions(node)
+    if node.proven is not None:  # The open actions share the policy and the visits among them.
+        assert closed is not None
+        logits = jnp.where(closed, jnp.finfo(logits.dtype).min, logits)
+        visits = jnp.where(closed, 0, visits)
+    return best_action(jax.nn.softmax(logits) - visits / (1 + visits.sum()), closed)

@@ -1,0 +1,60 @@
+"""A search that runs for a time, in slices of a compiled search."""
+
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from branchax._base import checks
+from branchax.mcts.subtree import Subtree
+from branchax.mcts.tree import PolicyOutput
+
+
+def search_for(
+    seconds: float,
+    search: Callable[[Array, Subtree | None], PolicyOutput],
+    rng_key: Array,
+    subtree: Subtree | None = None,
+) -> PolicyOutput:
+    """Runs a search again and again on its own tree, until the time is up.
+
+    It runs at least one slice, and starts no other that it expects to end late. The first call's
+    time includes compiling. It stops early once the root is proven in every lane.
+
+    Args:
+        seconds: The time for all the slices together.
+        search: `(key, subtree) -> PolicyOutput`, under `jax.jit`. It runs one slice: a policy with
+            `max_nodes`, given this `subtree`. A full tree drops its least visited nodes.
+        rng_key: Each slice gets its own key from this one.
+        subtree: The last move's `output.subtree.after(action)`, or None to start afresh.
+
+    Returns:
+        The last slice's output, whose tree holds the visits of all.
+
+    Raises:
+        TypeError: If it is called under `jax.jit`, or `search` returns no subtree.
+        ValueError: If `seconds` is negative or not finite.
+    """
+    deadline = time.monotonic() + checks.check_number("seconds", seconds, 0)
+    key = checks.check_key("rng_key", rng_key)
+    if subtree is None:  # An empty one, so that the first slice is the same program as the others.
+        shapes = _subtree_of(jax.eval_shape(search, key, None))
+        subtree = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    while True:
+        key, slice_key = jax.random.split(key)
+        started = time.monotonic()
+        output = jax.block_until_ready(search(slice_key, subtree))
+        now, subtree = time.monotonic(), _subtree_of(output)
+        if not checks.is_concrete(subtree.root):
+            raise TypeError("search_for reads a clock, so call it outside of jax.jit.")
+        is_proven = output.search_tree.is_proven
+        if now + (now - started) > deadline or (is_proven is not None and is_proven[:, 0].all()):
+            return output
+
+
+def _subtree_of(output: PolicyOutput) -> Subtree:
+    if (subtree := getattr(output, "subtree", None)) is None:
+        raise TypeError("search must return a policy's output with a subtree: give it max_nodes.")
+    return subtree
