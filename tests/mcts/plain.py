@@ -176,6 +176,8 @@ def choose(node, rule):
         visits = np.where(closed, 0, node.started())
         policy = softmax(np.where(closed, -np.inf, improved_logits(node)))
         scores = policy - visits / (1 + visits.sum())
+    avoided = closed | (node.started() > 0) & (node.edges()[1] == 0)
+    closed = closed if node.kind or avoided.all() else avoided
     return np.argmax(np.where(closed, -np.inf, scores))
 
 
@@ -264,6 +266,8 @@ def halving(root, gumbel, budget):
                 yield first
                 done, spent = [*done, first], spent + 1
             left = done or left
+            if spent == len(done):
+                yield None
         width = min(max(2, width // 2), width)
     yield None
     yield best_first(left)[0]

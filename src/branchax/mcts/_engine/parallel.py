@@ -1,8 +1,8 @@
 """Parallel leaves: a lane walks down its tree several times for each call of the model.
 
 A walk leaves a pending visit at each node on its path, which the rules count so that the next walk
-goes elsewhere (Chaslot et al., 2008). Its leaf becomes a node without visits. A later walk that
-reaches that node collides with it: both evaluate its edge, and both count as visits.
+goes elsewhere (Chaslot et al., 2008). Its leaf becomes a node without visits, which later walks
+avoid. One that has no other way collides with it: both evaluate its edge, and both count as visits.
 
 As in `loop.py`, the work on the trees is a kernel for each lane, or plain JAX for all at once.
 """

@@ -137,7 +137,8 @@ def _checked_player(root: Any, num_lanes: int) -> Array | None:
     player = getattr(root, "player", None)
     # In a class of the user's, a player beside one value is there for the user's own ends.
     if player is None or (type(root) is not RootFnOutput and np.ndim(root.value) == 1):
-        name = "root.value" if np.ndim(root.value) != 2 else "root.value, without root.player,"
+        has_players = np.ndim(root.value) == 2 and root.value.shape[1] > 1
+        name = "root.value, without root.player," if has_players else "root.value"
         checks.check_shape(name, root.value, [num_lanes])
         return None
     checks.check_shape("root.player", player, [num_lanes])

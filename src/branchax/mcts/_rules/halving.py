@@ -42,8 +42,12 @@ def _round_widths(considered: int, num_simulations: int) -> list[int]:
 
 
 def phase_lengths(considered: int, num_simulations: int) -> list[int]:
-    """Returns the lengths of the runs of simulations in which no action is dropped."""
-    return [sum(run) for _, run in itertools.groupby(_round_widths(considered, num_simulations))]
+    """Returns the lengths of the runs of simulations that need not wait for each other.
+
+    In each, no action is dropped. The first round is one too: the next goes through its leaves.
+    """
+    first, *rounds = _round_widths(considered, num_simulations)
+    return [first, *(sum(run) for _, run in itertools.groupby(rounds))]
 
 
 def own_visits(node: Node) -> Array:

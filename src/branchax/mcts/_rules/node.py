@@ -17,6 +17,9 @@ from jaxtyping import Bool, Float, Int
 from branchax._base import checks
 from branchax.mcts.tree import Tree
 
+# An action this unlikely may be one that the model masks by its logit. A collision is better.
+_NEGLIGIBLE_PRIOR = 1e-6
+
 
 class Node(NamedTuple):
     """One node of one lane's tree, with its `A` actions."""
@@ -47,6 +50,16 @@ def closed_actions(node: Node) -> Array | None:
     assert node.invalid is not None
     closed = node.invalid | node.proven
     return jnp.where(closed.all(), node.invalid, closed)
+
+
+def avoided_actions(node: Node) -> Array | None:
+    """Marks the closed actions, and those whose leaves await evaluation, if another will do."""
+    closed = closed_actions(node)
+    if node.pending is None:
+        return closed
+    closed = jnp.zeros(node.priors.shape, bool) if closed is None else closed
+    avoided = closed | ((node.pending > 0) & (node.child_visits == 0))
+    return jnp.where((~avoided & (node.priors > _NEGLIGIBLE_PRIOR)).any(), avoided, closed)
 
 
 def node_at(tree: Tree, index: Array) -> Node:

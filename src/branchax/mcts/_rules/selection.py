@@ -17,6 +17,7 @@ from branchax.mcts._rules.node import (
     BuiltInRule,
     Node,
     NodeRule,
+    avoided_actions,
     best_action,
     closed_actions,
     node_at,
@@ -150,7 +151,7 @@ def _puct(node: Node, scaled: Array, pb_c_init: ArrayLike, pb_c_base: ArrayLike)
     weight = pb_c_init + jnp.log((visits + pb_c_base + 1.0) / pb_c_base)
     exploration = jnp.sqrt(visits) * weight * node.priors / (child_visits + 1)
     assert node.noise is not None
-    return best_action(scaled + exploration + 1e-7 * node.noise, closed_actions(node))
+    return best_action(scaled + exploration + 1e-7 * node.noise, avoided_actions(node))
 
 
 def _halving(
@@ -174,4 +175,4 @@ def _improved_policy(node: Node, scaled: Array) -> Array:
         assert closed is not None
         logits = jnp.where(closed, jnp.finfo(logits.dtype).min, logits)
         visits = jnp.where(closed, 0, visits)
-    return best_action(jax.nn.softmax(logits) - visits / (1 + visits.sum()), closed)
+    return best_action(jax.nn.softmax(logits) - visits / (1 + visits.sum()), avoided_actions(node))
