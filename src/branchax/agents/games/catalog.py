@@ -9,7 +9,7 @@ from branchax.agents.games.environment import Environment
 from branchax.agents.pig import PIG
 
 _BUILT_IN = {"2048": GAME_2048, "pig": PIG}
-_LIBRARIES = "pgx", "gymnax"
+_LIBRARIES = "pgx", "gymnax", "jumanji"
 
 
 def environment(name: str, **options: Any) -> Environment:
@@ -18,7 +18,8 @@ def environment(name: str, **options: Any) -> Environment:
     Args:
         name: `2048`, `pig`, or a library and its own name for the environment, such as
             `pgx/connect_four`, `gymnax/CartPole-v1` or `jumanji/Snake-v1`.
-        **options: Go to the library's `make`.
+        **options: Go to the library's `make`. For gymnax, `params` is a dict of the parameters to
+            change.
 
     Raises:
         ModuleNotFoundError: If the library is not installed. The message names the extra.

@@ -4,13 +4,14 @@ Their `step` starts a new episode when one ends, which would hide its last state
 `step_env`, which does not, and applies the time limit as `step` does.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from branchax.agents.games.adapters.common import Adapter
+from branchax.agents.games.adapters.common import Adapter, with_types
 from branchax.agents.games.environment import Environment, Step
 
 # Their states hold an answer that the player has to find out or to remember.
@@ -20,6 +21,7 @@ _HIDDEN = {
     "MemoryChain-bsuite",
     "MetaMaze-misc",
     "MNISTBandit-bsuite",
+    "SimpleBandit-bsuite",
     "UmbrellaChain-bsuite",
 }
 
@@ -39,6 +41,8 @@ class Gymnax(Adapter):
         if not isinstance(space, spaces.Discrete):
             raise ValueError(f"{self.name} has continuous actions. Agents need discrete ones.")
         self.num_actions = int(space.n)
+        seen = env.observation_space(params)  # A discrete one is a cell's number, not a quantity.
+        self._num_cells = int(seen.n) if isinstance(seen, spaces.Discrete) else 0
         self.has_hidden_information = name in _HIDDEN
 
     def reset(self, key: Array, count: int) -> State:
@@ -46,7 +50,8 @@ class Gymnax(Adapter):
             observation, inner = self.env.reset_env(key, self.params)
             return State(inner, observation, jnp.array(False))
 
-        return jax.vmap(reset_one)(jax.random.split(key, count))
+        states = jax.vmap(reset_one)(jax.random.split(key, count))
+        return with_types(states, states)
 
     def legal_actions(self, states: State) -> Array:
         goes_on = ~(states.is_terminated | self.is_truncated(states))
@@ -61,9 +66,11 @@ class Gymnax(Adapter):
 
         keys = jax.random.split(key, len(actions))
         moved, rewards = jax.vmap(step_one)(keys, states.inner, actions)
-        return Step(jax.tree.map(lambda new, old: new.astype(old.dtype), moved, states), rewards)
+        return Step(with_types(moved, states), rewards)
 
     def observe(self, states: State) -> Array:
+        if self._num_cells:
+            return jax.nn.one_hot(states.observation, self._num_cells)
         seen = states.observation.astype(float)
         return seen[:, None] if seen.ndim == 1 else seen
 
@@ -78,8 +85,8 @@ def names() -> list[str]:
     return gymnax.registered_envs
 
 
-def make(name: str, **options: Any) -> Environment:
+def make(name: str, params: Mapping[str, Any] | None = None, **options: Any) -> Environment:
     import gymnax
 
-    env, params = gymnax.make(name, **options)
-    return Gymnax(name, env, params)
+    env, defaults = gymnax.make(name, **options)
+    return Gymnax(name, env, defaults.replace(**(params or {})))

@@ -12,10 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from branchax.agents import game_2048
 from branchax.agents.games.adapters.common import Adapter
-from branchax.agents.games.environment import Environment, Step
+from branchax.agents.games.environment import Environment, Game, Step
 
 _HIDDEN = {"kuhn_poker", "leduc_holdem"}
+_ROLLS = np.transpose(np.triu_indices(6))  # Of two dice, from 0 to 5, in either order.
+_UNROLLED = -1
 
 
 class State(NamedTuple):
@@ -90,9 +93,107 @@ class Stones(Pgx):
         return "abcdefghjklmnopqrst"[: self._observation.shape[1]]  # As in Go, there is no i.
 
 
-_CLASSES: dict[str, type[Pgx]] = dict.fromkeys(
-    ["tic_tac_toe", "connect_four", "othello", "hex", "go_9x9", "go_19x19"], Stones
-)
+class Pgx2048(Game, Pgx):
+    """pgx slides and spawns in one step. The built-in game has the same rules, with the two apart.
+
+    An afterstate is a state whose board has only slid.
+    """
+
+    num_outcomes = 32
+
+    def act(self, states: State, actions: Array) -> tuple[State, Array]:
+        game = states.game
+        boards, points = game_2048.slide(game._board.astype(jnp.int8), actions)
+        game = game.replace(
+            _board=boards.astype(game._board.dtype),
+            _step_count=game._step_count + 1,
+            rewards=points[:, None].astype(game.rewards.dtype),
+        )
+        return states._replace(game=game), game.rewards[:, 0]
+
+    def outcome_logits(self, afterstates: State) -> Array:
+        return game_2048.spawn_logits(afterstates.game._board)
+
+    def resolve(self, afterstates: State, outcomes: Array) -> State:
+        boards = game_2048.spawn(afterstates.game._board, outcomes)
+        legal = game_2048.legal_actions(boards)
+        is_over = ~legal.any(axis=1)
+        game = afterstates.game.replace(
+            _board=boards, legal_action_mask=legal | is_over[:, None], terminated=is_over
+        )
+        return afterstates._replace(game=game)
+
+    def render(self, state: State) -> str:
+        rows = np.reshape(state.game._board, (4, 4)).tolist()
+        return "\n".join("".join(f"{2**x if x else '.':>6}" for x in row) for row in rows)
+
+    def action_name(self, action: int) -> str:
+        return ("left", "up", "right", "down")[action]
+
+
+class Backgammon(Game, Pgx):
+    """An action moves one checker. An afterstate is a state whose dice may be yet to roll."""
+
+    num_outcomes = len(_ROLLS)
+
+    def act(self, states: State, actions: Array) -> tuple[State, Array]:
+        moved, rewards, _ = Pgx.step(self, jax.random.key(0), states, actions)
+        game = moved.game
+        has_rolled = game.current_player != states.game.current_player
+        game = game.replace(
+            _dice=jnp.where(has_rolled[:, None], _UNROLLED, game._dice),
+            _playable_dice=jnp.where(has_rolled[:, None], _UNROLLED, game._playable_dice),
+            legal_action_mask=has_rolled[:, None] | game.legal_action_mask,
+        )
+        return moved._replace(game=game), rewards
+
+    def outcome_logits(self, afterstates: State) -> Array:
+        """Within a turn nothing is rolled, which counts as outcome 0."""
+        rolled = np.log(np.where(_ROLLS[:, 0] == _ROLLS[:, 1], 1, 2))
+        kept = np.where(np.arange(len(_ROLLS)) == 0, 0, game_2048.IMPOSSIBLE)
+        return jnp.where(afterstates.game._dice[:, :1] == _UNROLLED, rolled, kept)
+
+    def resolve(self, afterstates: State, outcomes: Array) -> State:
+        from pgx import backgammon
+
+        def roll(game: Any, dice: Array) -> Any:
+            rolled = game.replace(
+                _dice=dice,
+                _playable_dice=backgammon._set_playable_dice(dice),
+                legal_action_mask=backgammon._legal_action_mask(game._board, dice),
+            )
+            return jax.lax.cond(game._dice[0] == _UNROLLED, lambda: rolled, lambda: game)
+
+        dice = jnp.asarray(_ROLLS, jnp.int32)[outcomes]
+        return afterstates._replace(game=jax.vmap(roll)(afterstates.game, dice))
+
+    def render(self, state: State) -> str:
+        """From the view of the mover, whose checkers are X and go up from point 1."""
+
+        def checkers(count: int) -> str:
+            return f"{abs(count)}{'X' if count > 0 else 'O'}" if count else "."
+
+        board = [checkers(count) for count in np.asarray(state.game._board).tolist()]
+        lines = []
+        for points in range(12, 24), range(11, -1, -1):
+            lines.append("".join(f"{point + 1:>4}" for point in points))
+            lines.append("".join(f"{board[point]:>4}" for point in points))
+        dice = " ".join(str(die + 1) for die in np.asarray(state.game._playable_dice) if die >= 0)
+        rest = f"bar {board[24]} {board[25]}   off {board[26]} {board[27]}   dice {dice}"
+        return "\n".join([*lines, rest])
+
+    def action_name(self, action: int) -> str:
+        """Where a checker starts, and the die that moves it."""
+        source, die = divmod(int(action), 6)
+        return f"{['pass', 'bar', *range(1, 25)][source]}+{die + 1}"
+
+
+_CLASSES: dict[str, type[Pgx]] = {
+    **dict.fromkeys(["tic_tac_toe", "connect_four", "othello", "hex"], Stones),
+    **dict.fromkeys(["go_9x9", "go_19x19"], Stones),
+    "2048": Pgx2048,
+    "backgammon": Backgammon,
+}
 
 
 def names() -> tuple[str, ...]:
