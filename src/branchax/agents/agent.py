@@ -23,13 +23,28 @@ _PREFERRED = "n-tuple", "muzero", "alphazero"
 
 
 class Agent(abc.ABC):
-    """Its state is a pytree of arrays that holds everything, so a round depends on nothing else."""
+    """A way to learn a game. A subclass can be trained, resumed and loaded as the built-in ones.
 
+    Its state is a pytree of arrays that holds everything, so a round depends on nothing else.
+
+    Args:
+        env: The game.
+        **settings: Fields of `settings_type`. They override the game's `settings`, which override
+            the defaults.
+
+    Raises:
+        TypeError: If the agent cannot play the game, or one of the game's methods is faulty.
+        ValueError: If a setting is unknown or out of range.
+    """
+
+    #: Names it in checkpoints and flags. A class that sets it enters `AGENTS`, where `load` looks.
     name: ClassVar[str]
-    settings_type: ClassVar[type[Settings]]
-    specs: ClassVar[Any]  # For each part of the state, whether the devices split it or share it.
-    settings: Any
-    mesh: Mesh
+    settings_type: ClassVar[type[Settings]]  #: The dataclass of its settings.
+    #: A prefix of the state's pytree: `SPLIT` for the parts of which each device has its own lanes,
+    #: and `SHARED` for the others.
+    specs: ClassVar[Any]
+    settings: Any  #: An instance of `settings_type`.
+    mesh: Mesh  #: Its devices. The constructor of a subclass sets it, as with `even_mesh`.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -45,7 +60,6 @@ class Agent(abc.ABC):
         return None if env.num_players == 1 else "it plays alone, and the game has two players"
 
     def __init__(self, env: Environment, **settings: Any) -> None:
-        """Settings override the environment's, which override the defaults."""
         if not isinstance(env, Environment):
             raise TypeError(f"env must be an instance of agents.Environment, got {env!r}.")
         for name in env.settings:
@@ -66,16 +80,23 @@ class Agent(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def moves_per_round(self) -> int: ...
+    def moves_per_round(self) -> int:
+        """The moves that all lanes make in a round."""
 
     @abc.abstractmethod
-    def init(self, key: Array) -> Any: ...
+    def init(self, key: Array) -> Any:
+        """Returns the first state, with the lanes of all devices. It runs under `jit`."""
 
     @abc.abstractmethod
     def round_of_a_shard(self, state: Any) -> tuple[Any, Metrics]:
         """Plays and learns for about a second, under `shard_map`.
 
-        The metrics are those of all shards, and include the totals of `Episodes.restarted`.
+        Args:
+            state: Its `SPLIT` parts have only this device's lanes.
+
+        Returns:
+            The next state, and a dict of scalars that includes the totals of `Episodes.restarted`.
+            These and the `SHARED` parts must be the same on every device: sum over `AXIS`.
         """
 
     def placed(self, state: Any) -> Any:
@@ -93,7 +114,13 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def player(self, state: Any, num_simulations: int) -> Player:
-        """Plays its best, without exploring. With 0 simulations, it does not search."""
+        """Returns a `Player` that plays its best, without exploring.
+
+        Args:
+            state: From `train`, `load` or `Run.state`. In an `Evaluation` it is traced, and its
+                `SPLIT` parts are None.
+            num_simulations: For each move. With 0, it does not search.
+        """
 
 
 def suitable_agent(env: Environment) -> str | None:
@@ -102,23 +129,28 @@ def suitable_agent(env: Environment) -> str | None:
 
 
 class Episodes(NamedTuple):
-    """The episodes that are being played."""
+    """The episodes that are being played, one in each lane."""
 
-    states: States
-    scores: Float[Array, "B"]
+    states: States  #: The environment's.
+    scores: Float[Array, "B"]  #: The rewards so far.
 
     @classmethod
     def start(cls, env: Environment, key: Array, count: int) -> "Episodes":
+        """Returns `count` new episodes."""
         return cls(env.reset(key, count), jnp.zeros(count))
 
     def restarted(self, env: Environment, key: Array, is_over: Bool[Array, "B"]) -> Any:
-        """Replaces the episodes that are over. Also returns their number and total score."""
+        """Starts anew in the lanes that `is_over`, `[B]`, marks.
+
+        Returns:
+            The episodes, and `{"episodes": ..., "total_score": ...}` for those that ended.
+        """
         ended = {"episodes": is_over.sum(), "total_score": jnp.where(is_over, self.scores, 0).sum()}
         return where_lanes(is_over, self.start(env, key, len(is_over)), self), ended
 
 
 def explored(key: Array, actions: Array, legal: Bool[Array, "B A"], share: float) -> Array:
-    """Replaces a share of the actions by random legal ones."""
+    """Returns the actions, `[B]`, with a `share` of them replaced by random legal ones."""
     if not share:
         return actions
     coin_key, action_key = jax.random.split(key)

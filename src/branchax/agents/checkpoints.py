@@ -21,39 +21,48 @@ from branchax.agents.muzero import MuZero
 
 _KIND = "run"
 _FINGERPRINT = "fingerprint:"  # Sets the names of its arrays apart from those of the agent's state.
+_NOT_IN_HEADER = "metrics", "fingerprint", "state"
 _FIRST_VERSION = "version-1"
 _CHANGED_GAME = "If you changed it on purpose, pass --changed-game, or changed_game=True."
 
 
 @dataclass
 class Run:
-    """All there is to a run besides the agent's state."""
+    """A run of training, as `train` gives it to `on_round`. Read it, but do not change it."""
 
-    game: str
-    agent: str
-    settings: dict[str, Any]
+    game: str  #: The environment's name.
+    agent: str  #: The agent's name.
+    settings: dict[str, Any]  #: The agent's.
     seed: int
-    minutes: float | None = None  # When it is to stop.
-    rounds: int | None = None
-    num_rounds: int = 0  # How far it has come.
-    seconds: float = 0.0
-    # These two are not in a checkpoint's header. Format version 1 has no fingerprint.
+    minutes: float | None = None  #: When it is to stop.
+    rounds: int | None = None  #: Likewise.
+    num_rounds: int = 0  #: How far it has come.
+    seconds: float = 0.0  #: Likewise.
+    #: A dict for each round, as in `metrics.jsonl`.
     metrics: list[metrics_log.Line] = field(default_factory=list, repr=False)
+    # Format version 1 has no fingerprint.
     fingerprint: Fingerprint = field(default_factory=dict, repr=False, compare=False)
+    #: The agent's state, with its weights, as `agent.player` takes it. The next round reuses its
+    #: memory, so copy what you keep, as with `jax.tree.map(jnp.copy, ...)`.
+    state: Any = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, agent: Agent, seed: int) -> "Run":
+        """Returns a run that has not started."""
         return cls(agent.env.name, agent.name, dataclasses.asdict(agent.settings), seed)
 
     @property
     def is_done(self) -> bool:
+        """Whether it has reached a limit."""
         is_late = self.minutes is not None and self.seconds >= 60 * self.minutes
         return is_late or (self.rounds is not None and self.num_rounds >= self.rounds)
 
 
 def agent_named(name: str) -> type[Agent]:
     if name not in AGENTS:
-        raise ValueError(f"The agent {name!r} is unknown. Import its class first.")
+        raise ValueError(
+            f"The agent {name!r} is unknown. Import its class, or give --agent module:name."
+        )
     return AGENTS[name]
 
 
@@ -68,7 +77,7 @@ def save(folder: Path, run: Run, state: Any) -> None:
     for draft in _drafts(folder):
         draft.unlink()
     metrics_log.sync(folder)
-    header = {name: x for name, x in vars(run).items() if name not in ("metrics", "fingerprint")}
+    header = {name: x for name, x in vars(run).items() if name not in _NOT_IN_HEADER}
     attached = {_FINGERPRINT + name: array for name, array in run.fingerprint.items()}
     path = folder / f"round-{run.num_rounds}.safetensors"
     latest = next(reversed(in_folder(folder)), None)
@@ -140,6 +149,8 @@ def load(
     folder: str | os.PathLike[str], env: Environment, *, changed_game: bool = False
 ) -> tuple[Agent, Any]:
     """Returns the agent and its state, from a run's latest checkpoint.
+
+    A checkpoint holds no code, so an agent of your own must have been imported.
 
     Args:
         folder: The run's folder.

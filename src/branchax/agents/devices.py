@@ -9,7 +9,8 @@ from jax import Array
 from jax.sharding import Mesh
 
 AXIS = "lanes"
-SPLIT, SHARED = jax.P(AXIS), jax.P()
+SPLIT = jax.P(AXIS)
+SHARED = jax.P()
 
 
 def lane_mesh(devices: Sequence[Any]) -> Mesh:
@@ -25,12 +26,20 @@ def sharded(fun: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> C
 
 
 def shard_key(key: Array) -> Array:
-    """Under `shard_map`, makes a key of this shard's own from a shared one."""
+    """In `round_of_a_shard`, returns a key of this device's own, given one that all share."""
     return jax.random.fold_in(key, jax.lax.axis_index(AXIS))
 
 
 def even_mesh(rows: int, most: int | None = None) -> Mesh:
-    """As many devices of each host as share some rows evenly: at least one, and up to `most`."""
+    """Returns a mesh, with the one axis `AXIS`, of as many devices as share some rows evenly.
+
+    Args:
+        rows: The number of lanes, or of anything else that is split.
+        most: The most devices to use, though each host gives at least one.
+
+    Raises:
+        ValueError: If the hosts cannot share the rows evenly.
+    """
     local = [jax.local_devices(host) for host in range(jax.process_count())]
     if rows % len(local):
         raise ValueError(f"The lanes, and any batch, must be multiples of the {len(local)} hosts.")

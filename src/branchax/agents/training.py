@@ -13,8 +13,10 @@ import jax
 from branchax.agents import checkpoints, hosts, metrics_log, signals
 from branchax.agents.agent import Agent, Metrics
 from branchax.agents.checkpoints import Run
+from branchax.agents.evaluation import Evaluation, Evaluator
 from branchax.agents.games import fingerprint
 from branchax.agents.settings import POSITIVE, SEED, Range
+from branchax.agents.tensorboard_log import TensorBoardLog
 
 DEFAULT_MINUTES = 2.0
 
@@ -29,31 +31,50 @@ def train(
     resume: bool = False,
     changed_game: bool = False,
     save_every: float = 30,
+    evaluation: Evaluation | None = None,
+    tensorboard: bool = False,
     on_round: Callable[[Run], None] = lambda run: None,
 ) -> Any:
     """Trains into the folder `out`, and returns the agent's state.
 
+    A resumed run goes on bit for bit as if unbroken on the same CPU devices. On a GPU it may
+    differ by rounding, because a scatter-add there has no fixed order.
+
     Args:
+        agent: It holds the game and the settings.
+        out: An unused folder, or that of the run to resume.
         minutes: Stops after this long in all, across resumes. If neither this nor `rounds` is
             given, the run's own limits hold, or else two minutes.
         rounds: Stops after this many in all.
+        seed: For the first weights and all that is random.
         resume: Goes on from the latest checkpoint. The game, the agent, its settings and the seed
             must be the same.
         changed_game: Resumes although the game has another name or other rules.
         save_every: Seconds between checkpoints.
-        on_round: Is called at the start, and after each round.
+        evaluation: How to try the agent against a baseline. The default is `Evaluation()` for two
+            players, whose scores in self-play say nothing, and no evaluation for one.
+        tensorboard: Also writes the metrics to `out/tensorboard`. It needs that extra.
+        on_round: Is called with the `Run` at the start, and after each round. Its `state` holds the
+            weights.
+
+    Returns:
+        The agent's state, for `agent.player`.
 
     Raises:
         KeyboardInterrupt: On Ctrl-C, once the round is finished and saved. A second one raises at
             once.
         SystemExit: On SIGTERM, with status 143, once the round is finished and saved.
+        ModuleNotFoundError: If `tensorboard` is set, and its extra is not installed.
         ValueError: If the folder holds anything else, or training gives a wrong number.
     """
     run, folder = Run.of(agent, SEED.check("seed", seed)), Path(out)
     run.minutes = minutes and POSITIVE.check("minutes", minutes)
     run.rounds = rounds and Range(int, 0).check("rounds", rounds)
     POSITIVE.check("save_every", save_every)
+    evaluator = Evaluator(agent, _evaluation_for(agent, evaluation), run.seed)
     with contextlib.ExitStack() as stack:
+        if board := TensorBoardLog(folder) if tensorboard else None:
+            stack.callback(board.close)
         with hosts.together():
             state = _open(agent, folder, run, stack, resume, changed_game)
         if run.minutes is None and run.rounds is None:
@@ -62,6 +83,7 @@ def train(
         arrived = stack.enter_context(signals.deferred())
         began, saved = time.monotonic() - run.seconds, -math.inf
         while True:
+            run.state = state
             on_round(run)
             is_due = time.monotonic() - saved >= save_every
             is_done, is_due, is_terminated, is_interrupted = hosts.on_any(
@@ -77,7 +99,22 @@ def train(
             if is_done:
                 return state
             state, metrics = agent.round(state)
-            _record(folder, run, agent, jax.device_get(metrics), time.monotonic() - began)
+            numbers = _checked(metrics, run.num_rounds + 1)
+            numbers |= evaluator.metrics(state, run.num_rounds + 1)
+            line = _record(run, agent, numbers, time.monotonic() - began)
+            with hosts.together():
+                if hosts.is_leader():
+                    metrics_log.append(folder, line)
+                    if board:
+                        board.append(line)
+
+
+def _evaluation_for(agent: Agent, evaluation: Evaluation | None) -> Evaluation:
+    if evaluation is None:
+        return Evaluation() if agent.env.num_players == 2 else Evaluation(every=0)
+    if not isinstance(evaluation, Evaluation):
+        raise TypeError(f"evaluation must be an agents.Evaluation, got {evaluation!r}.")
+    return evaluation
 
 
 def _open(
@@ -138,9 +175,15 @@ def _save(folder: Path, run: Run, state: Any) -> None:
             checkpoints.save(folder, run, state)
 
 
-def _record(folder: Path, run: Run, agent: Agent, metrics: Metrics, seconds: float) -> None:
-    numbers = {name: value.item() for name, value in metrics.items()}
-    count = run.num_rounds + 1
+def _checked(metrics: Metrics, count: int) -> dict[str, Any]:
+    """Returns the metrics of round number `count` as finite Python numbers."""
+    if {"episodes", "total_score"} - metrics.keys() or any(x.size != 1 for x in metrics.values()):
+        shapes = {name: list(value.shape) for name, value in metrics.items()}
+        raise ValueError(
+            f"A round's metrics must be scalars, and include the episodes and total_score of "
+            f"Episodes.restarted; got {shapes}."
+        )
+    numbers = {name: value.item() for name, value in jax.device_get(metrics).items()}
     for name, number in numbers.items():
         if not math.isfinite(number):
             raise ValueError(
@@ -148,6 +191,12 @@ def _record(folder: Path, run: Run, agent: Agent, metrics: Metrics, seconds: flo
                 f"finite and any patterns below num_patterns, or start again with a lower learning "
                 f"rate. The earlier checkpoints are kept."
             )
+    return numbers
+
+
+def _record(run: Run, agent: Agent, numbers: dict[str, Any], seconds: float) -> metrics_log.Line:
+    """Adds a round to the run, and returns its line of metrics."""
+    count = run.num_rounds + 1
     total, episodes = numbers.pop("total_score"), numbers.pop("episodes")
     line: dict[str, Any] = {
         "round": count,
@@ -158,6 +207,4 @@ def _record(folder: Path, run: Run, agent: Agent, metrics: Metrics, seconds: flo
     run.num_rounds = count
     run.seconds = line["seconds"]
     run.metrics.append(line)
-    with hosts.together():
-        if hosts.is_leader():
-            metrics_log.append(folder, line)
+    return line

@@ -51,8 +51,10 @@ def train(args: Namespace) -> int:
         name, seed = args.agent or saved.agent, flags.get("seed", saved.seed)
         settings = (saved.settings if name == saved.agent else {}) | settings
     agent = checkpoints.agent_named(name)(env, **settings)
-    passed_on = "minutes", "rounds", "save_every", "resume", "changed_game"
+    passed_on = "minutes", "rounds", "save_every", "resume", "changed_game", "tensorboard"
     options = {name: getattr(args, name) for name in passed_on}
+    if fields := {n.removeprefix("eval_"): x for n, x in flags.items() if n.startswith("eval_")}:
+        options["evaluation"] = agents.Evaluation(**fields)
     return training.train(agent, args.game, out, seed=seed, **options)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import jax
 
+from branchax.agents import AGENTS
 from branchax.agents.extras import MissingExtraError
 
 _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|elements in shape .* too large")
@@ -22,7 +23,7 @@ def in_one_line(parser: ArgumentParser, args: Namespace) -> Iterator[None]:
             parser.error(f"Out of memory. Lower {args.sizes}.")
         if isinstance(error, MissingExtraError):
             parser.error(str(error))
-        if not isinstance(error, OSError | TypeError | ValueError) or _is_in_game(error, args.game):
+        if not isinstance(error, OSError | TypeError | ValueError) or _is_in_own_code(error, args):
             raise
         if isinstance(error, OSError) and error.filename:
             parser.error(f"{error.filename}: {error.strerror}.")
@@ -36,7 +37,12 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError)
 
 
-def _is_in_game(error: Exception, game: str) -> bool:
-    """Whether it was raised by way of the module that holds a user's own environment."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals.get("__name__") == game.partition(":")[0] for frame, _ in frames)
+def _is_in_own_code(error: Exception, args: Namespace) -> bool:
+    """Whether it was raised by way of a user's own environment, or of their agent's methods."""
+    modules = {args.game.partition(":")[0]}
+    if args.agent and not (module := AGENTS[args.agent].__module__).startswith("branchax."):
+        modules.add(module)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A constructor that calls its base's is on the way to every refusal of a setting or a game.
+    frames = [f for f in frames if f.f_code.co_name != "__init__" or f is frames[-1]]
+    return any(frame.f_globals.get("__name__") in modules for frame in frames)

@@ -3,13 +3,13 @@
 import argparse
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import branchax
 from branchax._base.checks import printable
-from branchax.agents import AGENTS
+from branchax.agents import AGENTS, Agent, Evaluation, evaluation
 from branchax.agents.settings import (
     COUNT,
     MAX_LANES,
@@ -20,11 +20,12 @@ from branchax.agents.settings import (
     Name,
     Range,
 )
-from branchax.cli import commands
+from branchax.cli import commands, own
 from branchax.cli.status import REFUSED
 
 _GAME = "2048, pig, pgx/NAME, gymnax/NAME, jumanji/NAME, or your own as module:name"
 _CHANGED_GAME = "accept a checkpoint of a game with another name or other rules"
+_SETTINGS = "A game may change their defaults."
 _MAX_HOSTS = 4096
 
 
@@ -33,20 +34,49 @@ class _Parser(argparse.ArgumentParser):
         self.exit(REFUSED, f"{self.prog}: {printable(message)}\n")
 
 
-def build_parser() -> argparse.ArgumentParser:
-    """Besides the flags, its result has the `command`, and the `sizes` that take up memory."""
+def build_parser(argv: Sequence[str] | None = ()) -> argparse.ArgumentParser:
+    """Besides the flags, its result has the `command`, and the `sizes` that take up memory.
+
+    If the arguments name an agent of the user's own, its settings are the only ones with flags.
+    """
+    own_agent = _own_agent(argv)
     parser = _Parser(prog="branchax", description=branchax.__doc__)
     parser.add_argument("--version", action="version", version=branchax.__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command, add_flags, summary in [
-        (commands.play, _add_play_flags, "play a batch of games by tree search"),
-        (commands.train, _add_train_flags, "train an agent by self-play"),
+    to_play = "your own, as module:name, if a checkpoint has one"
+    to_train = f"{', '.join(AGENTS)}, or your own as module:name (default: one that suits the game)"
+    for command, add_flags, summary, agent_help in [
+        (commands.play, _add_play_flags, "play a batch of games by tree search", to_play),
+        (commands.train, _add_train_flags, "train an agent by self-play", to_train),
     ]:
         subparser = subparsers.add_parser(command.__name__, help=summary, description=summary)
         subparser.set_defaults(command=command)
         subparser.add_argument("game", metavar="GAME", help=_GAME)
+        subparser.add_argument("--agent", type=_agent_name, help=agent_help)
         add_flags(subparser)
+    group = subparsers.choices["train"].add_argument_group("settings", _SETTINGS)
+    _add_settings(group.add_argument, [own_agent] if own_agent else AGENTS.values())
     return parser
+
+
+def _own_agent(argv: Sequence[str] | None) -> type[Agent] | None:
+    parser = _Parser(prog="branchax", add_help=False)
+    parser.add_argument("--agent", default="")
+    path = parser.parse_known_args(argv)[0].agent
+    try:
+        return own.add_agent(path) if ":" in path else None
+    except ValueError as error:
+        parser.error(str(error))
+
+
+def _agent_name(text: str) -> str:
+    if ":" in text:
+        return own.add_agent(text).name
+    if text not in AGENTS:
+        raise argparse.ArgumentTypeError(
+            f"expected {', '.join(AGENTS)} or module:name, got {text!r}"
+        )
+    return text
 
 
 def _add_play_flags(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +102,6 @@ def _add_play_flags(parser: argparse.ArgumentParser) -> None:
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(sizes="--lanes or the agent's other sizes, in a new folder")
     add = parser.add_argument
-    add("--agent", choices=list(AGENTS), help="(default: the one that suits the game)")
     add("--out", type=Path, metavar="DIR", help="an unused folder (default runs/GAME-AGENT)")
     add("--resume", action="store_true", help="go on from the latest checkpoint, with its settings")
     add("--changed-game", action="store_true", help=_CHANGED_GAME)
@@ -84,9 +113,20 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         add(flag, type=_reader(allowed), metavar="N", help=meaning.format(allowed))
     text = f"the time between checkpoints: {POSITIVE} (default 30)"
     add("--save-every", type=_reader(POSITIVE), default=30, metavar="SECONDS", help=text)
-    _add_settings(
-        parser.add_argument_group("settings", "A game may change their defaults.").add_argument
-    )
+    add("--tensorboard", action="store_true", help="also write the metrics to DIR/tensorboard")
+
+    text = "It is on for two players. For one, any of these turns it on."
+    add = parser.add_argument_group("evaluation", text).add_argument
+    text = f"the baseline (default {Evaluation.against})"
+    add("--eval-against", choices=evaluation.BASELINES.options, help=text)
+    for name, meaning in [
+        ("every", "rounds from one evaluation to the next, or 0 for none"),
+        ("games", "games in each"),
+        ("simulations", "the agent's simulations for each move, or 0 for no search"),
+    ]:
+        allowed = evaluation.LIMITS[name]
+        text = f"{meaning}: {allowed} (default {getattr(Evaluation, name)})"
+        add(f"--eval-{name}", type=_reader(allowed), metavar="N", help=text)
 
     add = parser.add_argument_group("several hosts", "Run it on each. They share DIR.").add_argument
     add("--coordinator", type=_address, metavar="ADDRESS:PORT", help="where host 0 listens")
@@ -97,9 +137,9 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         add(flag, type=_reader(allowed), metavar="N", help=f"{meaning}: {allowed}")
 
 
-def _add_settings(add: Callable[..., Any]) -> None:
+def _add_settings(add: Callable[..., Any], agents: Iterable[type[Agent]]) -> None:
     by_name: dict[str, dict[str, Any]] = {}
-    for agent in AGENTS.values():
+    for agent in agents:
         for field in dataclasses.fields(agent.settings_type):
             by_name.setdefault(field.name, {})[agent.name] = field
     for name, fields in by_name.items():

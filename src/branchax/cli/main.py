@@ -16,9 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _exiting_on_ctrl_c():
             from branchax.cli import cores, failures, flags
-        parser = flags.build_parser()
+        cores.use_every_core()  # First, since a user's agent may start JAX when it is imported.
+        parser = flags.build_parser(argv)
         args = parser.parse_args(argv)
-        cores.use_every_core()
         with failures.in_one_line(parser, args):
             return args.command(args)
     except KeyboardInterrupt:

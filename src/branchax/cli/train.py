@@ -13,7 +13,7 @@ from branchax import agents
 from branchax._base.progress import progress_bar
 from branchax.agents import hosts, signals
 from branchax.agents.checkpoints import Run
-from branchax.cli.curve import draw_curve, recent_score
+from branchax.cli.curve import draw_curve, latest, recent_score
 from branchax.cli.play import short
 from branchax.cli.status import INTERRUPTED
 
@@ -50,6 +50,8 @@ class _Reporter:
 
 
 def train(agent: agents.Agent, game: str, out: Path, **options: Any) -> int:
+    if not (kind := type(agent)).__module__.startswith("branchax."):
+        game += f" --agent {kind.__module__}:{kind.__name__}"
     resume = f"train {game} --resume --out"
     with progress_bar(None if hosts.is_leader() else False) as bar:
         report = _Reporter(bar, agent.name, options["resume"])
@@ -88,4 +90,8 @@ def _note(line: str) -> None:
 def _summary(run: Run) -> str:
     last, score = run.metrics[-1], recent_score(run.metrics, len(run.metrics))
     scored = "no episode has ended lately" if score is None else f"score {short(score)}"
+    if (points := latest(run.metrics, "eval_points")) is not None:
+        scored = f"{points:.0%} of the points against the baseline"
+    elif (evaluated := latest(run.metrics, "eval_score")) is not None:
+        scored += f", {short(evaluated)} in evaluation"
     return f"round {last['round']:,}, {run.seconds:,.0f} s, {last['moves']:,} moves, {scored}"

@@ -146,7 +146,10 @@ class Environment(abc.ABC):
 
 
 class Game(Environment):
-    """A problem with known rules: an action leads to an afterstate, and an outcome to a state."""
+    """A problem with known rules: an action leads to an afterstate, and an outcome to a state.
+
+    A subclass defines `act`, `outcome_logits` and `resolve` in place of `step`.
+    """
 
     num_patterns: int  #: For the n-tuple agent: how many values an entry of `patterns` can take.
 
@@ -155,10 +158,12 @@ class Game(Environment):
         """Returns the afterstates and the rewards."""
 
     @abc.abstractmethod
-    def outcome_logits(self, afterstates: States) -> Float[Array, "B C"]: ...
+    def outcome_logits(self, afterstates: States) -> Float[Array, "B C"]:
+        """Returns the logits of what chance does next, `[B, num_outcomes]`."""
 
     @abc.abstractmethod
-    def resolve(self, afterstates: States, outcomes: Int[Array, "B"]) -> States: ...
+    def resolve(self, afterstates: States, outcomes: Int[Array, "B"]) -> States:
+        """Returns the states to which the outcomes, `[B]`, lead."""
 
     def patterns(self, afterstates: States) -> Int[Array, "B views tables"]:
         """For the n-tuple agent: each view of an afterstate selects one weight from each table."""
@@ -176,12 +181,14 @@ class Game(Environment):
         return act(jnp.arange(self.num_actions))
 
     def step(self, key: Array, states: States, actions: Int[Array, "B"]) -> Step:
+        """Acts, and then lets chance move."""
         afterstates, rewards = self.act(states, actions)
         states, outcomes = self.draw(key, afterstates)
         return Step(states, rewards, outcomes)
 
     def draw(self, key: Array, afterstates: States) -> tuple[States, Int[Array, "B"]]:
-        """Lets chance move. It draws one number a lane, where `categorical` would draw `C`."""
+        """Lets chance move. Returns the states and the outcomes."""
+        # This draws one number a lane, where `categorical` would draw `C`.
         logits = self.outcome_logits(afterstates)
         totals = jnp.cumsum(jnp.exp(logits - logits.max(axis=1, keepdims=True)), axis=1)
         marks = (1 - jax.random.uniform(key, (len(totals), 1))) * totals[:, -1:]
@@ -189,6 +196,8 @@ class Game(Environment):
         return self.resolve(afterstates, outcomes), outcomes
 
     def check_patterns(self) -> None:
+        """As `check`, for `patterns` and `num_patterns`."""
+
         def first_patterns() -> Array:
             states = self.reset(jax.random.key(0), _TRIAL_LANES)
             return self.patterns(self.act(states, jnp.zeros(_TRIAL_LANES, jnp.int32))[0])
@@ -224,4 +233,5 @@ def _expect(method: str, got: Any, shape: tuple[int, ...], dtype: Any = None) ->
 
 
 def where_lanes(mask: Bool[Array, "B"], on_true: Any, on_false: Any) -> Any:
+    """Chooses between two pytrees of `[B, ...]` arrays, lane by lane, by a mask of `[B]`."""
     return jax.tree.map(lambda x, y: jax.vmap(jnp.where)(mask, x, y), on_true, on_false)
