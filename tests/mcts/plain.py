@@ -132,23 +132,28 @@ class Node:
         return {path: self} | {path: node for nodes in below for path, node in nodes.items()}
 
 
+def with_losses(node, scaled):
+    visits, started = node.edges()[1], node.started()
+    mixed = (visits * scaled + (started - visits) * scaled.min()) / np.maximum(started, 1)
+    return np.where(started > 0, mixed, scaled)
+
+
 def puct_scores(node):
     (priors, visits, q), started = node.edges(), node.started()
     known = [node.own(node.value), *q[visits > 0]]
     scaled = np.where(visits > 0, q - min(known), 0) / max(np.ptp(known), 1e-8)
-    with_losses = (visits * scaled + (started - visits) * scaled.min()) / np.maximum(started, 1)
     total = node.visits + node.pending
     weight = 1.25 + math.log((total + 19653) / 19652)
-    return with_losses + math.sqrt(total) * weight * priors / (started + 1)
+    return with_losses(node, scaled) + math.sqrt(total) * weight * priors / (started + 1)
 
 
-def improved_logits(node):
+def improved_logits(node, adjust=lambda node, scaled: scaled):
     priors, visits, q = node.edges()
     seen = visits > 0
     mean = (priors * q)[seen].sum() / priors[seen].sum() if seen.any() else 0
     values = np.where(seen, q, (node.own(node.raw) + visits.sum() * mean) / (visits.sum() + 1))
     scaled = (values - values.min()) / max(np.ptp(values), 1e-8) * (50 + visits.max()) / 10
-    return np.where(node.invalid, -np.inf, node.logits + scaled)
+    return np.where(node.invalid, -np.inf, node.logits + adjust(node, scaled))
 
 
 def stratified(node, outcomes, level=0):
@@ -174,7 +179,7 @@ def choose(node, rule):
         scores = puct_scores(node)
     else:
         visits = np.where(closed, 0, node.started())
-        policy = softmax(np.where(closed, -np.inf, improved_logits(node)))
+        policy = softmax(np.where(closed, -np.inf, improved_logits(node, with_losses)))
         scores = policy - visits / (1 + visits.sum())
     avoided = closed | (node.started() > 0) & (node.edges()[1] == 0)
     closed = closed if node.kind or avoided.all() else avoided

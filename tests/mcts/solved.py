@@ -3,11 +3,16 @@
 import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from branchax import mcts
 
+POLICIES = {
+    "PUCT": functools.partial(mcts.muzero_policy, dirichlet_fraction=0, temperature=0),
+    "Gumbel": functools.partial(mcts.gumbel_muzero_policy, gumbel_scale=0),
+}
 LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6)]
 
 
@@ -33,6 +38,20 @@ class Table(NamedTuple):
             old, values = values, np.where(self.is_over, 0, q.max(axis=1))
             if (old == values).all():
                 return q
+
+    def positions_that_matter(self):
+        """Those in which some move is a blunder: it turns a win or a draw into something less."""
+        q = self.qvalues()
+        return np.int32(np.flatnonzero((np.isfinite(q) & (q < q.max(1, keepdims=True))).any(1)))
+
+    def blunders(self, states, actions):
+        q = self.qvalues()[states]
+        return q[np.arange(len(states)), actions] < q.max(axis=1)
+
+
+def search(policy, num_simulations, table, states, **options):
+    root, invalid = table.root(states), table.next[states] < 0
+    return policy(table, jax.random.key(0), root, step, num_simulations, invalid, **options)
 
 
 def step(table, key, action, states):

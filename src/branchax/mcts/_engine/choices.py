@@ -34,7 +34,6 @@ class Rules(NamedTuple):
     interior: SelectionFn
     max_depth: Array | int | None
     seed: Array  # Of the noise that breaks ties, and of the chance nodes' offsets.
-    guesses_max_return: bool = False  # With proofs: the user has not said what a win is worth.
 
     @property
     def are_node_level(self) -> bool:

@@ -46,7 +46,9 @@ class Lane(NamedTuple):
     number: Int[Array, ""]
     invalid_actions: Shaped[Array, "A"]  # The root's, as they were given.
     extra_data: Any
-    max_return: Float[Array, ""] | None = None  # With proofs: the return that counts as a win.
+    # With proofs: the return that counts as a win, and whether that is only a guess.
+    max_return: Float[Array, ""] | None = None
+    is_guess: Bool[Array, ""] | None = None
 
 
 class Leaf(NamedTuple):
@@ -225,16 +227,28 @@ class Forest(NamedTuple):
         assert self.proofs is not None and self.lane.max_return is not None
         return take_rows(self.proofs.bound, rows) >= self.of_lanes(self.lane.max_return, rows)
 
+    def is_settled(self, rows: Array) -> Array:
+        """Marks the nodes that need no more search.
+
+        Those are the proven ones. But once its root is proven, a lane has simulations to spare, and
+        spends them on the proofs that rest on a guess.
+        """
+        assert self.proofs is not None and self.lane.max_return is not None
+        assert self.lane.is_guess is not None
+        is_checking = self.is_proven(self.root_rows) & self.lane.is_guess
+        needed = jnp.where(is_checking, jnp.inf, self.lane.max_return)
+        return take_rows(self.proofs.bound, rows) >= self.of_lanes(needed, rows)
+
     def unless_end(self, nodes: Array, root_rows: Array | int = 0) -> Array:
         """Hides the nodes that a walk must stop before, so that it evaluates their edge again.
 
-        Those are the ends, the proven nodes, and the parallel leaves that await their evaluation.
+        Those are the ends, the settled nodes, and the parallel leaves that await evaluation.
         """
         rows = root_rows + jnp.maximum(nodes, 0)
         if self.is_end is not None:
             nodes = jnp.where(take_rows(self.is_end, rows), Tree.UNVISITED, nodes)
         if self.proofs is not None:
-            nodes = jnp.where(self.is_proven(rows), Tree.UNVISITED, nodes)
+            nodes = jnp.where(self.is_settled(rows), Tree.UNVISITED, nodes)
         if self.pending is not None:
             nodes = jnp.where(take_rows(self.visits, rows) == 0, Tree.UNVISITED, nodes)
         return nodes
@@ -272,7 +286,7 @@ class Forest(NamedTuple):
             invalid=None if kind else jax.tree.map(read, self.invalid),
         )
         if self.proofs is not None:
-            node = node._replace(proven=(index >= 0) & self.is_proven(children))
+            node = node._replace(proven=(index >= 0) & self.is_settled(children))
         if self.pending is not None:
             node = node._replace(pending=jnp.where(index < 0, 0, take_rows(self.pending, children)))
         return node

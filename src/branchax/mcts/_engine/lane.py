@@ -97,11 +97,12 @@ def expand(
         shortlist = likeliest_actions(tree, node, priors[0], expansion.invalid, rules.seed)
         tree = tree._replace(shortlist=write(tree.shortlist, shortlist))
     if tree.player is not None:
+        assert expansion.player is not None
         kind = leaf.depth & (tree.num_kinds - 1) if expansion.kind is None else expansion.kind
         mover = take_rows(tree.player, tree.root_rows + leaf.parent)
         tree = tree._replace(player=write(tree.player, jnp.where(kind, mover, expansion.player)))
     if tree.proofs is not None:
-        tree = proofs.with_leaf(tree, row, expansion, rules.guesses_max_return)
+        tree = proofs.with_leaf(tree, row, expansion)
     tree = tree._replace(
         raw_value=write(tree.raw_value, expansion.value),
         reward=write(tree.reward, expansion.reward),

@@ -95,7 +95,7 @@ def run_search(
     checks.check_lanes("extra_data", extra_data, request.num_lanes)
     # Drawn once, so that a model which ignores its key leaves the chain of keys as dead code.
     seed = jax.random.bits(jax.random.fold_in(key, 3), dtype=jnp.uint32)
-    rules = Rules(*selection_fns, request.max_depth, seed, request.max_return is None)
+    rules = Rules(*selection_fns, request.max_depth, seed)
     is_fast = rules.are_node_level
     note(Step("search's selection", request.num_lanes, is_fast, *_SELECTION_NOTES[is_fast]))
 
@@ -106,10 +106,7 @@ def run_search(
         extra_data=extra_data,
     )
     if request.prove:
-        bound = proofs.GUESSED_MAX_RETURN if request.max_return is None else request.max_return
-        lanes = lanes._replace(
-            max_return=jnp.full(request.num_lanes, bound, request.model.root.value.dtype)
-        )
+        lanes = proofs.with_max_return(lanes, request.max_return, request.model.root.value.dtype)
     subtree = request.subtree and request.subtree.replace(sampled_actions=None)
     start = _Start(lanes, request.model.root.replace(prior_logits=root_logits), subtree)
     start = varying_like(start, (start, key, request.max_depth))
@@ -141,7 +138,7 @@ def _first_tree(request: Request, rules: Rules, start: _Start) -> Forest:
         tree = proofs.with_tables(tree)
     if start.subtree is not None:
         tree = reuse.with_subtree(tree, start.subtree, request.num_kept, rules.max_depth)
-        if request.prove and rules.guesses_max_return:
+        if request.prove:
             tree = proofs.with_kept_rewards(tree, start.subtree)
     if request.max_nodes and (gumbel := tree.lane.extra_data):
         kept_visits = tree.edges_to(tree.children[0].nodes[0]).visits

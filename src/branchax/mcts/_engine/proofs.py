@@ -6,7 +6,8 @@ valid actions are all proven, or one of which is proven to win. A walk enters no
 To call a return a win is to know that none is higher. If the user has not said what that return
 is, it is guessed to be 1, and the guess is given up in a lane at the first reward that does not fit
 a game which is only won, drawn or lost. Each proof records the bound that it rests on, so those
-that rested on the guess then lapse without being touched.
+that rested on the guess then lapse without being touched. `Forest.is_settled` says when the search
+looks for such a reward below them.
 
 The functions take one lane's tree or a flattened forest, as `lane.expand` does.
 """
@@ -16,15 +17,16 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from branchax._lanes.rows import put_rows, take_rows
-from branchax.mcts._engine.forest import Expansion, Forest, Proofs
+from branchax.mcts._engine.forest import Expansion, Forest, Lane, Proofs
 from branchax.mcts.subtree import Subtree
 
 T = TypeVar("T")
 
-GUESSED_MAX_RETURN = 1.0
+_GUESS = 1.0
 # Models written for mctx mask an action with a huge negative logit. This one fits a float16.
 MASKED_LOGIT = -1e4
 
@@ -42,13 +44,21 @@ def with_marks(expansion: Expansion) -> Expansion:
     return expansion._replace(value=value, invalid=invalid, is_end=is_end)
 
 
+def with_max_return(lanes: Lane, max_return: Array | float | None, dtype: DTypeLike) -> Lane:
+    """Tells all lanes what a win is worth, or has them guess it."""
+    return lanes._replace(
+        max_return=jnp.full(len(lanes.number), _GUESS if max_return is None else max_return, dtype),
+        is_guess=jnp.full(len(lanes.number), max_return is None),
+    )
+
+
 def with_tables(tree: Forest) -> Forest:
     """Adds to one lane's tree the tables in which nothing is proven yet."""
     bound = jnp.full_like(tree.discount, -jnp.inf)
     return tree._replace(proofs=Proofs(bound, jnp.zeros_like(tree.visits)))
 
 
-def with_leaf(tree: Forest, row: Array, expansion: Expansion, is_guess: bool) -> Forest:
+def with_leaf(tree: Forest, row: Array, expansion: Expansion) -> Forest:
     """Proves a leaf if it is an end, and checks a guessed `max_return` against its reward."""
     assert tree.proofs is not None and expansion.is_end is not None
     end = jnp.where(expansion.is_end, row, len(tree.visits))
@@ -56,10 +66,8 @@ def with_leaf(tree: Forest, row: Array, expansion: Expansion, is_guess: bool) ->
         bound=put_rows(tree.proofs.bound, end, jnp.full_like(end, jnp.inf, tree.discount.dtype)),
         length=put_rows(tree.proofs.length, end, jnp.zeros_like(end)),
     )
-    if is_guess:
-        is_refuted = (row < len(tree.visits)) & _refutes_guess(expansion.reward, expansion.is_end)
-        tree = _without_guess(tree, is_refuted)
-    return tree._replace(proofs=proofs)
+    is_refuted = (row < len(tree.visits)) & _refutes_guess(expansion.reward, expansion.is_end)
+    return _without_guess(tree._replace(proofs=proofs), is_refuted)
 
 
 def with_kept_rewards(tree: Forest, subtree: Subtree) -> Forest:
@@ -70,12 +78,12 @@ def with_kept_rewards(tree: Forest, subtree: Subtree) -> Forest:
 
 def _refutes_guess(reward: Array, is_end: Array) -> Array:
     largest = abs(reward).reshape(*is_end.shape, -1).max(axis=-1)
-    return largest > jnp.where(is_end, GUESSED_MAX_RETURN, 0)
+    return largest > jnp.where(is_end, _GUESS, 0)
 
 
 def _without_guess(tree: Forest, is_refuted: Array) -> Forest:
-    assert tree.lane.max_return is not None
-    max_return = jnp.where(is_refuted, jnp.inf, tree.lane.max_return)
+    assert tree.lane.max_return is not None and tree.lane.is_guess is not None
+    max_return = jnp.where(is_refuted & tree.lane.is_guess, jnp.inf, tree.lane.max_return)
     return tree._replace(lane=tree.lane._replace(max_return=max_return))
 
 

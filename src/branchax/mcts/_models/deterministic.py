@@ -144,7 +144,7 @@ def _checked_player(root: Any, num_lanes: int) -> Array | None:
     checks.check_shape("root.player", player, [num_lanes])
     checks.check_shape("root.value, with root.player,", root.value, [num_lanes, "players"])
     num_players = root.value.shape[1]
-    if checks.is_concrete(player) and not 0 <= np.min(player) <= np.max(player) < num_players:
+    if checks.is_concrete(player) and not np.isin(np.asarray(player), range(num_players)).all():
         raise ValueError(f"root.player must be from 0 to {num_players - 1}, got {player}.")
     return player
 

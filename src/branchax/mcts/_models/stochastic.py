@@ -151,7 +151,7 @@ class StochasticModel:
         name, players = "decision_recurrent_fn", self._shapes["value"]
         result = self._decision_fn(self._params, key, action, state)
         shapes = {"chance_logits": ["outcomes"], "afterstate_value": players}
-        extras = {"reward": players, "terminal": [], "is_certain": []}
+        extras: dict[str, Any] = {"reward": players, "terminal": [], "is_certain": []}
         step = checked_step(name, result, len(action), shapes, extras)
         next_state = (
             result[0].next_state if isinstance(result[0], DecisionRecurrentFnOutput) else None
@@ -167,7 +167,7 @@ class StochasticModel:
         return self._checked_state("chance_recurrent_fn", result, len(outcome))
 
     def _checked_state(self, name: str, result: Any, lanes: int) -> _Step:
-        extras = {"invalid_actions": self._shapes["action_logits"], "terminal": []}
+        extras: dict[str, Any] = {"invalid_actions": self._shapes["action_logits"], "terminal": []}
         like = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((lanes, *x.shape[1:]), x.dtype), self._state
         )

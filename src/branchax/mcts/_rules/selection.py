@@ -142,16 +142,20 @@ def _is_known_non_negative(number: Any) -> bool:
     return not isinstance(number, jax.core.Tracer) and np.ndim(number) == 0 and float(number) >= 0
 
 
+def _with_virtual_loss(node: Node, scaled: Array) -> Array:
+    """Counts each visit that is under way as if it had returned the node's lowest score."""
+    if node.pending is None:
+        return scaled
+    return scaled - (scaled - scaled.min()) * node.pending / jnp.maximum(started_visits(node), 1)
+
+
 def _puct(node: Node, scaled: Array, pb_c_init: ArrayLike, pb_c_base: ArrayLike) -> Array:
-    visits, child_visits = node.visits, started_visits(node)
-    if node.pending is not None:
-        # Virtual loss: a visit that is under way counts as if it had returned the lowest score.
-        visits += node.pending.sum()
-        scaled -= (scaled - scaled.min()) * node.pending / jnp.maximum(child_visits, 1)
+    visits = node.visits if node.pending is None else node.visits + node.pending.sum()
     weight = pb_c_init + jnp.log((visits + pb_c_base + 1.0) / pb_c_base)
-    exploration = jnp.sqrt(visits) * weight * node.priors / (child_visits + 1)
+    exploration = jnp.sqrt(visits) * weight * node.priors / (started_visits(node) + 1)
+    scores = _with_virtual_loss(node, scaled) + exploration
     assert node.noise is not None
-    return best_action(scaled + exploration + 1e-7 * node.noise, avoided_actions(node))
+    return best_action(scores + 1e-7 * node.noise, avoided_actions(node))
 
 
 def _halving(
@@ -170,8 +174,9 @@ def _halving(
 
 
 def _improved_policy(node: Node, scaled: Array) -> Array:
-    logits, visits, closed = node.logits + scaled, started_visits(node), closed_actions(node)
+    logits, visits = node.logits + _with_virtual_loss(node, scaled), started_visits(node)
     if node.proven is not None:  # The open actions share the policy and the visits among them.
+        closed = closed_actions(node)
         assert closed is not None
         logits = jnp.where(closed, jnp.finfo(logits.dtype).min, logits)
         visits = jnp.where(closed, 0, visits)

@@ -1,0 +1,53 @@
+"""A search in slices, on a clock that only the slices move."""
+
+import functools
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from branchax import mcts
+from branchax.mcts import deadline
+from tests.mcts import solved
+
+KEY, TABLE = jax.random.key(0), solved.tic_tac_toe()
+
+
+@jax.jit
+def one_slice(table, states, key, subtree):
+    options = {"max_nodes": 100, "subtree": subtree, "prove": True}
+    return solved.search(solved.POLICIES["PUCT"], 10, table, states, **options)
+
+
+def slices_in(seconds, states, monkeypatch):
+    """Each slice takes a second."""
+    clock = [0]
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def search(key, subtree):
+        clock[0] += subtree is not None
+        return one_slice(TABLE, np.int32(states), key, subtree)
+
+    output = mcts.search_for(seconds, search, KEY)
+    assert (output.search_tree.node_visits[:, 0] == 1 + 10 * clock[0]).all()
+    return clock[0]
+
+
+@pytest.mark.parametrize(("seconds", "slices"), [(0, 1), (3.5, 3), (20, 20)])
+def test_no_slice_starts_that_would_end_late(seconds, slices, monkeypatch):
+    assert slices_in(seconds, [0, TABLE.positions_that_matter()[-1]], monkeypatch) == slices
+
+
+def test_it_stops_once_every_root_is_proven(monkeypatch):
+    assert slices_in(20, TABLE.positions_that_matter()[-2:], monkeypatch) == 1
+
+
+def test_mistakes_are_named():
+    search = functools.partial(one_slice, TABLE, np.int32([0, 0]))
+    with pytest.raises(ValueError, match="seconds must be"):
+        mcts.search_for(-1, search, KEY)
+    with pytest.raises(TypeError, match="give it max_nodes"):
+        mcts.search_for(1, lambda *args: search(*args).replace(subtree=None), KEY)
+    with pytest.raises(TypeError, match=r"outside of jax\.jit"):
+        jax.jit(lambda key: mcts.search_for(1, search, key))(KEY)

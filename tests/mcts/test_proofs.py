@@ -1,0 +1,173 @@
+"""Proofs against minimax and expectimax, and what they let a policy play."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from branchax import mcts
+from tests.mcts import solved
+from tests.mcts.plain import STATES, Game
+from tests.mcts.toys import on_host
+
+KEY = jax.random.key(0)
+NOISY = {"PUCT": mcts.muzero_policy, "Gumbel": mcts.gumbel_muzero_policy}
+
+
+def searched(policy, num_simulations, table, states, **options):
+    search = functools.partial(solved.search, policy, num_simulations, **options)
+    return on_host(jax.jit(search)(table, states))
+
+
+@pytest.mark.parametrize(("name", "leaves"), [("PUCT", 1), ("Gumbel", 1), ("Gumbel", 4)])
+def test_tic_tac_toe_is_proven_as_minimax_has_it(name, leaves):
+    """With noise at the root, and with values that mislead and leave [-1, 1]."""
+    table = solved.tic_tac_toe()
+    table = table._replace(value=np.random.default_rng(0).normal(size=len(table.value)))
+    states, q = table.positions_that_matter()[::5], table.qvalues()
+    output = searched(NOISY[name], 60, table, states, prove=True, parallel_leaves=leaves)
+    tree, exact = output.search_tree, np.where(table.is_over, 0, q.max(axis=1))
+    np.testing.assert_array_equal(
+        *(x[tree.is_proven] for x in (tree.node_values, exact[tree.embeddings]))
+    )
+    assert (tree.children_visits[:, 0].sum(axis=1) == 60).all()
+    np.testing.assert_allclose(output.action_weights.sum(axis=1), 1, rtol=1e-5)
+
+    is_played = (output.action_weights > 0) | (np.arange(9) == output.action[:, None])
+    is_solved, children = tree.is_proven[:, 0], tree.children_index[:, 0]
+    assert 0.5 < is_solved.mean() < 1
+    assert not (is_played & (q[states] < exact[states, None]))[is_solved].any()
+    is_proven = np.take_along_axis(tree.is_proven, children, axis=1) & (children > 0)
+    assert not (is_played & is_proven & (q[states] == -1))[~is_solved].any()
+    wins_at_once = (table.reward[table.next[states]] == 1) & (table.next[states] >= 0)
+    is_seen = (wins_at_once & is_proven).any(axis=1)
+    assert is_seen.sum() > 100 and not (is_played & ~wins_at_once)[is_seen].any()
+
+    assert leaves > 1 or (tree.node_visits[~is_solved] > 0).all(), "each simulation adds a node"
+
+
+def test_proofs_halve_the_blunders_in_tic_tac_toe():
+    table, policy = solved.tic_tac_toe(), solved.POLICIES["PUCT"]
+    states = table.positions_that_matter()
+    without, with_proofs = (
+        table.blunders(states, searched(policy, 200, table, states, prove=prove).action).sum()
+        for prove in (False, True)
+    )
+    assert 0 < 2 * with_proofs <= without
+
+
+def finite(game, depth):
+    """Puts a game's states into layers, of which the last ends it."""
+    layer = np.arange(STATES) * (depth + 1) // STATES
+    for kind, states in enumerate(game.next):
+        is_last = kind == len(game.next) - 1
+        first = np.searchsorted(layer, np.minimum(layer + is_last, depth))
+        game.next[kind] = first[:, None] + states % (STATES // (depth + 1))
+    game.terminal[0] |= layer == depth
+    game.value[0][layer == depth] = np.nan
+    return game
+
+
+def expectimax(game, state, kind=0, invalid=None):
+    """Returns a node's exact value, and that of each of its edges."""
+    is_end = game.terminal[kind][state] or (not kind and game.invalid[state].all())
+    if is_end and invalid is None:
+        return np.nan_to_num(game.value[kind][state]), None
+    below = [expectimax(game, child, 1 - kind)[0] for child in game.next[kind][state]]
+    q = game.reward[kind][state] + (0.9 if kind else 1) * np.array(below)
+    if kind:
+        return q[0] if game.is_certain(state) else jax.nn.softmax(game.logits[1][state]) @ q, q
+    own = q if game.player is None else q[:, game.player[state]]
+    own = np.where(game.invalid[state] if invalid is None else invalid, -np.inf, own)
+    return q[own.argmax()], own
+
+
+@pytest.mark.parametrize(
+    ("rule", "game", "options"),
+    [
+        ("gumbel", Game(2, 3, players=3, certain=True), {}),
+        ("puct", Game(2, 2), {"parallel_leaves": 3, "stratify_outcomes": True}),
+    ],
+)
+def test_chance_is_proven_as_expectimax_has_it(rule, game, options):
+    """The rewards come before the end, so nothing counts as a win."""
+    game, states = finite(game, depth=2), np.arange(16)
+    search = functools.partial(game.search, rule, num_simulations=120, prove=True, **options)
+    output = on_host(jax.jit(search)(KEY, states))
+    tree = output.search_tree
+    values, q = zip(*(expectimax(game, state, invalid=np.zeros(2, bool)) for state in states))
+    assert tree.is_proven[:, 0].all()
+    roots = (tree.node_values if tree.players is None else tree.player_values)[:, 0]
+    np.testing.assert_allclose(roots, values, atol=1e-5)
+    np.testing.assert_array_equal(output.action, np.argmax(q, axis=1))
+
+
+def paths(params, key, action, state):
+    """A model in mctx's style. The first action ends the game, and the second goes on."""
+    ends, goes_on = params
+    is_end = (action == 0) | (state == ends.shape[1] - 1)
+    reward = jnp.where(action == 0, ends[jnp.arange(len(ends)), state], goes_on)
+    logits = jnp.tile(jnp.array([0, 0, jnp.finfo("f").min]), (len(action), 1))
+    fields = {"reward": reward + 9 * (action == 2), "discount": 1.0 - is_end, "value": 0 * reward}
+    return mcts.RecurrentFnOutput(prior_logits=logits, **fields), state + 1
+
+
+def search_paths(ends, goes_on, simulations=12, subtree=None, **options):
+    zeros, logits = jnp.zeros(len(ends)), jnp.tile(jnp.array([5, 0, -1e9]), (len(ends), 1))
+    root = mcts.RootFnOutput(prior_logits=logits, value=zeros, embedding=zeros.astype(int))
+    options = {"prove": True, "subtree": subtree, "dirichlet_fraction": 0} | options
+    return mcts.muzero_policy((ends, goes_on), KEY, root, paths, simulations, **options)
+
+
+def test_a_reward_of_1_is_a_win_only_until_a_reward_does_not_fit():
+    ends = jnp.array([[1, 0, 0], [1, 1, 5], [1, 1, 1], [-1, 0, -1.0]])
+    output = jax.jit(search_paths)(ends, jnp.array([0, 0, 1, 0.0]))
+    assert output.search_tree.is_proven[:, 0].all()
+    assert output.search_tree.summary().value.tolist() == [1, 5, 3, 0]
+    assert output.action.tolist() == [0, 1, 1, 1]
+
+
+def test_max_return_says_what_a_win_is():
+    search = jax.jit(functools.partial(search_paths, jnp.array([[3, 0, 0.0]]), 0.0, 1))
+    for max_return, is_won in (3.0, True), (3.5, False), (jnp.inf, False):
+        assert search(max_return=max_return).search_tree.is_proven[0, 0] == is_won
+
+
+def test_a_reused_tree_remembers_that_1_is_no_win():
+    """The second search keeps only the root, and its one simulation finds the reward of 1."""
+    search = functools.partial(search_paths, jnp.array([[1, 5, 0.0], [1, 0, 0]]), 0.0)
+    output = jax.jit(lambda: search(1, search(6, max_nodes=7).subtree, max_nodes=2))()
+    assert output.search_tree.is_proven[:, 0].tolist() == [False, True]
+
+
+def test_the_best_line_follows_the_proof():
+    table = solved.tic_tac_toe()
+    states = np.int32([table.next[table.next[table.next[table.next[0, 0], 3], 1], 8]])
+    tree = searched(solved.POLICIES["PUCT"], 60, table, states, prove=True).search_tree
+    header, root, last = mcts.principal_variation(tree).splitlines()
+    assert header.endswith("proven") and root.endswith("yes") and last.startswith("action 2")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prove": False, "max_return": 1}, "needs prove=True"),
+        ({"max_return": 0}, "positive number"),
+        ({"max_return": np.nan}, "positive number"),
+        ({"prove": "yes"}, "True or False"),
+        ({"parallel_leaves": 0}, "parallel_leaves must be at least 1"),
+        ({"qtransform": lambda tree, node: tree.qvalues(node)}, "prove needs a qtransform"),
+    ],
+)
+def test_bad_settings_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(lambda: search_paths(jnp.ones((1, 2)), 0.0, **options))
+
+
+def test_sampled_actions_cannot_be_proven():
+    samples, zero = mcts.SampledActions(actions=jnp.ones((1, 2))), jnp.zeros(1)
+    root = mcts.RootFnOutput(prior_logits=samples, value=zero, embedding=())
+    with pytest.raises(ValueError, match="SampledActions"):
+        mcts.muzero_policy(None, KEY, root, paths, 2, prove=True)
