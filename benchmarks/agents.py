@@ -8,10 +8,9 @@ import mctx
 import numpy as np
 
 from benchmarks.harness import Table, compile_times, figure, main, race, ratio
-from branchax import agents
+from branchax import agents, use_every_core
 from branchax.agents import GAME_2048, PIG, pig
 from branchax.agents.muzero.search import policy_for
-from branchax.cli.cores import use_every_core
 
 
 def trained(agent, minutes, seed=0):

@@ -11,11 +11,10 @@ import numpy as np
 
 from benchmarks.harness import Table, figure, main, race
 from benchmarks.search import HEADLINE, Workload
-from branchax import mcts
+from branchax import mcts, use_every_core
 from branchax.agents import GAME_2048, scores
 from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key
 from branchax.agents.games import player_2048
-from branchax.cli.cores import use_every_core
 
 
 def seconds_on(cores, num_devices, workload):

@@ -9,7 +9,7 @@ autodoc_default_options = {
     "members": True,
     "undoc-members": True,
     "member-order": "bysource",
-    "exclude-members": "by_head, fingerprint, placed, terms",
+    "exclude-members": "by_head, fingerprint, terms",
 }
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from branchax import agents, circuits, learn, mcts, ode, storage
+    from branchax._base.cores import use_every_core
     from branchax._indicators import indicator_add, indicator_dot, indicator_log_lookup, indicators
     from branchax._lanes.explain import explain
     from branchax._lanes.kernel_choice import kernels
@@ -33,6 +34,7 @@ __all__ = [
     "nested",
     "ode",
     "storage",
+    "use_every_core",
     "vmap",
 ]
 
@@ -49,6 +51,7 @@ _MODULES = {
     "kernels": "_lanes.kernel_choice",
     "linear_recurrence": "_scan.recurrence",
     "nested": "_nested.api",
+    "use_every_core": "_base.cores",
     "vmap": "_lanes.vmap.api",
 }
 

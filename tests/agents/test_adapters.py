@@ -154,6 +154,14 @@ def test_jumanji_with_a_mask_for_each_part():
     assert list(map(env.action_name, legal)) == ["0,1,2", "0,1,3", "3,1,2", "3,1,3"]
 
 
+def test_jumanji_shows_the_share_of_its_time_that_has_passed():
+    env = agents.environment("jumanji/Maze-v0", time_limit=50)
+    like = jax.eval_shape(lambda: env.reset(KEY, 1))
+    states = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+    states.observation.step_count[0] = 25
+    assert jax.jit(env.observe)(states).sum() == 0.5
+
+
 def test_jumanji_keeps_no_key_from_which_a_search_could_read_the_future():
     env = agents.environment("jumanji/Snake-v1")
     assert env.has_chance and jax.eval_shape(lambda: env.reset(KEY, 1)).inner.key is None

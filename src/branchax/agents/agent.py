@@ -100,7 +100,8 @@ class Agent(abc.ABC):
         """
 
     def placed(self, state: Any) -> Any:
-        """Puts a whole state on the devices. Over hosts, `device_put` refuses keys."""
+        """Returns a state, as from `init` or `load`, laid out on the devices for `round`."""
+        # Over hosts, `device_put` refuses keys.
         shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs)
         return jax.jit(lambda state: state, out_shardings=shardings)(state)
 

@@ -15,8 +15,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the `branchax` command, and returns its exit status."""
     try:
         with _exiting_on_ctrl_c():
-            from branchax.cli import cores, failures, flags
-        cores.use_every_core()  # First, since a user's agent may start JAX when it is imported.
+            from branchax import use_every_core
+            from branchax.cli import failures, flags
+        use_every_core()  # First, since a user's agent may start JAX when it is imported.
         parser = flags.build_parser(argv)
         args = parser.parse_args(argv)
         with failures.in_one_line(parser, args):

@@ -95,6 +95,8 @@ class Jumanji(Adapter):
             for path, leaf in jax.tree.leaves_with_path(observation)
         }
         fields.pop("action_mask", None)
+        if "step_count" in fields and (limit := getattr(self.env, "time_limit", None)):
+            fields["step_count"] = observation.step_count / limit  # Not every spec bounds it.
         arrays = [name for name, field in fields.items() if field.ndim]
         if len(arrays) == 1 and arrays[0] in _BOARDS:
             board = jnp.atleast_3d(fields.pop(arrays[0]))
@@ -114,7 +116,7 @@ def _raw_keys(key: Array, count: int) -> Array:
 
 
 def _scaled(field: Array, path: Any, spec: Any) -> Array:
-    """Divides a field by its largest size, if its spec has one: a step count can be thousands."""
+    """Divides a field by its largest size, if its spec has one."""
     for entry in path:
         spec = getattr(spec, jax.tree_util.keystr((entry,), simple=True), None)
     bounds = [np.abs(np.asarray(getattr(spec, end, 1), float)) for end in ("minimum", "maximum")]

@@ -11,7 +11,11 @@ _QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 
 
 def use_every_core() -> None:
-    """Leaves alone a count that the user has set, and a JAX that has already started."""
+    """Makes a JAX device of each CPU core that this process may use, as the command does.
+
+    Agents then play and train on all of them. Call it before JAX first computes anything: it leaves
+    alone a JAX that has already started, and a count of devices that you have set.
+    """
     is_set = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not is_set and jax.config.values["jax_num_cpu_devices"] < 1:
         with contextlib.suppress(RuntimeError):
