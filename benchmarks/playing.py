@@ -10,6 +10,7 @@ import numpy as np
 import pgx
 from jax import lax
 
+import branchax as bx
 from benchmarks.harness import Table, figure, main, milliseconds, race, ratio
 from benchmarks.search import Workload
 from branchax import mcts
@@ -99,13 +100,13 @@ def rollout(key, state):
     return jnp.where(state.terminated, 0, end.rewards[state.current_player])
 
 
-def rollout_player(library, simulations, **options):
-    """Gumbel search with uniform priors and one rollout a leaf. The model is the same for both."""
+def rollout_player(library, simulations, vmap=jax.vmap, **options):
+    """Gumbel search with uniform priors and one rollout a leaf. `vmap` batches the rollouts."""
 
     def evaluate(keys, states):
         keys, rollout_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         logits = jnp.where(states.legal_action_mask, 0.0, jnp.finfo("f").min)
-        return logits, jax.vmap(rollout)(rollout_keys, states), (keys, states)
+        return logits, vmap(rollout)(rollout_keys, states), (keys, states)
 
     def recurrent_fn(params, key, actions, embedding):
         keys, before = embedding
@@ -157,7 +158,12 @@ def strength():
     table = Table("Connect Four against mctx", "ours", *columns)
     pairs, budget = 128, 64
     theirs = rollout_player(mctx, budget)
-    for label, options in ("as mctx", {}), ("`prove=True`", {"prove": True}):
+    contenders = {
+        "the same call": {},
+        "`prove=True`": {"prove": True},
+        "and rollouts under `bx.vmap`": {"prove": True, "vmap": bx.vmap},
+    }
+    for label, options in contenders.items():
         simulations = budget
         for _ in range(2):
             seconds = play([rollout_player(mcts, simulations, **options), theirs], pairs, 1)[1]

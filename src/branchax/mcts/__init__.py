@@ -24,7 +24,9 @@ from branchax.mcts.policies import (
     stochastic_muzero_policy,
 )
 from branchax.mcts.records import (
+    ChanceRecurrentFn,
     ChanceRecurrentFnOutput,
+    DecisionRecurrentFn,
     DecisionRecurrentFnOutput,
     GumbelMuZeroExtraData,
     LoopFn,
@@ -32,12 +34,24 @@ from branchax.mcts.records import (
     RecurrentFnOutput,
     RecurrentState,
     RootFnOutput,
+    StochasticRecurrentState,
 )
 from branchax.mcts.subtree import Subtree
-from branchax.mcts.tree import InteriorActionSelectionFn, PolicyOutput, RootActionSelectionFn, Tree
+from branchax.mcts.tree import (
+    ChanceEdges,
+    InteriorActionSelectionFn,
+    PolicyOutput,
+    QTransform,
+    RootActionSelectionFn,
+    SearchSummary,
+    Tree,
+)
 
 __all__ = [
+    "ChanceEdges",
+    "ChanceRecurrentFn",
     "ChanceRecurrentFnOutput",
+    "DecisionRecurrentFn",
     "DecisionRecurrentFnOutput",
     "GumbelMuZeroExtraData",
     "InteriorActionSelectionFn",
@@ -47,13 +61,16 @@ __all__ = [
     "NodeQTransform",
     "NodeRule",
     "PolicyOutput",
+    "QTransform",
     "RecurrentFn",
     "RecurrentFnOutput",
     "RecurrentState",
     "RootActionSelectionFn",
     "RootFnOutput",
     "SampledActions",
+    "SearchSummary",
     "SlowSelectionWarning",
+    "StochasticRecurrentState",
     "Subtree",
     "Tree",
     "gumbel_muzero_interior_action_selection",

@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from branchax._base import checks
-from branchax.mcts._engine import parallel, proofs
+from branchax.mcts._engine import parallel
 from branchax.mcts._engine.forest import Forest
 from branchax.mcts._engine.layout import as_trees
 from branchax.mcts._engine.loop import run_search
 from branchax.mcts._engine.request import Request
 from branchax.mcts._engine.reuse import as_subtree
 from branchax.mcts._models.sampled import by_sample
-from branchax.mcts._rules.halving import halving_scores, own_visits, phase_lengths
-from branchax.mcts._rules.node import Node, NodeRule, best_action, node_at
+from branchax.mcts._root_choice import RootChoice, finalists, proven_shares, root_choice, ruled_out
+from branchax.mcts._rules.halving import halving_scores, phase_lengths
+from branchax.mcts._rules.node import NodeRule, best_action, node_at
 from branchax.mcts._rules.selection import (
     SelectionFn,
     halving_rule,
@@ -71,11 +72,11 @@ def by_puct(
     summary = as_trees(forest, request.model.show, root_only=True).summary()
     weights = summary.visit_probs
     if request.prove:
-        choice = jax.vmap(proofs.root_choice)(forest)
-        weights = _proven_shares(choice, summary.visit_counts, logits)
+        choice = jax.vmap(root_choice)(forest)
+        weights = proven_shares(choice, summary.visit_counts, logits)
     logits = _finite_log(weights)
     if request.prove:  # At no temperature is an action drawn that a proof rules out.
-        logits = jnp.where(_ruled_out(choice), -jnp.inf, logits)
+        logits = jnp.where(ruled_out(choice), -jnp.inf, logits)
     # With the best at 0, a temperature of 0 sends the others to minus infinity and none to NaN.
     logits = _best_at_zero(logits) / jnp.maximum(temperature, jnp.finfo(logits.dtype).tiny)
     return _output(
@@ -103,48 +104,20 @@ def by_gumbel(
     extra_data = GumbelMuZeroExtraData(root_gumbel=gumbel)
     sizes = _halving_batch_sizes(request, most_considered)
     forest = run_search(request, search_key, logits, rules, extra_data, sizes)
-    choice = jax.vmap(proofs.root_choice)(forest) if request.prove else None
+    choice = jax.vmap(root_choice)(forest) if request.prove else None
 
-    def conclude(tree: Tree, choice: proofs.RootChoice | None) -> tuple[Array, Array]:
+    def conclude(tree: Tree, choice: RootChoice | None) -> tuple[Array, Array]:
         index = jnp.int32(tree.ROOT_INDEX)
         root = node_at(tree, index)._replace(extra_data=tree.extra_data)
         completed = qtransform(tree, index)
-        scores = halving_scores(root, completed, _finalists(root, choice))
+        scores = halving_scores(root, completed, finalists(root, choice))
         return best_action(scores, tree.root_invalid_actions), completed
 
     trees = as_trees(forest, request.model.show, root_only=isinstance(root_rule, NodeRule))
     action, completed = jax.vmap(conclude)(trees, choice)
-    excluded = request.invalid_actions if choice is None else _ruled_out(choice)
+    excluded = request.invalid_actions if choice is None else ruled_out(choice)
     weights = jax.nn.softmax(_masked(logits + completed, excluded))
     return _output(request, forest, action, weights, chance_edges)
-
-
-def _finalists(root: Node, choice: proofs.RootChoice | None) -> Array:
-    """Marks the actions that Sequential Halving has kept to the end, and the best proven ones."""
-    visits = own_visits(root)
-    if choice is None:
-        return visits == visits.max()
-    is_rival = choice.is_open & ((root.child_visits > 0) | ~choice.is_sure.any())
-    return choice.is_sure | (is_rival & (visits == jnp.where(is_rival, visits, 0).max()))
-
-
-def _ruled_out(choice: proofs.RootChoice) -> Array:
-    """Marks the actions not to be played, in each lane that has another."""
-    is_allowed = choice.is_sure | choice.is_open
-    return ~is_allowed & is_allowed.any(axis=1, keepdims=True)
-
-
-def _proven_shares(choice: proofs.RootChoice, visits: Array, logits: Array) -> Array:
-    """Returns the shares of the visits among the actions that may be played.
-
-    A proven action has had no more visits, so it is credited with those of the most visited action
-    that it beats. If none that may be played has a visit, the priors stand in.
-    """
-    credit = jnp.where(choice.is_beaten, visits, 0).max(axis=1, keepdims=True)
-    counts = jnp.where(choice.is_sure, visits + credit, jnp.where(choice.is_open, visits, 0))
-    total = counts.sum(axis=1, keepdims=True)
-    priors = jax.nn.softmax(_masked(logits, _ruled_out(choice))).astype(counts.dtype)
-    return jnp.where(total > 0, counts / jnp.maximum(total, 1), priors)
 
 
 def _halving_batch_sizes(request: Request, most_considered: int) -> Array | None:
@@ -164,7 +137,7 @@ def _batch_sizes(request: Request, schedules: list[list[int]], followed: Array) 
     """Cuts each schedule's phases into batches, and gives each lane those of the one it follows."""
     if request.parallel_leaves == 1:
         return None
-    return jnp.asarray(parallel.batch_sizes(schedules, request.parallel_leaves))[followed]
+    return jnp.asarray(parallel.cut_into_batches(schedules, request.parallel_leaves))[followed]
 
 
 def _check_qtransform(request: Request, rules: tuple[SelectionFn, ...]) -> None:

@@ -21,6 +21,19 @@ def principal_variation(
     """Returns a table of the most visited path, an edge a line. Equal visits go by Q-value.
 
     From a proven state, it follows the action that proves it.
+
+    Args:
+        tree: A policy's `search_tree`, outside of `jax.jit`.
+        lane: Which lane's tree to show.
+        action_names: A name for each action, in place of its number.
+        outcome_names: Likewise for a stochastic search's outcomes.
+
+    Returns:
+        The table as text, with each move's prior, reward, Q-value, visits and value.
+
+    Raises:
+        TypeError: If the tree is traced, or is no tree.
+        ValueError: If there is no such lane, or a move has no name.
     """
     view, node = _Lane(tree, lane, action_names, outcome_names), Tree.ROOT_INDEX
     lines = [{"move": "root", **view.node_facts(node)}]
@@ -45,8 +58,19 @@ def to_dot(
     """Returns Graphviz source. States are boxes, afterstates are ellipses, and ends are doubled.
 
     Args:
+        tree: A policy's `search_tree`, outside of `jax.jit`.
+        lane: Which lane's tree to show.
+        action_names: A name for each action, in place of its number.
+        outcome_names: Likewise for a stochastic search's outcomes.
         node_label: Describes a node, given its entry in `tree.embeddings`.
         max_nodes: How many of the most visited nodes to draw.
+
+    Returns:
+        The source, for `dot -Tsvg`. Names and labels in it are escaped.
+
+    Raises:
+        TypeError: If the tree is traced, or is no tree.
+        ValueError: If there is no such lane, or a move has no name.
     """
     view = _Lane(tree, lane, action_names, outcome_names)
     visits, count = view.tree.node_visits, checks.check_count("max_nodes", max_nodes, 1)

@@ -1,6 +1,6 @@
 """The four policies: PUCT or Gumbel, on a deterministic model or a stochastic one. And `search`."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax import Array
@@ -55,33 +55,54 @@ def muzero_policy(
     prove: bool = False,
     max_return: float | Array | None = None,
 ) -> PolicyOutput[None]:
-    """MuZero's search (Schrittwieser et al., 2020). The weights are the root's visit shares.
+    """Runs MuZero's search (Schrittwieser et al., 2020): PUCT on a deterministic model.
 
     Args:
         params: Handed to the model as it is.
-        rng_key: Drives the root noise, the model and the draw of the action.
-        root: Logits `[B, A]`, a value `[B]` and an embedding `[B, ...]` for each lane. Here and
-            in the model, `SampledActions` can take the place of the logits.
-        recurrent_fn: `(params, key, action, embedding) -> (RecurrentFnOutput, embedding)`.
+        rng_key: Drives the noise at the root, the model, and any draw of an action or outcome.
+        root: Logits `[B, A]`, a value `[B]` and an embedding `[B, ...]` for each of `B` lanes.
+            Here and in the model, `SampledActions` can take the place of the logits.
+        recurrent_fn: `(params, key, action [B], embedding) -> (RecurrentFnOutput, embedding)`.
         num_simulations: How many leaves to evaluate in each lane.
         invalid_actions: `[B, A]`, nonzero where an action is not allowed at the root.
         max_depth: A walk stops after this many edges, and evaluates the last one again.
         loop_fn: Runs the simulations, with the signature of `jax.lax.fori_loop`.
-        qtransform: Rescales a node's Q-values.
+        qtransform: Rescales a node's Q-values: `(tree, node) -> scores [A]`.
         dirichlet_fraction: The share of Dirichlet noise in the root's prior.
         dirichlet_alpha: That noise's concentration.
-        pb_c_init: PUCT's first constant.
-        pb_c_base: PUCT's second constant.
-        temperature: The action is drawn in proportion to `visits ** (1 / temperature)`.
-        max_nodes: Asks for `output.subtree`, and sets the size of each tree. By default, it is
-            that of `subtree`.
-        subtree: The last search's `output.subtree.after(action)`. This search starts from its
+        pb_c_init: The weight of the prior in PUCT, `c1` in the MuZero paper.
+        pb_c_base: The number of visits over which that weight grows, `c2` in the paper.
+        temperature: The action is drawn in proportion to `action_weights ** (1 / temperature)`.
+        max_nodes: The capacity of each tree, greater than `num_simulations`. If it is set, the
+            output has a `subtree` to pass to the next search. By default, that of `subtree`.
+        subtree: The last search's `output.subtree.after(...)`. This search starts from its
             `max_nodes - num_simulations` most visited nodes.
         parallel_leaves: How many leaves each lane gathers for one call of the model.
         prove: Carries exact values up from the ends of the game, and searches only what is still
             open. A proven win is always played, and a proven loss avoided.
         max_return: With `prove`, a return that none can exceed, which so counts as a win. By
             default it is 1, in each lane until a reward is larger or comes before the end.
+
+    Returns:
+        A `PolicyOutput`, with the `action` `[B]` to play and the `search_tree`. Its
+        `action_weights` `[B, A]`, to train a policy on, are the root's shares of visits.
+
+    Raises:
+        TypeError: If an argument or a model's result has the wrong type, or a count is traced.
+        ValueError: If one has the wrong shape, or a setting is out of range.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from branchax import mcts
+        >>> zero, even = jnp.zeros(1), jnp.zeros((1, 3))
+        >>> def pull(params, key, arm, state):  # Each arm pays its number.
+        ...     fields = dict(reward=1.0 * arm, discount=zero, prior_logits=even, value=zero)
+        ...     return mcts.RecurrentFnOutput(**fields), state
+        >>> root = mcts.RootFnOutput(prior_logits=even, value=zero, embedding=())
+        >>> key = jax.random.key(0)
+        >>> output = mcts.muzero_policy(None, key, root, pull, 50, dirichlet_fraction=0)
+        >>> output.action_weights.argmax(axis=1).tolist()
+        [2]
     """
     root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, prove, recurrent_fn)
     model = DeterministicModel.of(params, root, step)
@@ -128,7 +149,7 @@ def stochastic_muzero_policy(
     temperature: ArrayLike = 1.0,
     stratify_outcomes: bool = False,
     independent_lanes: bool = False,
-    strategy: str = "auto",
+    strategy: Literal["auto", "select", "compact"] = "auto",
     chance_edges: bool = False,
     max_nodes: int | None = None,
     subtree: Subtree | None = None,
@@ -136,13 +157,30 @@ def stochastic_muzero_policy(
     prove: bool = False,
     max_return: float | Array | None = None,
 ) -> PolicyOutput[None]:
-    """Stochastic MuZero's search (Antonoglou et al., 2022), with one network evaluated a lane.
+    """Runs Stochastic MuZero's search (Antonoglou et al., 2022): PUCT with chance nodes.
+
+    In each simulation, a lane evaluates only the network that it needs: decision or chance. Actions
+    and outcomes both count as depth.
 
     Args:
+        params: Handed to the model as it is.
+        rng_key: Drives the noise at the root, the model, and any draw of an action or outcome.
+        root: Logits `[B, A]`, a value `[B]` and an embedding `[B, ...]` for each of `B` lanes.
+            Here and in the model, `SampledActions` can take the place of the logits.
         decision_recurrent_fn:
-            `(params, key, action, state) -> (DecisionRecurrentFnOutput, afterstate)`.
+            `(params, key, action [B], state) -> (DecisionRecurrentFnOutput, afterstate)`.
         chance_recurrent_fn:
-            `(params, key, outcome, afterstate) -> (ChanceRecurrentFnOutput, state)`.
+            `(params, key, outcome [B], afterstate) -> (ChanceRecurrentFnOutput, state)`.
+        num_simulations: How many leaves to evaluate in each lane.
+        invalid_actions: `[B, A]`, nonzero where an action is not allowed at the root.
+        max_depth: A walk stops after this many edges, and evaluates the last one again.
+        loop_fn: Runs the simulations, with the signature of `jax.lax.fori_loop`.
+        qtransform: Rescales a node's Q-values: `(tree, node) -> scores [A]`.
+        dirichlet_fraction: The share of Dirichlet noise in the root's prior.
+        dirichlet_alpha: That noise's concentration.
+        pb_c_init: The weight of the prior in PUCT, `c1` in the MuZero paper.
+        pb_c_base: The number of visits over which that weight grows, `c2` in the paper.
+        temperature: The action is drawn in proportion to `action_weights ** (1 / temperature)`.
         stratify_outcomes: Draws outcomes by stratified sampling from the key, which is unbiased.
             Otherwise they are taken as in mctx: the likeliest first, and equals in their order.
         independent_lanes: Promises that a lane's result depends on neither its position nor the
@@ -151,8 +189,41 @@ def stochastic_muzero_policy(
         strategy: "select" gives both networks the full batch; "compact" gives each its own lanes,
             if they are independent; "auto" compacts those that cost enough.
         chance_edges: Asks for `search_tree.chance_edges`, the part of the tree that mctx drops.
+        max_nodes: The capacity of each tree, greater than `num_simulations`. If it is set, the
+            output has a `subtree` to pass to the next search. By default, that of `subtree`.
+        subtree: The last search's `output.subtree.after(...)`. This search starts from its
+            `max_nodes - num_simulations` most visited nodes.
+        parallel_leaves: How many leaves each lane gathers for one call of the model.
+        prove: Carries exact values up from the ends of the game, and searches only what is still
+            open. A proven win is always played, and a proven loss avoided.
+        max_return: With `prove`, a return that none can exceed, which so counts as a win. By
+            default it is 1, in each lane until a reward is larger or comes before the end.
 
-    The other arguments are as in `muzero_policy`. Actions and outcomes both count as depth.
+    Returns:
+        A `PolicyOutput`, with the `action` `[B]` to play and the `search_tree`. Its
+        `action_weights` `[B, A]`, to train a policy on, are the root's shares of visits.
+
+    Raises:
+        TypeError: If an argument or a model's result has the wrong type, or a count is traced.
+        ValueError: If one has the wrong shape, or a setting is out of range.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from branchax import mcts
+        >>> zero, even = jnp.zeros(1), jnp.zeros((1, 2))
+        >>> def bet(params, key, stake, state):
+        ...     output = mcts.DecisionRecurrentFnOutput(chance_logits=even, afterstate_value=zero)
+        ...     return output, stake
+        >>> def toss(params, key, side, stake):  # Heads pays 3 times the stake, and tails takes it.
+        ...     fields = dict(reward=stake * (4.0 * side - 1), discount=zero, value=zero)
+        ...     return mcts.ChanceRecurrentFnOutput(action_logits=even, **fields), ()
+        >>> root = mcts.RootFnOutput(prior_logits=even, value=zero, embedding=())
+        >>> key = jax.random.key(0)
+        >>> output = mcts.stochastic_muzero_policy(
+        ...     None, key, root, bet, toss, 200, dirichlet_fraction=0
+        ... )
+        >>> output.action_weights.argmax(axis=1).tolist()
+        [1]
     """
     networks = decision_recurrent_fn, chance_recurrent_fn
     root, invalid, subtree, (decide, draw) = by_slot(
@@ -204,13 +275,50 @@ def gumbel_muzero_policy(
     prove: bool = False,
     max_return: float | Array | None = None,
 ) -> PolicyOutput[GumbelMuZeroExtraData]:
-    """Gumbel MuZero's search (Danihelka et al., 2022). The weights are the improved policy.
+    """Runs Gumbel MuZero's search (Danihelka et al., 2022), which suits few simulations.
 
     Args:
+        params: Handed to the model as it is.
+        rng_key: Drives the noise at the root, the model, and any draw of an action or outcome.
+        root: Logits `[B, A]`, a value `[B]` and an embedding `[B, ...]` for each of `B` lanes.
+            Here and in the model, `SampledActions` can take the place of the logits.
+        recurrent_fn: `(params, key, action [B], embedding) -> (RecurrentFnOutput, embedding)`.
+        num_simulations: How many leaves to evaluate in each lane.
+        invalid_actions: `[B, A]`, nonzero where an action is not allowed at the root.
+        max_depth: A walk stops after this many edges, and evaluates the last one again.
+        loop_fn: Runs the simulations, with the signature of `jax.lax.fori_loop`.
+        qtransform: Rescales a node's Q-values: `(tree, node) -> scores [A]`.
         max_num_considered_actions: How many of the root's actions Sequential Halving starts with.
-        gumbel_scale: Scales the Gumbel noise; 0 makes the search deterministic.
+        gumbel_scale: Scales the Gumbel noise at the root. Use 0 to play the best action.
+        max_nodes: The capacity of each tree, greater than `num_simulations`. If it is set, the
+            output has a `subtree` to pass to the next search. By default, that of `subtree`.
+        subtree: The last search's `output.subtree.after(...)`. This search starts from its
+            `max_nodes - num_simulations` most visited nodes.
+        parallel_leaves: How many leaves each lane gathers for one call of the model.
+        prove: Carries exact values up from the ends of the game, and searches only what is still
+            open. A proven win is always played, and a proven loss avoided.
+        max_return: With `prove`, a return that none can exceed, which so counts as a win. By
+            default it is 1, in each lane until a reward is larger or comes before the end.
 
-    The other arguments are as in `muzero_policy`.
+    Returns:
+        A `PolicyOutput`, with the `action` `[B]` to play and the `search_tree`. Its
+        `action_weights` `[B, A]`, to train a policy on, are the improved policy.
+
+    Raises:
+        TypeError: If an argument or a model's result has the wrong type, or a count is traced.
+        ValueError: If one has the wrong shape, or a setting is out of range.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from branchax import mcts
+        >>> zero, even = jnp.zeros(1), jnp.zeros((1, 3))
+        >>> def pull(params, key, arm, state):  # Each arm pays its number.
+        ...     fields = dict(reward=1.0 * arm, discount=zero, prior_logits=even, value=zero)
+        ...     return mcts.RecurrentFnOutput(**fields), state
+        >>> root = mcts.RootFnOutput(prior_logits=even, value=zero, embedding=())
+        >>> key = jax.random.key(0)
+        >>> mcts.gumbel_muzero_policy(None, key, root, pull, 3, gumbel_scale=0).action.tolist()
+        [2]
     """
     root, invalid, subtree, (step,) = by_slot(root, invalid_actions, subtree, prove, recurrent_fn)
     model = DeterministicModel.of(params, root, step)
@@ -245,7 +353,7 @@ def stochastic_gumbel_muzero_policy(
     gumbel_scale: ArrayLike = 1.0,
     stratify_outcomes: bool = True,
     independent_lanes: bool = False,
-    strategy: str = "auto",
+    strategy: Literal["auto", "select", "compact"] = "auto",
     chance_edges: bool = False,
     max_nodes: int | None = None,
     subtree: Subtree | None = None,
@@ -253,10 +361,67 @@ def stochastic_gumbel_muzero_policy(
     prove: bool = False,
     max_return: float | Array | None = None,
 ) -> PolicyOutput[GumbelMuZeroExtraData]:
-    """Gumbel MuZero's search with chance nodes. The weights are the improved policy.
+    """Runs Gumbel MuZero's search on Stochastic MuZero's model, which has chance nodes.
 
-    The arguments are those of `stochastic_muzero_policy` and `gumbel_muzero_policy`. Here
-    `stratify_outcomes` is on by default, so the tree depends on the key even without Gumbel noise.
+    Outcomes are drawn from the key by default, so the tree depends on it even without Gumbel noise.
+    Actions and outcomes both count as depth.
+
+    Args:
+        params: Handed to the model as it is.
+        rng_key: Drives the noise at the root, the model, and any draw of an action or outcome.
+        root: Logits `[B, A]`, a value `[B]` and an embedding `[B, ...]` for each of `B` lanes.
+            Here and in the model, `SampledActions` can take the place of the logits.
+        decision_recurrent_fn:
+            `(params, key, action [B], state) -> (DecisionRecurrentFnOutput, afterstate)`.
+        chance_recurrent_fn:
+            `(params, key, outcome [B], afterstate) -> (ChanceRecurrentFnOutput, state)`.
+        num_simulations: How many leaves to evaluate in each lane.
+        invalid_actions: `[B, A]`, nonzero where an action is not allowed at the root.
+        max_depth: A walk stops after this many edges, and evaluates the last one again.
+        loop_fn: Runs the simulations, with the signature of `jax.lax.fori_loop`.
+        qtransform: Rescales a node's Q-values: `(tree, node) -> scores [A]`.
+        max_num_considered_actions: How many of the root's actions Sequential Halving starts with.
+        gumbel_scale: Scales the Gumbel noise at the root. Use 0 to play the best action.
+        stratify_outcomes: Draws outcomes by stratified sampling from the key, which is unbiased.
+            Otherwise they are taken as in mctx: the likeliest first, and equals in their order.
+        independent_lanes: Promises that a lane's result depends on neither its position nor the
+            other lanes, where that cannot be proved. Unchecked, and false for per-lane
+            randomness and batch statistics.
+        strategy: "select" gives both networks the full batch; "compact" gives each its own lanes,
+            if they are independent; "auto" compacts those that cost enough.
+        chance_edges: Asks for `search_tree.chance_edges`, the part of the tree that mctx drops.
+        max_nodes: The capacity of each tree, greater than `num_simulations`. If it is set, the
+            output has a `subtree` to pass to the next search. By default, that of `subtree`.
+        subtree: The last search's `output.subtree.after(...)`. This search starts from its
+            `max_nodes - num_simulations` most visited nodes.
+        parallel_leaves: How many leaves each lane gathers for one call of the model.
+        prove: Carries exact values up from the ends of the game, and searches only what is still
+            open. A proven win is always played, and a proven loss avoided.
+        max_return: With `prove`, a return that none can exceed, which so counts as a win. By
+            default it is 1, in each lane until a reward is larger or comes before the end.
+
+    Returns:
+        A `PolicyOutput`, with the `action` `[B]` to play and the `search_tree`. Its
+        `action_weights` `[B, A]`, to train a policy on, are the improved policy.
+
+    Raises:
+        TypeError: If an argument or a model's result has the wrong type, or a count is traced.
+        ValueError: If one has the wrong shape, or a setting is out of range.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from branchax import mcts
+        >>> zero, even = jnp.zeros(1), jnp.zeros((1, 2))
+        >>> def bet(params, key, stake, state):
+        ...     output = mcts.DecisionRecurrentFnOutput(chance_logits=even, afterstate_value=zero)
+        ...     return output, stake
+        >>> def toss(params, key, side, stake):  # Heads pays 3 times the stake, and tails takes it.
+        ...     fields = dict(reward=stake * (4.0 * side - 1), discount=zero, value=zero)
+        ...     return mcts.ChanceRecurrentFnOutput(action_logits=even, **fields), ()
+        >>> root = mcts.RootFnOutput(prior_logits=even, value=zero, embedding=())
+        >>> key = jax.random.key(0)
+        >>> mcts.stochastic_gumbel_muzero_policy(None, key, root, bet, toss, 16).action.tolist()
+        [1]
     """
     networks = decision_recurrent_fn, chance_recurrent_fn
     root, invalid, subtree, (decide, draw) = by_slot(
@@ -295,18 +460,47 @@ def search(
     extra_data: Any = None,
     loop_fn: LoopFn = jax.lax.fori_loop,
 ) -> Tree:
-    """Searches with the given selection functions, and returns the trees.
+    """Runs a search with the given selection functions.
 
     A `NodeRule` takes the fast path. So do the built-in selection functions and qtransforms, mctx's
     own too, and keyword partials of them. Any other callable runs at every level of every
     simulation.
 
     Args:
+        params: Handed to the model as it is.
+        rng_key: Drives the model and the selection functions.
+        root: Logits `[B, A]`, a value `[B]` and an embedding `[B, ...]` for each of `B` lanes.
+        recurrent_fn: `(params, key, action [B], embedding) -> (RecurrentFnOutput, embedding)`.
         root_action_selection_fn: `(key, tree, node) -> action`, on one lane's tree.
         interior_action_selection_fn: `(key, tree, node, depth) -> action`, likewise.
+        num_simulations: How many leaves to evaluate in each lane.
+        max_depth: A walk stops after this many edges, and evaluates the last one again.
+        invalid_actions: `[B, A]`, nonzero where an action is not allowed at the root.
         extra_data: A pytree of `[B, ...]` that those functions find in `tree.extra_data`.
+        loop_fn: Runs the simulations, with the signature of `jax.lax.fori_loop`.
 
-    The other arguments are as in `muzero_policy`.
+    Returns:
+        The `Tree` of each lane, with `num_simulations + 1` nodes.
+
+    Raises:
+        TypeError: If an argument or a model's result has the wrong type, or a count is traced.
+        ValueError: If one has the wrong shape, or a setting is out of range.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from branchax import mcts
+        >>> zero, even = jnp.zeros(1), jnp.zeros((1, 3))
+        >>> def pull(params, key, arm, state):  # Each arm pays its number.
+        ...     fields = dict(reward=1.0 * arm, discount=zero, prior_logits=even, value=zero)
+        ...     return mcts.RecurrentFnOutput(**fields), state
+        >>> root = mcts.RootFnOutput(prior_logits=even, value=zero, embedding=())
+        >>> fewest = mcts.NodeRule(lambda node: jnp.argmin(node.child_visits))
+        >>> tree = mcts.search(
+        ...     None, jax.random.key(0), root=root, recurrent_fn=pull, num_simulations=6,
+        ...     root_action_selection_fn=fewest, interior_action_selection_fn=fewest,
+        ... )
+        >>> tree.summary().visit_counts.tolist()
+        [[2.0, 2.0, 2.0]]
     """
     model = DeterministicModel.of(params, checked_root(root, invalid_actions), recurrent_fn)
     request = Request.checked(model, invalid_actions, num_simulations, max_depth, loop_fn)

@@ -47,6 +47,13 @@ class Subtree(Record):
             outcome: `[B]`, for a stochastic search. A negative one is not known. It is ignored
                 where the action led straight to a state.
             reset: `[B]`, true where an episode has ended.
+
+        Returns:
+            The subtree to pass to the next search.
+
+        Raises:
+            TypeError: If `outcome` is missing, or is given after a search without chance nodes.
+            ValueError: If an action or outcome is out of range, or has the wrong shape.
         """
         num_actions, is_stochastic = self.invalid.shape[2], len(self.logits) > 1
         if is_stochastic and outcome is None:
@@ -72,6 +79,7 @@ class Subtree(Record):
 
     @property
     def is_kept(self) -> Bool[Array, "B"]:
+        """Marks the lanes whose next search does not start afresh."""
         return (self.root >= 0) & (self.at_roots(self.visits) > 0)
 
     def _child(self, node: Array, edge: Array) -> Array:

@@ -71,10 +71,12 @@ class Tree(Record, Generic[T]):
 
     @property
     def num_actions(self) -> int:
+        """The number of actions out of each state."""
         return self.children_index.shape[-1]
 
     @property
     def num_simulations(self) -> int:
+        """The number of nodes that each tree has room for, less the root."""
         return self.node_visits.shape[-1] - 1
 
     def qvalues(self, indices: ArrayLike) -> Array:
@@ -85,6 +87,7 @@ class Tree(Record, Generic[T]):
         return (jax.vmap(_qvalues) if nodes.ndim else _qvalues)(nodes, *edges)
 
     def summary(self) -> SearchSummary:
+        """Returns the visits, value and Q-values at the root of each lane's tree."""
         checks.check_shape("node_values", self.node_values, ["lanes", "nodes"])
         value = self.node_values[:, self.ROOT_INDEX]
         counts = self.children_visits[:, self.ROOT_INDEX].astype(value.dtype)

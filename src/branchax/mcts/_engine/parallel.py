@@ -4,7 +4,7 @@ A walk leaves a pending visit at each node on its path, which the rules count so
 goes elsewhere (Chaslot et al., 2008). Its leaf becomes a node without visits, which later walks
 avoid. One that has no other way collides with it: both evaluate its edge, and both count as visits.
 
-As in `loop.py`, the work on the trees is a kernel for each lane, or plain JAX for all at once.
+As in `stepwise.py`, the work on the trees is a kernel for each lane, or plain JAX for all at once.
 """
 
 import functools
@@ -18,12 +18,16 @@ from jax import Array, lax
 
 from branchax._lanes.kernel_choice import KernelRequest, current_mode
 from branchax._lanes.lane_function import lane_map
+from branchax._lanes.rows import take_rows
 from branchax.mcts._engine import batched, lane
-from branchax.mcts._engine.choices import Rules
-from branchax.mcts._engine.forest import IDLE, Expansion, Forest, Leaf, varying_like
+from branchax.mcts._engine.choices import Rules, queue_kept_nodes
+from branchax.mcts._engine.forest import IDLE, Expansion, Forest, Leaf, unmarked_by, varying_like
+from branchax.mcts._engine.request import Request
+from branchax.mcts._engine.start import Start, first_tree
+from branchax.mcts._engine.stepwise import SearchState
 
 
-def batch_sizes(schedules: list[list[int]], width: int) -> np.ndarray:
+def cut_into_batches(schedules: list[list[int]], width: int) -> np.ndarray:
     """Cuts the phases of each schedule into batches of up to `width`. Rows are padded with 0."""
     rows = [
         [min(width, phase - done) for phase in phases for done in range(0, phase, width)]
@@ -33,7 +37,44 @@ def batch_sizes(schedules: list[list[int]], width: int) -> np.ndarray:
     return np.array([row + [0] * (calls - len(row)) for row in rows], np.int32)
 
 
-def gather(
+def search_in_batches(
+    request: Request, rules: Rules, key: Array, start: Start, batch_sizes: Array
+) -> Forest:
+    """Returns the lanes' trees. `batch_sizes[lane, call]` is how many leaves a lane gathers."""
+    width, unmarked = request.parallel_leaves, []
+    batch_sizes = varying_like(batch_sizes, start)
+    first_nodes = request.num_kept + jnp.cumsum(batch_sizes, axis=1, dtype=jnp.int32) - batch_sizes
+
+    def evaluate(key: Array, leaf: Leaf, embedding: Any) -> Expansion:
+        return request.marked(request.model.expand(key, leaf, embedding))
+
+    def batch(index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
+        nonlocal unmarked
+        key, state = carry
+        key, _, model_key = jax.random.split(key, 3)
+        flat, leaves = _gather(
+            state.forest, rules, first_nodes[:, index], batch_sizes[:, index], width
+        )
+        rows = flat.root_rows[:, None] + leaves.parent
+        embeddings = jax.tree.map(lambda table: take_rows(table, rows), flat.embedding)
+        # Under `vmap`, the model sees the lanes that it would see otherwise, and XLA one batch.
+        keys = jax.random.split(model_key, width)
+        expansions = jax.vmap(evaluate, (0, 1, 1), 1)(keys, leaves, embeddings)
+        unmarked = unmarked_by(expansions)
+        forest = _store(flat.without(unmarked), rules, leaves, expansions)
+        forest = forest._replace(**{name: getattr(flat, name) for name in unmarked})
+        return key, SearchState(forest, None, state.show_embedding)
+
+    flat = batched.flattened(jax.vmap(functools.partial(first_tree, request, rules))(start))
+    if start.subtree is not None:
+        flat, bounds = queue_kept_nodes(flat)
+        flat = batched.renew(flat, rules, bounds)
+    state = SearchState(flat, None, request.model.show)
+    _, state = request.loop_fn(0, batch_sizes.shape[1], batch, (key, state))
+    return batched.unflattened(state.forest).without(unmarked)
+
+
+def _gather(
     forest: Forest, rules: Rules, first_node: Array, count: Array, width: int
 ) -> tuple[Forest, Leaf]:
     """Finds `count` leaves in each lane, and gives them the nodes from `first_node` on.
@@ -41,14 +82,18 @@ def gather(
     Returns the forest, and leaves of `[B, width]`. Those beyond a lane's count are idle.
     """
     return _in_each_lane(
-        "gathering leaves", functools.partial(_gather, rules, width), forest, first_node, count
+        "gathering leaves",
+        functools.partial(_gather_leaves, rules, width),
+        forest,
+        first_node,
+        count,
     )
 
 
-def store(forest: Forest, rules: Rules, leaves: Leaf, expansions: Expansion) -> Forest:
+def _store(forest: Forest, rules: Rules, leaves: Leaf, expansions: Expansion) -> Forest:
     """Stores the gathered leaves, and turns their pending visits into real ones."""
     return _in_each_lane(
-        "storing leaves", functools.partial(_store, rules), forest, leaves, expansions
+        "storing leaves", functools.partial(_store_leaves, rules), forest, leaves, expansions
     )
 
 
@@ -57,7 +102,7 @@ def _in_each_lane(name: str, fun: Callable[..., Any], *args: Any) -> Any:
     return lane_map(fun, *varying_like(args, args), plain=fun, request=request)
 
 
-def _gather(
+def _gather_leaves(
     rules: Rules, width: int, tree: Forest, first_node: Array, count: Array
 ) -> tuple[Forest, Leaf]:
     path = batched if count.ndim else lane
@@ -76,7 +121,7 @@ def _gather(
     return tree, jax.tree.map(jnp.transpose, leaves)
 
 
-def _store(rules: Rules, tree: Forest, leaves: Leaf, expansions: Expansion) -> Forest:
+def _store_leaves(rules: Rules, tree: Forest, leaves: Leaf, expansions: Expansion) -> Forest:
     axis = leaves.depth.ndim - 1
     path = batched if axis else lane
 

@@ -97,7 +97,7 @@ def to_keep(tree: Forest) -> Proofs:
     return tree.proofs._replace(bound=jnp.where(is_proven, tree.proofs.bound, -jnp.inf))
 
 
-class _Edges(NamedTuple):
+class ProvenEdges(NamedTuple):
     """What is known of the edges out of a node."""
 
     rows: Int[Array, "width"]  # Of the children. A missing one's is the root's.
@@ -139,8 +139,8 @@ def settle(
 
 def _at_state(tree: Forest, row: Array, child: Array, returns: Array) -> _Verdict:
     assert tree.lane.max_return is not None
-    edges = _edges(tree, 0, row)
-    is_best, any_proven = _best_proven(edges), edges.is_proven.any(axis=-1)
+    edges = edges_of(tree, 0, row)
+    is_best, any_proven = best_proven(edges), edges.is_proven.any(axis=-1)
     is_first = is_best & (jnp.cumsum(is_best, axis=-1) == 1)
 
     def of_best(values: Array) -> Array:
@@ -161,7 +161,7 @@ def _at_state(tree: Forest, row: Array, child: Array, returns: Array) -> _Verdic
 
 def _at_afterstate(tree: Forest, row: Array, child: Array, returns: Array) -> _Verdict:
     """The simulation's return stands for the open outcomes, and the proven ones add their share."""
-    edges = _edges(tree, 1, row)
+    edges = edges_of(tree, 1, row)
     is_other = edges.is_proven & (edges.rows != child[..., None])
     shares = _like(take_rows(tree.children[1].priors, row), edges.returns).astype(returns.dtype)
     gains = shares * (edges.returns - jnp.expand_dims(returns, row.ndim))
@@ -172,7 +172,8 @@ def _at_afterstate(tree: Forest, row: Array, child: Array, returns: Array) -> _V
     return _Verdict(proof, returns + jnp.where(_like(is_other, gains), gains, 0).sum(row.ndim))
 
 
-def _edges(tree: Forest, kind: int, row: Array) -> _Edges:
+def edges_of(tree: Forest, kind: int, row: Array) -> ProvenEdges:
+    """Reads the edges out of a node of some kind."""
     assert tree.proofs is not None and tree.invalid is not None
     nodes, _, priors = (take_rows(table, row) for table in tree.children[kind])
     rows = tree.root_row(row)[..., None] + jnp.maximum(nodes, 0)
@@ -180,7 +181,7 @@ def _edges(tree: Forest, kind: int, row: Array) -> _Edges:
     discounts = tree.for_all_players(take_rows(tree.discount, rows))
     returns = take_rows(tree.reward, rows) + discounts * take_rows(tree.value, rows)
     bound, length = (take_rows(table, rows) for table in tree.proofs)
-    return _Edges(
+    return ProvenEdges(
         rows=rows,
         is_possible=is_possible,
         is_proven=is_possible & (nodes >= 0) & tree.is_proven(rows),
@@ -190,7 +191,7 @@ def _edges(tree: Forest, kind: int, row: Array) -> _Edges:
     )
 
 
-def _best_proven(edges: _Edges) -> Array:
+def best_proven(edges: ProvenEdges) -> Array:
     """Marks the best proven actions. Among equals, a gain is taken soonest and a loss last."""
 
     def best_of(marks: Array, scores: Array) -> Array:
@@ -198,29 +199,6 @@ def _best_proven(edges: _Edges) -> Array:
 
     haste = -jnp.sign(edges.qvalues).astype(jnp.float32) * edges.proofs.length
     return best_of(best_of(edges.is_proven, edges.qvalues), haste)
-
-
-class RootChoice(NamedTuple):
-    """What the proofs say of a root's actions. Only the first two sorts may be played."""
-
-    is_sure: Bool[Array, "A"]  # The best proven actions, unless they lose and another may not.
-    is_open: Bool[Array, "A"]  # Unproven, and for all that is known better than those.
-    is_beaten: Bool[Array, "A"]  # Unproven, and no better than those.
-
-
-def root_choice(tree: Forest) -> RootChoice:
-    """Sorts the actions at the root of one lane's tree."""
-    assert tree.lane.max_return is not None
-    edges, max_return = _edges(tree, 0, jnp.int32(0)), tree.lane.max_return
-    is_tried, is_unproven = edges.rows > 0, edges.is_possible & ~edges.is_proven
-    is_best = _best_proven(edges)
-    sure = jnp.where(is_best, edges.qvalues, -jnp.inf).max()
-    is_won, is_lost = sure >= max_return, sure <= -max_return
-    is_better = is_unproven & is_tried & (edges.qvalues > sure)
-    is_open = is_unproven & (is_better | ~is_tried | is_lost) & ~is_won
-    # A loss may be discounted, or worth 0. So whatever gains nothing yields to what looks better.
-    is_shunned = (is_lost & is_open.any()) | ((sure <= 0) & is_better.any())
-    return RootChoice(is_best & ~is_shunned, is_open, is_unproven & ~is_open)
 
 
 def _like(array: Array, values: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 from branchax._base import checks
 from branchax._lanes.one_lane import TracedBatch
 from branchax.mcts._engine.forest import Expansion, Forest, Leaf
-from branchax.mcts._engine.proofs import MASKED_LOGIT
+from branchax.mcts._engine.proofs import MASKED_LOGIT, with_marks
 from branchax.mcts.records import LoopFn, RootFnOutput
 from branchax.mcts.subtree import Subtree
 
@@ -101,6 +101,10 @@ class Request(NamedTuple):
             bool(prove),
             max_return,
         )
+
+    def marked(self, expansion: Expansion) -> Expansion:
+        """Returns the model's expansion, with the masks and ends that any proofs need."""
+        return with_marks(expansion) if self.prove else expansion
 
     @property
     def num_lanes(self) -> int:

@@ -17,7 +17,17 @@ from branchax.mcts.tree import Tree
 def qtransform_by_min_max(
     tree: Tree, node_index: Array, *, min_value: ArrayLike, max_value: ArrayLike
 ) -> Array:
-    """Maps `[min_value, max_value]` to `[0, 1]`. Unvisited actions get 0."""
+    """Maps `[min_value, max_value]` to `[0, 1]`. Unvisited actions get 0.
+
+    Args:
+        tree: One lane's tree, without the batch axis.
+        node_index: A scalar: the node whose actions are scored.
+        min_value: The lowest Q-value that can arise.
+        max_value: The highest.
+
+    Returns:
+        A score `[A]` for each action.
+    """
     return _by_min_max(node_at(tree, node_index), min_value, max_value)
 
 
@@ -26,7 +36,13 @@ def qtransform_by_parent_and_siblings(
 ) -> Array:
     """Maps the range of the node's value and its Q-values to `[0, 1]`. Unvisited actions get 0.
 
-    A range narrower than `epsilon` is not stretched further.
+    Args:
+        tree: One lane's tree, without the batch axis.
+        node_index: A scalar: the node whose actions are scored.
+        epsilon: A narrower range than this is not stretched further.
+
+    Returns:
+        A score `[A]` for each action.
     """
     return _by_parent_and_siblings(node_at(tree, node_index), epsilon)
 
@@ -41,11 +57,20 @@ def qtransform_completed_by_mix_value(
     use_mixed_value: bool = True,
     epsilon: ArrayLike = 1e-8,
 ) -> Array:
-    """The completed Q-values of Gumbel MuZero (Danihelka et al., 2022, appendix D).
+    """Completes and scales the Q-values as Gumbel MuZero does (Danihelka et al., 2022).
 
-    Unvisited actions get the mixed value, or the raw one without `use_mixed_value`. With
-    `rescale_values`, the values are then mapped to `[0, 1]`. Last, they are multiplied by
-    `(maxvisit_init + the largest visit count) * value_scale`.
+    Args:
+        tree: One lane's tree, without the batch axis.
+        node_index: A scalar: the node whose actions are scored.
+        value_scale: With `maxvisit_init`, sets the factor that the values are multiplied by last:
+            `(maxvisit_init + the largest visit count) * value_scale`.
+        maxvisit_init: See `value_scale`.
+        rescale_values: Maps the range of the completed values to `[0, 1]` before that.
+        use_mixed_value: Gives unvisited actions the paper's mixed value, and not the raw one.
+        epsilon: A narrower range than this is not stretched further.
+
+    Returns:
+        A score `[A]` for each action, to be added to its logit.
     """
     node = node_at(tree, node_index)
     return _completed(node, value_scale, maxvisit_init, rescale_values, use_mixed_value, epsilon)

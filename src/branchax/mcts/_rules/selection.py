@@ -48,7 +48,17 @@ def muzero_action_selection(
 ) -> Array:
     """Chooses by PUCT (Schrittwieser et al., 2020, appendix B), breaking ties at random.
 
-    `tree` is one lane's. Its invalid actions are masked where `depth` is 0.
+    Args:
+        rng_key: For the noise that breaks ties.
+        tree: One lane's tree, without the batch axis.
+        node_index: A scalar: the node whose actions are chosen among.
+        depth: The node's. Where it is 0, the root's invalid actions are masked.
+        pb_c_init: The weight of the prior, `c1` in the paper.
+        pb_c_base: The number of visits over which that weight grows, `c2` in the paper.
+        qtransform: Rescales the node's Q-values.
+
+    Returns:
+        The action, as an integer scalar.
     """
     node = node_to_choose_at(rng_key, tree, node_index, depth == 0)
     return _puct(node, qtransform(tree, node_index), pb_c_init, pb_c_base)
@@ -65,7 +75,19 @@ def gumbel_muzero_root_action_selection(
 ) -> Array:
     """Chooses by Sequential Halving among the actions with the best `gumbel + logits`.
 
-    `tree` is one lane's, and its `extra_data` holds `root_gumbel`.
+    Args:
+        rng_key: Not used: the noise is `tree.extra_data.root_gumbel`.
+        tree: One lane's tree, without the batch axis.
+        node_index: A scalar: the node whose actions are chosen among.
+        num_simulations: The budget that the schedule shares out.
+        max_num_considered_actions: How many actions the schedule starts with.
+        qtransform: Rescales the node's Q-values.
+
+    Returns:
+        The action, as an integer scalar.
+
+    Raises:
+        TypeError: If the tree's `extra_data` has no `root_gumbel`.
     """
     node = node_to_choose_at(rng_key, tree, node_index, True)
     return _halving(node, qtransform(tree, node_index), num_simulations, max_num_considered_actions)
@@ -79,7 +101,18 @@ def gumbel_muzero_interior_action_selection(
     *,
     qtransform: QTransform = qtransform_completed_by_mix_value,
 ) -> Array:
-    """Chooses the action whose share of visits lags furthest behind the improved policy."""
+    """Chooses the action whose share of visits lags furthest behind the improved policy.
+
+    Args:
+        rng_key: Not used: the choice is deterministic.
+        tree: One lane's tree, without the batch axis.
+        node_index: A scalar: the node whose actions are chosen among.
+        depth: Not used.
+        qtransform: Rescales the node's Q-values.
+
+    Returns:
+        The action, as an integer scalar.
+    """
     return _improved_policy(node_at(tree, node_index), qtransform(tree, node_index))
 
 
