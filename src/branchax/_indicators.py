@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Inexact, Int, Shaped
 
 from branchax._base import checks
-from branchax._lanes.loops import largest
+from branchax._lanes.stand_ins import any_lane
 from branchax._tracing.sharding import vary, varying_axes
 
 _NumValues = int | Sequence[int] | np.ndarray | Array
@@ -223,22 +223,24 @@ def _build(x: Array, counts: _Counts, log: bool, dtype: np.dtype) -> Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _dot(x: Array, weights: Array, counts: _Counts) -> Array:
-    codes, invalid = _decode(x, counts)
     # Each shard takes its own branch below, so no gradient may be summed over shards inside one.
     axes = varying_axes([x, weights])
-    codes, table = vary(codes, axes), vary(_widened(weights), axes)
+    x, table = vary(x, axes), vary(_widened(weights), axes)
 
-    def with_totals() -> Array:
-        return _sum_rows(*_append_totals(codes, table, counts, jnp.sum, 0))
+    def in_general() -> Array:
+        codes, invalid = _decode(x, counts)
+        return _spoil_rows(_sum_rows(*_append_totals(codes, table, counts, jnp.sum, 0)), invalid)
+
+    def if_all_observed() -> Array:
+        return _sum_rows(x.astype(jnp.int32), table)
 
     num_rows = math.prod(x.shape[:-1])
     has_many_rows = isinstance(num_rows, int) and num_rows >= _ROWS_PER_VALUE * table.shape[1]
     if has_many_rows or table.size <= _SMALL_TABLE:
-        result = with_totals()
+        result = in_general()
     else:  # The totals would be much of the work, so they are taken only if they are needed.
-        any_unobserved = largest((codes < 0).astype(jnp.int32)) > 0
-        result = lax.cond(any_unobserved, with_totals, lambda: _sum_rows(codes, table))
-    return _spoil_rows(result.astype(weights.dtype), invalid)
+        result = lax.cond(any_lane(_decode(x, counts)[0] < 0), in_general, if_all_observed)
+    return result.astype(weights.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -262,8 +264,7 @@ def _add(x: Array, weights: Array, amounts: Array, counts: _Counts) -> Array:
         return jnp.where(in_use, updated, table)
 
     is_unobserved = is_valid & (codes < 0)
-    any_not_observed = largest((codes < 0).astype(jnp.int32)) > 0
-    table = lax.cond(any_not_observed, update_whole_variables, lambda table: table, table)
+    table = lax.cond(any_lane(codes < 0), update_whole_variables, lambda table: table, table)
     return table.astype(weights.dtype)
 
 
