@@ -54,6 +54,9 @@ def test_every_version_opens_whole(name, version, rounds):
     if name == "muzero":  # Version 1 holds no bins: they follow from its settings.
         assert np.array(state.bins.centres)[[0, -1]].tolist() == [0, 120]
         state = state._replace(bins=None)
+    elif version == 1:  # Nor does it hold the n-tuple agent's sums of errors.
+        assert not state.error_sums.any()
+        state = state._replace(error_sums=None)
     loaded = {
         jax.tree_util.keystr(path, simple=True, separator="/"): (
             np.asarray(jax.random.key_data(leaf)) if isinstance(leaf, jax.Array) else leaf

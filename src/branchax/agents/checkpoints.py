@@ -18,6 +18,7 @@ from branchax.agents.games import fingerprint
 from branchax.agents.games.environment import Environment
 from branchax.agents.games.fingerprint import Fingerprint
 from branchax.agents.muzero import MuZero
+from branchax.agents.n_tuple import NTuple, version_1
 
 _KIND = "run"
 _FINGERPRINT = "fingerprint:"  # Sets the names of its arrays apart from those of the agent's state.
@@ -139,6 +140,8 @@ def check_rules(folder: Path, run: Run, env: Environment) -> None:
 
 def read_state(folder: Path, run: Run, agent: Agent) -> Any:
     like = jax.eval_shape(agent.init, jax.random.key(0))  # First: a live run deletes checkpoints.
+    if isinstance(agent, NTuple) and not run.fingerprint:
+        return version_1.load(_latest(folder), like, agent.env, _KIND)
     if isinstance(agent, MuZero) and not run.fingerprint:  # In version 1 the bins never widened.
         state = storage.load(_latest(folder), like._replace(bins=None), kind=_KIND)
         return state._replace(bins=agent.first_bins())

@@ -20,16 +20,17 @@ Boards = Int[Array, "B 16"]
 
 # For each action, the cells in the order that makes it a slide to the left.
 _VIEWS = np.stack([np.rot90(np.arange(16).reshape(4, 4), turns).ravel() for turns in range(4)])
-_LINES = _VIEWS.reshape(4, 4, 4).transpose(2, 0, 1)  # By column, action and row.
-_LINES_UNDONE = np.argsort((_LINES + 16 * np.arange(4)[:, None]).ravel()).reshape(4, 16)
+_LINES = _VIEWS.reshape(16, 4).T  # By column, and then by action and row.
+_LINES_UNDONE = np.argsort((_LINES + 16 * (np.arange(16) // 4)).ravel()).reshape(4, 16)
 _SPAWN_LOGITS = np.log([[[0.9], [0.1]]]).astype(np.float32)
 # Finite, so that a softmax is defined on a full board too.
 IMPOSSIBLE = -1e9
 
 _SYMMETRIES = np.concatenate([_VIEWS, _VIEWS.reshape(4, 4, 4).swapaxes(1, 2).reshape(4, 16)])
-# Two rows with a cell beside their end, and two blocks of 2 by 2 with a cell beside them.
-_TUPLES = _SYMMETRIES[:, [[0, 1, 2, 3, 4], [4, 5, 6, 7, 8], [0, 1, 2, 4, 5], [4, 5, 6, 8, 9]]]
-_DIGITS = (16 ** np.arange(5) @ np.eye(16)[_TUPLES.reshape(32, 5)]).T.astype(np.float32)
+# Those of Yeh et al. (2016): two rows with two cells beside their end, and two blocks of 2 by 3.
+_TUPLES = [[0, 1, 2, 3, 4, 5], [4, 5, 6, 7, 8, 9], [0, 1, 2, 4, 5, 6], [4, 5, 6, 8, 9, 10]]
+# A pattern has a tuple's cells as its hexadecimal digits, and float32 holds six of those exactly.
+_DIGITS = (16 ** np.arange(6) @ np.eye(16)[_SYMMETRIES[:, _TUPLES].reshape(32, 6)]).T.astype("f4")
 
 
 def new_boards(key: Array, count: int) -> Boards:
@@ -48,18 +49,19 @@ def slide(boards: Boards, actions: Int[Array, "B"]) -> tuple[Boards, Int[Array, 
 
 def slide_every_way(boards: Boards) -> tuple[Int[Array, "B 4 16"], Int[Array, "B 4"]]:
     """With the lanes last, a CPU vectorises this. The barriers stop XLA from redoing a stage."""
-    columns = list(optimization_barrier(boards.T[_LINES]))
+    columns = list(optimization_barrier(_rows(boards.T, _LINES)))
     for place in (2, 1, 0):
         columns = _without(columns, place, columns[place] == 0)
     columns, points = _merged(list(optimization_barrier(jnp.stack(columns))))
-    cells = optimization_barrier(jnp.stack(columns)).reshape(64, -1)[_LINES_UNDONE]
-    return cells.transpose(2, 0, 1), points.sum(axis=1, dtype=jnp.int32).T
+    cells = _rows(optimization_barrier(jnp.stack(columns)).reshape(64, -1), _LINES_UNDONE)
+    return cells.transpose(2, 0, 1), points.reshape(4, 4, -1).sum(axis=1, dtype=jnp.int32).T
 
 
 def legal_actions(boards: Boards) -> Bool[Array, "B 4"]:
-    lines = boards[:, _VIEWS.reshape(4, 4, 4)]
-    ahead, tiles = lines[..., :-1], lines[..., 1:]
-    return ((tiles > 0) & ((ahead == 0) | (ahead == tiles))).any(axis=(2, 3))
+    columns = optimization_barrier(_rows(boards.T, _LINES))
+    ahead, tiles = columns[:-1], columns[1:]
+    can_move = (tiles > 0) & ((ahead == 0) | (ahead == tiles))
+    return (can_move[0] | can_move[1] | can_move[2]).reshape(4, 4, -1).any(axis=1).T
 
 
 def spawn_logits(afterstates: Boards) -> Float[Array, "B 32"]:
@@ -77,10 +79,18 @@ def spawn_at_random(key: Array, afterstates: Boards) -> Boards:
 
 
 class Game2048(Game):
-    num_actions, num_outcomes, num_patterns = 4, 32, 16**5
+    num_actions, num_outcomes, num_patterns = 4, 32, 16**6
     # The spawns explore enough, and a random move can ruin a board.
     settings: ClassVar[dict[str, Any]] = {
-        "n-tuple": {"exploration": 0},
+        "n-tuple": {
+            "exploration": 0,
+            "lanes": 512,
+            "moves": 2048,
+            "learning_rate": 1,
+            "total_rate": 2,  # Boards that share one weight differ in most of their others.
+            "decay_steps": 10**8,
+            "trace": 0.7,
+        },
         "muzero": {"exploration": 0, "min_value": 0, "max_value": 6000},
     }
 
@@ -137,3 +147,8 @@ def _without(columns: list[Array], place: int, removed: Array) -> list[Array]:
     """Takes the cell at `place` out of some rows, and moves the later cells up."""
     moved = zip(columns[place:], [*columns[place + 1 :], jnp.zeros_like(columns[0])])
     return columns[:place] + [jnp.where(removed, later, cell) for cell, later in moved]
+
+
+def _rows(array: Array, rows: np.ndarray) -> Array:
+    """Returns `array[rows]`, without the work of wrapping negative indices."""
+    return jnp.asarray(array).at[rows].get(wrap_negative_indices=False)

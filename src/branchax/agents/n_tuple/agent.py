@@ -1,6 +1,6 @@
-"""Afterstate TD(λ) on an n-tuple network (Szubert and Jaśkowski, 2014).
+"""Afterstate TD(λ) on an n-tuple network (Szubert and Jaśkowski, 2014; Jaśkowski, 2018).
 
-An afterstate's value is the sum of the weights that its patterns select.
+The lanes play a segment of a few moves, and then the tables take one step on all of its errors.
 """
 
 import functools
@@ -11,25 +11,29 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
 import branchax as bx
-from branchax.agents.agent import Agent, Episodes, Metrics, explored
+from branchax.agents.agent import Agent, Episodes, Metrics
 from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
-from branchax.agents.games.environment import Environment, Game, States, where_lanes
+from branchax.agents.games.environment import Environment, Game, States
 from branchax.agents.games.match import Player
 from branchax.agents.games.planning import Planner
-from branchax.agents.settings import COUNT, LANES, POSITIVE, SHARE, Settings, setting
+from branchax.agents.n_tuple.self_play import lambda_returns, play_lane
+from branchax.agents.n_tuple.tables import Tables, Weights, learn, select, value
+from branchax.agents.settings import COUNT, LANES, POSITIVE, SHARE, Range, Settings, setting
 
-_SEGMENT = 32  # Moves between two bouts of learning.
-_BUCKETS = 4093  # Patterns are counted modulo this prime.
+_SEGMENT = 16  # Each lane's moves between two updates.
 
 
 @dataclass
 class NTupleSettings(Settings):
     lanes: int = setting(256, LANES, "games played side by side")
     moves: int = setting(4096, COUNT, "moves of each lane in a round")
-    learning_rate: float = setting(0.2, SHARE, "the step size")
+    learning_rate: float = setting(0.2, SHARE, "the step size, which each weight scales down")
+    total_rate: float = setting(
+        1.0, Range(float, 0, 2), "the most that the step sizes of one weight add up to in a batch"
+    )
     decay_steps: int = setting(100_000, COUNT, "the step size is halved after 3 times this many")
     trace: float = setting(0.5, SHARE, "lambda, of the lambda-returns")
     exploration: float = setting(0.1, SHARE, "the share of random moves")
@@ -37,25 +41,18 @@ class NTupleSettings(Settings):
 
 
 class State(NamedTuple):
-    weights: Float[Array, "tables patterns"]
+    weights: Weights
+    error_sums: Float[Array, "buckets 2"]
     episodes: Episodes
     key: Array
     num_steps: Array
-
-
-class _Move(NamedTuple):
-    patterns: Int[Array, "B views tables"]
-    reward: Float[Array, "B"]
-    best: Float[Array, "B"]  # The best Q-value before the move, or 0 if the episode was over.
-    is_real: Bool[Array, "B"]
-    is_greedy: Bool[Array, "B"]
 
 
 class NTuple(Agent):
     """Afterstate TD on tables. Its settings are the flags that `branchax train --help` lists."""
 
     name, settings_type = "n-tuple", NTupleSettings
-    specs = State._make([SHARED, SPLIT, SHARED, SHARED])
+    specs = State._make([SHARED, SHARED, SPLIT, SHARED, SHARED])
     env: Game
 
     @classmethod
@@ -66,8 +63,8 @@ class NTuple(Agent):
     def __init__(self, env: Environment, **settings: Any) -> None:
         super().__init__(env, **settings)
         self.env.check_patterns()
-        # With fewer lanes each, more devices would spend their time merging.
-        self.mesh = even_mesh(self.settings.lanes, most=max(self.settings.lanes // 32, 1))
+        # With fewer lanes each, more devices would spend their time waiting for each other.
+        self.mesh = even_mesh(self.settings.lanes, most=max(self.settings.lanes // 128, 1))
         self._num_segments = -(-self.settings.moves // _SEGMENT)
 
     @property
@@ -78,18 +75,12 @@ class NTuple(Agent):
         key, start_key = jax.random.split(key)
         episodes = Episodes.start(self.env, start_key, self.settings.lanes)
         afterstates, _ = self.env.act(episodes.states, jnp.zeros(self.settings.lanes, int))
-        weights = jnp.zeros((self.env.patterns(afterstates).shape[2], self.env.num_patterns))
-        return State(weights, episodes, key, jnp.zeros(()))
+        tables = Tables.zeros(self.env.patterns(afterstates).shape[2], self.env.num_patterns)
+        return State(*tables, episodes, key, jnp.zeros(()))
 
     def round_of_a_shard(self, state: State) -> tuple[State, Metrics]:
-        """Each shard learns on a copy. A weight then moves by the mean of the copies that moved."""
-        key, own_key = jax.random.split(state.key)
-        copy = state._replace(key=shard_key(own_key))
-        copy, (ended, errors) = lax.scan(self._segment, copy, length=self._num_segments)
-        change = copy.weights - state.weights
-        change, count = lax.psum((change, (change != 0).astype(change.dtype)), AXIS)
+        state, (ended, errors) = lax.scan(self._segment, state, length=self._num_segments)
         metrics = lax.psum(jax.tree.map(jnp.sum, ended), AXIS)
-        state = copy._replace(weights=state.weights + change / jnp.maximum(count, 1), key=key)
         return state, metrics | {"td_error": lax.pmean(errors.mean(), AXIS)}
 
     def player(self, state: State, num_simulations: int) -> Player:
@@ -104,56 +95,29 @@ class NTuple(Agent):
 
     def _planner(self, weights: Array) -> Planner:
         def rate(afterstates: States) -> Array:
-            return _value(weights, self.env.patterns(afterstates))
+            return value(weights, select(weights, self.env.patterns(afterstates)))
 
         return Planner(self.env, rate, self.settings.sharpness)
 
-    def _segment(self, state: State, _: None) -> tuple[State, Any]:
-        """A lane whose episode ends waits for the segment's end, which spares a reset a move."""
-        key, play_key, start_key = jax.random.split(state.key, 3)
-        move = functools.partial(self._move, state.weights)
-        episodes, moves = lax.scan(move, state.episodes, jax.random.split(play_key, _SEGMENT))
-        following = move(episodes, key)[1]
-        returns = self._returns(
-            jax.tree.map(lambda x, y: jnp.append(x[1:], y[None], 0), moves, following)
+    def _segment(self, state: State, _: None) -> tuple[State, tuple[Metrics, Array]]:
+        """Plays a segment, and learns from it. Also returns what ended, and the mean error."""
+        key, own_key = jax.random.split(state.key)
+        keys = jax.random.split(shard_key(own_key), (len(state.episodes.scores), _SEGMENT + 1, 2))
+        play = functools.partial(play_lane, self.env, self.settings.exploration, state.weights)
+        episodes, turns, ended = bx.vmap(play)(state.episodes, keys)
+
+        returns = lambda_returns(jax.tree.map(lambda x: x[:, 1:], turns), self.settings.trace)
+        turns = jax.tree.map(lambda x: lax.collapse(x[:, :-1], 0, 2), turns)
+        errors = jnp.where(turns.has_return, returns.ravel() - turns.value, 0)
+
+        decay = lax.rsqrt(1 + state.num_steps / self.settings.decay_steps)
+        tables = learn(
+            Tables(state.weights, state.error_sums),
+            turns.indices,
+            errors,
+            turns.has_return,
+            rate=self.settings.learning_rate * decay,
+            total_rate=self.settings.total_rate,
         )
-        rate = self.settings.learning_rate * lax.rsqrt(
-            1 + state.num_steps / self.settings.decay_steps
-        )
-        lessons = moves.patterns, returns, moves.is_real
-        weights, errors = lax.scan(
-            functools.partial(_learn, rate), state.weights, lessons, reverse=True
-        )
-        episodes, ended = episodes.restarted(self.env, start_key, ~following.is_real)
-        return State(weights, episodes, key, state.num_steps + _SEGMENT), (ended, errors.mean())
-
-    def _move(self, weights: Array, episodes: Episodes, key: Array) -> tuple[Episodes, _Move]:
-        q, legal = self._planner(weights).qvalues(episodes.states)
-        q, is_real = jnp.where(legal, q, -jnp.inf), legal.any(axis=1)
-        greedy, keys = q.argmax(axis=1), jax.random.split(key)
-        action = explored(keys[0], greedy, legal, self.settings.exploration)
-        afterstates, reward = self.env.act(episodes.states, action)
-        states, _ = self.env.draw(keys[1], afterstates)
-        moved = where_lanes(is_real, Episodes(states, episodes.scores + reward), episodes)
-        best = jnp.where(is_real, q.max(axis=1), 0)
-        return moved, _Move(self.env.patterns(afterstates), reward, best, is_real, action == greedy)
-
-    def _returns(self, following: _Move) -> Float[Array, "T B"]:
-        """An afterstate's λ-return, from the move that follows it. A random move cuts the trace."""
-        trace = (self.settings.trace * (following.is_real & following.is_greedy)).at[-1].set(0)
-        own = (1 - trace) * following.best + jnp.where(trace > 0, trace * following.reward, 0)
-        return bx.linear_recurrence(trace, own, reverse=True)
-
-
-def _value(weights: Array, patterns: Array) -> Array:
-    return bx.indicator_dot(patterns, weights).sum(axis=-1)
-
-
-def _learn(rate: Array, weights: Array, lesson: Any) -> tuple[Array, Array]:
-    """Lanes that share weights would overshoot together, so they split a whole step at most."""
-    patterns, returns, is_real = lesson
-    errors = jnp.where(is_real, returns - _value(weights, patterns), 0)
-    buckets = patterns % _BUCKETS
-    counts = bx.indicator_add(buckets, jnp.zeros((len(weights), _BUCKETS)), is_real[:, None])
-    steps = errors * jnp.minimum(rate / patterns[0].size, 1 / _value(counts, buckets))
-    return bx.indicator_add(patterns, weights, steps[:, None]), jnp.abs(errors).mean()
+        state = State(*tables, episodes, key, state.num_steps + _SEGMENT)
+        return state, (jax.tree.map(jnp.sum, ended), jnp.abs(errors).mean())
