@@ -144,7 +144,8 @@ class Episodes(NamedTuple):
         """Starts anew in the lanes that `is_over`, `[B]`, marks.
 
         Returns:
-            The episodes, and `{"episodes": ..., "total_score": ...}` for those that ended.
+            The episodes, and a dict with the number of `episodes` that ended and their
+            `total_score`.
         """
         ended = {"episodes": is_over.sum(), "total_score": jnp.where(is_over, self.scores, 0).sum()}
         return where_lanes(is_over, self.start(env, key, len(is_over)), self), ended
