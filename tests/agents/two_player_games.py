@@ -1,5 +1,6 @@
 """Games of two players that are small enough to solve."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 
@@ -40,3 +41,7 @@ class Nim(agents.Environment):
 
 
 NIM = Nim()
+
+
+def network(shape, key):
+    return eqx.nn.Sequential([eqx.nn.Linear(shape[0], 4, key=key), eqx.nn.Dropout()])

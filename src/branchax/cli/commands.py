@@ -6,6 +6,7 @@ import re
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -14,25 +15,33 @@ from branchax.agents import checkpoints
 from branchax.agents.agent import suitable_agent
 from branchax.cli import play as playing
 from branchax.cli import train as training
+from branchax.cli import versus
 
 SETTING = "setting:"  # Marks the flags that go to the agent.
 
 
 def play(args: Namespace) -> int:
     env = _environment(args.game)
+    for name in args.network:
+        _add_network(name)
+    if env.num_players == 2:
+        return versus.play(env, args)
+    versus.refuse_flags(args)
+    num_games = playing.or_default(args.games, playing.DEFAULT_GAMES)
+    simulations = playing.or_default(args.simulations, playing.DEFAULT_SIMULATIONS)
     if args.checkpoint:
         agent, state = agents.load(args.checkpoint, env, changed_game=args.changed_game)
-        games = agents.play(env, agent.player(state, args.simulations), args.games, args.seed)
+        games = agents.play(env, agent.player(state, simulations), num_games, args.seed)
     elif env is not agents.GAME_2048:
         raise ValueError(
             f"Only 2048 has a built-in player. Train one for {args.game}, and give --checkpoint."
         )
-    elif not args.simulations:
+    elif not simulations:
         raise ValueError("--simulations must be at least 1 without --checkpoint.")
     else:
-        games = agents.play_2048(args.games, args.simulations, args.seed)
+        games = agents.play_2048(num_games, simulations, args.seed)
     has_tiles = env is agents.GAME_2048
-    return playing.play(games, args.simulations, as_json=args.json, has_tiles=has_tiles)
+    return playing.play(games, simulations, as_json=args.json, has_tiles=has_tiles)
 
 
 def train(args: Namespace) -> int:
@@ -42,6 +51,7 @@ def train(args: Namespace) -> int:
     settings = {
         n.removeprefix(SETTING): value for n, value in flags.items() if n.startswith(SETTING)
     }
+    _add_network(settings.get("network", ""))
     name, seed = args.agent or suitable_agent(env) or agents.MuZero.name, args.seed or 0
     out = args.out or _default_folder(args, name)
     if args.resume and not checkpoints.is_unused(out):
@@ -69,17 +79,31 @@ def _environment(game: str) -> agents.Environment:
     if ":" not in game:
         return agents.environment(game)
     module, _, name = game.partition(":")
-    if not all(part.isidentifier() for part in [*module.split("."), name]):
-        raise ValueError(f"Your own GAME must be module:name; got {game!r}.")
-    sys.path.insert(0, os.getcwd())
-    try:
-        found = getattr(importlib.import_module(module), name, None)
-    except ModuleNotFoundError as error:
-        raise ValueError(f"Cannot import {module}: {error}.") from None
+    found = _imported("GAME", game)
     env = found() if isinstance(found, type) and issubclass(found, agents.Environment) else found
     if not isinstance(env, agents.Environment):
         raise ValueError(f"{module} has no branchax.agents.Environment called {name}.")
     return env
+
+
+def _add_network(name: str) -> None:
+    """Only a name on the command line is imported, and never one that a checkpoint holds."""
+    if ":" in name:
+        if not callable(found := _imported("--network", name)):
+            raise ValueError(f"{name} must be a function of an observation's shape and a key.")
+        agents.NETWORKS[name] = found
+
+
+def _imported(what: str, path: str) -> Any:
+    """Returns what `module:name` names, or None. The module may be in the working directory."""
+    module, _, name = path.partition(":")
+    if not all(part.isidentifier() for part in [*module.split("."), name]):
+        raise ValueError(f"Your own {what} must be module:name; got {path!r}.")
+    sys.path.insert(0, os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        raise ValueError(f"Cannot import {module}: {error}.") from None
 
 
 def _join_hosts(args: Namespace) -> None:

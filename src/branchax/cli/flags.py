@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import branchax
 from branchax._base.checks import printable
 from branchax.agents import AGENTS, Agent, Evaluation, evaluation
+from branchax.agents.games.baselines import UCT_SIMULATIONS
 from branchax.agents.settings import (
     COUNT,
     MAX_LANES,
@@ -21,7 +22,9 @@ from branchax.agents.settings import (
     Range,
 )
 from branchax.cli import commands, own
+from branchax.cli.play import DEFAULT_GAMES, DEFAULT_SIMULATIONS
 from branchax.cli.status import REFUSED
+from branchax.cli.versus import DEFAULT_OPENING, DEFAULT_SECONDS
 
 _GAME = "2048, pig, pgx/NAME, gymnax/NAME, jumanji/NAME, or your own as module:name"
 _CHANGED_GAME = "accept a checkpoint of a game with another name or other rules"
@@ -80,23 +83,32 @@ def _agent_name(text: str) -> str:
 
 
 def _add_play_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(sizes="--games or --simulations")
+    parser.set_defaults(sizes="--games or --simulations", seed=0)
     add = parser.add_argument
-    for flag, default, allowed, meaning in [
-        ("--games", 32, Range(int, 1, MAX_LANES), "games to play side by side"),
-        (
-            "--simulations",
-            50,
-            Range(int, 0, MAX_SIMULATIONS),
-            "simulations for each move, or with a checkpoint 0 for no search",
-        ),
-        ("--seed", 0, SEED, "the same seed plays the same games"),
-    ]:
-        text = f"{meaning}: {allowed} (default {default})"
-        add(flag, type=_reader(allowed), default=default, metavar="N", help=text)
-    add("--json", action="store_true", help='print only {"scores": [...]}')
+    simulations = Range(int, 0, MAX_SIMULATIONS)
+
+    def add_number(add: Callable[..., Any], flag: str, allowed: Range, meaning: str) -> None:
+        add(flag, type=_reader(allowed), metavar="N", help=meaning.format(allowed))
+
+    text = f"games to play side by side: {{}} (default {DEFAULT_GAMES}, and 1 against a person)"
+    add_number(add, "--games", Range(int, 1, MAX_LANES), text)
+    text = "simulations for each move, or with a checkpoint 0 for no search: {}"
+    add_number(add, "--simulations", simulations, f"{text} (default {DEFAULT_SIMULATIONS})")
+    add_number(add, "--seed", SEED, "the same seed plays the same games: {} (default 0)")
+    add("--json", action="store_true", help="print only the scores, or a match's result, as JSON")
     add("--checkpoint", type=Path, metavar="DIR", help="play the agent that was trained there")
     add("--changed-game", action="store_true", help=_CHANGED_GAME)
+    text = "your own network, if a checkpoint has one; may be repeated"
+    add("--network", action="append", default=[], metavar="MODULE:NAME", help=text)
+
+    add = parser.add_argument_group("two players", "The sides alternate.").add_argument
+    add("--against", metavar="OPPONENT", help="random (the default), uct, human, or a run's folder")
+    text = f"{{}} (default {UCT_SIMULATIONS} for uct, and --simulations for a folder)"
+    add_number(add, "--opponent-simulations", simulations, text)
+    text = f"random first moves: {{}} (default {DEFAULT_OPENING} against a folder, or else 0)"
+    add_number(add, "--opening-moves", Range(int, 0, 10**4), text)
+    text = f"the agent's time for a move against a person: {{}} (default {DEFAULT_SECONDS:g})"
+    add_number(add, "--seconds", POSITIVE, text)
 
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:

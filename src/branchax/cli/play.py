@@ -15,6 +15,8 @@ from rich.text import Text
 from branchax.agents import Games
 from branchax.cli.status import INTERRUPTED
 
+DEFAULT_GAMES = 32
+DEFAULT_SIMULATIONS = 50
 # Backgrounds by exponent, from the 256 terminal colours. Larger tiles keep the last one.
 _COLOURS = [250, 231, 230, 223, 216, 209, 203, 229, 228, 227, 226, 220, 121, 117]
 
@@ -93,6 +95,11 @@ def play(games: Iterator[Games], num_simulations: int, *, as_json: bool, has_til
         print(match.as_json())
     console.print(match.report())
     return status
+
+
+def or_default(flag: Any, default: Any) -> Any:
+    """For a flag whose default depends on the others."""
+    return default if flag is None else flag
 
 
 def short(score: Any) -> str:
