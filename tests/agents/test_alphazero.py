@@ -103,7 +103,7 @@ class Toss(agents.Game):
         return actions * is_first, jnp.where(is_first, 0.25 + 0.25 * actions, 1)
 
     def outcome_logits(self, afterstates):
-        return jnp.tile(jnp.log(jnp.array([1.0, 3.0])), (len(afterstates), 1))
+        return jnp.log(jnp.array([[1.0, 0.0], [1.0, 3.0]]))[afterstates]
 
     def resolve(self, afterstates, outcomes):
         return afterstates, outcomes

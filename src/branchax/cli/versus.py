@@ -1,10 +1,10 @@
 """`branchax play` for a game of two players: the opponent, the match's progress, and its result."""
 
-import functools
 import json
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,11 +34,11 @@ def play(env: agents.Environment, args: Namespace) -> int:
     _check_flags(args, against)
     agent, state = agents.load(args.checkpoint, env, changed_game=args.changed_game)
     simulations = or_default(args.simulations, DEFAULT_SIMULATIONS)
-    player = agent.player(state, simulations)
     if against == "human":
-        player = functools.partial(jax.jit(lambda player, *inputs: player(*inputs)), player)
+        player = _facing_a_person(agent, state, args)
         results = human.play(env, player, or_default(args.games, 1), args.seed, args.json)
     else:
+        player = agent.player(state, simulations)
         opponent = _opponent(env, args, against, simulations)
         opening = or_default(args.opening_moves, 0 if against in _OPPONENTS else DEFAULT_OPENING)
         num_games = or_default(args.games, DEFAULT_GAMES)
@@ -81,6 +81,14 @@ def _check_flags(args: Namespace, against: str) -> None:
         raise ValueError("Give --seconds or --simulations, not both.")
     if kind == "uct" and args.opponent_simulations == 0:
         raise ValueError("UCT needs --opponent-simulations of at least 1.")
+
+
+def _facing_a_person(agent: agents.Agent, state: Any, args: Namespace) -> Player:
+    if args.simulations is None and isinstance(agent, agents.AlphaZero):
+        return agent.timed_player(state, or_default(args.seconds, DEFAULT_SECONDS))
+    if args.seconds is not None:
+        raise ValueError(f"The {agent.name} agent cannot keep to --seconds. Give --simulations.")
+    return jax.jit(agent.player(state, or_default(args.simulations, DEFAULT_SIMULATIONS)))
 
 
 def _opponent(env: agents.Environment, args: Namespace, against: str, simulations: int) -> Player:

@@ -25,6 +25,8 @@ from branchax.agents.games.true_model import TrueModel, searched_value
 
 # In standard deviations of the returns. Q-values that are closer are not stretched further apart.
 _LEAST_Q_RANGE = 0.1
+_TIMED_SIMULATIONS = 256  # Between two readings of the clock.
+_TIMED_NODES = 8192
 
 
 class Params(NamedTuple):
@@ -110,6 +112,23 @@ class AlphaZero(Agent):
 
     def player(self, state: State, num_simulations: int) -> Player:
         return Partial(_Choice(self, num_simulations), state.params)
+
+    def timed_player(self, state: State, seconds: float) -> Player:
+        """Returns a player that searches for `seconds` a move. Call it outside of `jax.jit`."""
+        params = jax.device_put(state.params)
+
+        def choose(key: Array, states: States, subtree: None) -> tuple[Array, None]:
+            search = functools.partial(self._search_on, params, states)
+            return mcts.search_for(seconds, search, key).action, None
+
+        return choose
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _search_on(
+        self, params: Params, states: States, key: Array, subtree: mcts.Subtree | None
+    ) -> mcts.PolicyOutput:
+        options = {"gumbel_scale": 0, "max_nodes": _TIMED_NODES, "subtree": subtree}
+        return self.search(params, key, states, _TIMED_SIMULATIONS, **options)
 
     def model(self, params: Params) -> TrueModel:
         """The game's rules, with the network to evaluate its states."""

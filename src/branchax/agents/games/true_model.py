@@ -100,12 +100,15 @@ class TrueModel(NamedTuple):
         draw_keys, trial_keys, keys = _keys_below(node.keys, actions, 3)
         after = _Afterstate(inner, self.env.current_player(node.states), keys)
         outcomes = jax.vmap(jax.random.categorical)(draw_keys, logits)
-        trial, _ = self._resolve(params, key, outcomes, after._replace(keys=trial_keys))
+        trial, reached = self._resolve(params, key, outcomes, after._replace(keys=trial_keys))
         output = mcts.DecisionRecurrentFnOutput(
             chance_logits=logits,
             afterstate_value=trial.reward + trial.discount * trial.value,
             reward=rewards,
         )
+        if isinstance(self.env, Game):  # An action with one outcome then takes one simulation.
+            is_certain = (jax.nn.softmax(logits) > 0).sum(axis=1) == 1
+            output = output.replace(is_certain=is_certain, next_state=(trial, reached))
         return output, after
 
     def _resolve(
