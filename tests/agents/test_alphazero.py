@@ -28,7 +28,7 @@ def nim_values(stones):
 
 
 def test_it_learns_nim_and_resumes_as_if_unbroken(tmp_path):
-    agent = agents.AlphaZero(NIM, **SMALL, discount=1)
+    agent = agents.AlphaZero(NIM, **SMALL)
     state = agents.train(agent, tmp_path / "whole", rounds=60)
     states = jnp.arange(1, 13), jnp.arange(12) % 2
     exact = np.array([nim_values(stones) for stones in range(1, 13)])
@@ -36,7 +36,9 @@ def test_it_learns_nim_and_resumes_as_if_unbroken(tmp_path):
     assert (exact[np.arange(12), actions] == exact.max(axis=1)).all()
     np.testing.assert_allclose(first_values(agent, state, states), exact.max(axis=1), atol=0.2)
 
-    agents.train(agent, tmp_path / "broken", rounds=7)
+    assert state.max_return == 1
+
+    agents.train(agent, tmp_path / "broken", rounds=57)
     resumed = agents.train(agent, tmp_path / "broken", rounds=60, resume=True)
     jax.tree.map(np.testing.assert_array_equal, resumed.params, state.params)
 
@@ -69,7 +71,7 @@ def test_a_flax_network_learns_large_values_past_a_time_limit(tmp_path, monkeypa
 
     monkeypatch.setitem(agents.NETWORKS, "linen", linen)
     agent = agents.AlphaZero(Salary(), **SMALL, network="linen", discount=0.75)
-    agents.train(agent, tmp_path, rounds=60)
+    assert agents.train(agent, tmp_path, rounds=60).max_return == np.inf
     value = first_values(*agents.load(tmp_path, agent.env), jnp.zeros(1, int))
     assert value[0] == pytest.approx(1e6 / (1 - 0.75), rel=0.05)
 
@@ -122,7 +124,7 @@ class SecretToss(agents.Environment):
 
 @pytest.mark.parametrize(("env", "spread"), [(Toss(), 0.05), (SecretToss(), 0.3)])
 def test_the_search_averages_over_chance_and_does_not_foresee_it(env, spread):
-    agent = agents.AlphaZero(env, **SMALL, discount=1)
+    agent = agents.AlphaZero(env, **SMALL)
 
     @jax.jit
     def qvalues(key):

@@ -33,13 +33,15 @@ def test_equal_checkpoints_share_the_points(play, capsys):
 
 def test_a_person_sees_the_board_and_may_mistype(play, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("four\n" + " Three \n" * 9))
-    assert main([*play, "--against", "human", "--simulations", "0", "--games", "9"]) == 0
+    assert main([*play, "--against", "human", "--seconds", "0.01", "--games", "9"]) == 0
     out = capsys.readouterr().out
     first, second, *_ = out.split("Game ")[1:]
     assert "[|||||" in first and "'four' is not a legal move. These are: one, two, three." in first
     assert "The agent plays" not in first and first.endswith("You win.\n")
-    assert "You move second" in second and "The agent plays one." in second
-    assert "0 won, 0 drawn" in out and out.endswith("unfinished.\n")  # The input ran out.
+    assert "You move second" in second and second.endswith("The agent wins.\n")
+    assert "The agent against human: " in out and out.endswith(
+        "unfinished.\n"
+    )  # The input ran out.
 
 
 def test_ctrl_c_gives_the_counts_so_far_and_no_elo(play, capsys, monkeypatch):

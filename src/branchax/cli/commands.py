@@ -1,21 +1,17 @@
 """Turns each command's flags into a call."""
 
-import importlib
-import os
 import re
-import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from branchax import agents
 from branchax.agents import checkpoints
 from branchax.agents.agent import suitable_agent
+from branchax.cli import own, versus
 from branchax.cli import play as playing
 from branchax.cli import train as training
-from branchax.cli import versus
 
 SETTING = "setting:"  # Marks the flags that go to the agent.
 
@@ -23,7 +19,7 @@ SETTING = "setting:"  # Marks the flags that go to the agent.
 def play(args: Namespace) -> int:
     env = _environment(args.game)
     for name in args.network:
-        _add_network(name)
+        own.add_network(name)
     if env.num_players == 2:
         return versus.play(env, args)
     versus.refuse_flags(args)
@@ -51,7 +47,7 @@ def train(args: Namespace) -> int:
     settings = {
         n.removeprefix(SETTING): value for n, value in flags.items() if n.startswith(SETTING)
     }
-    _add_network(settings.get("network", ""))
+    own.add_network(settings.get("network", ""))
     name, seed = args.agent or suitable_agent(env) or agents.MuZero.name, args.seed or 0
     out = args.out or _default_folder(args, name)
     if args.resume and not checkpoints.is_unused(out):
@@ -79,31 +75,11 @@ def _environment(game: str) -> agents.Environment:
     if ":" not in game:
         return agents.environment(game)
     module, _, name = game.partition(":")
-    found = _imported("GAME", game)
+    found = own.imported("GAME", game)
     env = found() if isinstance(found, type) and issubclass(found, agents.Environment) else found
     if not isinstance(env, agents.Environment):
         raise ValueError(f"{module} has no branchax.agents.Environment called {name}.")
     return env
-
-
-def _add_network(name: str) -> None:
-    """Only a name on the command line is imported, and never one that a checkpoint holds."""
-    if ":" in name:
-        if not callable(found := _imported("--network", name)):
-            raise ValueError(f"{name} must be a function of an observation's shape and a key.")
-        agents.NETWORKS[name] = found
-
-
-def _imported(what: str, path: str) -> Any:
-    """Returns what `module:name` names, or None. The module may be in the working directory."""
-    module, _, name = path.partition(":")
-    if not all(part.isidentifier() for part in [*module.split("."), name]):
-        raise ValueError(f"Your own {what} must be module:name; got {path!r}.")
-    sys.path.insert(0, os.getcwd())
-    try:
-        return getattr(importlib.import_module(module), name, None)
-    except ModuleNotFoundError as error:
-        raise ValueError(f"Cannot import {module}: {error}.") from None
 
 
 def _join_hosts(args: Namespace) -> None:

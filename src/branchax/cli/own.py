@@ -27,3 +27,11 @@ def add_agent(path: str) -> type[agents.Agent]:
         raise ValueError(f"{path} is not a subclass of branchax.agents.Agent with a name.")
     agents.AGENTS[found.name] = found
     return found
+
+
+def add_network(name: str) -> None:
+    """Imports a network's function into `agents.NETWORKS`, unless the name has no module."""
+    if ":" in name:
+        if not callable(found := imported("--network", name)):
+            raise ValueError(f"{name} must be a function of an observation's shape and a key.")
+        agents.NETWORKS[name] = found

@@ -21,12 +21,12 @@ from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
 from branchax.agents.games.environment import Environment, States
 from branchax.agents.games.match import Player
 from branchax.agents.games.secrets import why_search_would_cheat
-from branchax.agents.games.true_model import TrueModel, searched_value
+from branchax.agents.games.true_model import TrueModel, has_chance_nodes, searched_value
 
 # In standard deviations of the returns. Q-values that are closer are not stretched further apart.
 _LEAST_Q_RANGE = 0.1
 _TIMED_SIMULATIONS = 256  # Between two readings of the clock.
-_TIMED_NODES = 8192
+_TIMED_NODES = 4096
 
 
 class Params(NamedTuple):
@@ -34,6 +34,8 @@ class Params(NamedTuple):
 
     weights: Any
     scale: Scale
+    # The largest reward of self-play, which so is a win. It is infinite if any came before an end.
+    max_return: Float[Array, ""]
 
 
 class Examples(NamedTuple):
@@ -47,6 +49,7 @@ class Examples(NamedTuple):
 class State(NamedTuple):
     learner: Any  # A `learn.State`.
     scale: Any
+    max_return: Any
     key: Any
     num_rounds: Any
     episodes: Any
@@ -54,10 +57,12 @@ class State(NamedTuple):
 
     @property
     def params(self) -> Params:
-        return Params(self.learner.weights, self.scale)
+        return Params(self.learner.weights, self.scale, self.max_return)
 
 
-class _Move(NamedTuple):
+class Moves(NamedTuple):
+    """What self-play did. Each field starts with the axes of time and of lanes."""
+
     states: States
     weights: Array
     value: Array  # The search's.
@@ -80,12 +85,12 @@ class AlphaZero(Agent):
 
     Example:
         >>> from branchax import agents
-        >>> agents.AlphaZero(agents.environment("pgx/tic_tac_toe"), lanes=64).moves_per_round
+        >>> agents.AlphaZero(agents.PIG, lanes=64).moves_per_round
         2048
     """
 
     name, settings_type = "alphazero", AlphaZeroSettings
-    specs = State(SHARED, SHARED, SHARED, SHARED, SPLIT, SPLIT)
+    specs = State(SHARED, SHARED, SHARED, SHARED, SHARED, SPLIT, SPLIT)
 
     @classmethod
     def why_not(cls, env: Environment) -> str | None:
@@ -93,6 +98,8 @@ class AlphaZero(Agent):
 
     def __init__(self, env: Environment, **settings: Any) -> None:
         super().__init__(env, **settings)
+        if env.num_players == 2 and "discount" not in {*env.settings.get(self.name, {}), *settings}:
+            self.settings.discount = 1.0  # A late win is as good as an early one.
         self.mesh = even_mesh(math.gcd(self.settings.lanes, self.settings.batch))
         self._update = self._new_update(jax.random.key(0))
 
@@ -108,7 +115,7 @@ class AlphaZero(Agent):
         states = jax.tree.map(lambda x: jnp.zeros(size + x.shape[1:], x.dtype), episodes.states)
         ring = Examples(states, jnp.zeros((*size, self.env.num_actions)), jnp.zeros(size))
         scale = Scale(jnp.zeros(()), jnp.ones(()))
-        return State(learner, scale, key, jnp.zeros((), jnp.int32), episodes, ring)
+        return State(learner, scale, jnp.zeros(()), key, jnp.zeros((), jnp.int32), episodes, ring)
 
     def player(self, state: State, num_simulations: int) -> Player:
         return Partial(_Choice(self, num_simulations), state.params)
@@ -127,8 +134,8 @@ class AlphaZero(Agent):
     def _search_on(
         self, params: Params, states: States, key: Array, subtree: mcts.Subtree | None
     ) -> mcts.PolicyOutput:
-        options = {"gumbel_scale": 0, "max_nodes": _TIMED_NODES, "subtree": subtree}
-        return self.search(params, key, states, _TIMED_SIMULATIONS, **options)
+        options = {"max_nodes": _TIMED_NODES, "subtree": subtree}
+        return self.search_to_win(params, key, states, _TIMED_SIMULATIONS, **options)
 
     def model(self, params: Params) -> TrueModel:
         """The game's rules, with the network to evaluate its states."""
@@ -151,25 +158,40 @@ class AlphaZero(Agent):
             "gumbel", key, states, num_simulations, qtransform=qtransform, **options
         )
 
+    def search_to_win(
+        self, params: Params, key: Array, states: States, num_simulations: int, **options: Any
+    ) -> mcts.PolicyOutput:
+        """Searches without noise, and in a game of two players and no chance, with proofs."""
+        if num_simulations and self.env.num_players == 2 and not has_chance_nodes(self.env):
+            max_return = jnp.where(params.max_return > 0, params.max_return, jnp.inf)
+            options |= {"prove": True, "max_return": max_return}
+        return self.search(params, key, states, num_simulations, gumbel_scale=0, **options)
+
     def self_play(
         self, params: Params, key: Array, episodes: Episodes
-    ) -> tuple[Episodes, Examples, Metrics]:
+    ) -> tuple[Episodes, Moves, Metrics]:
         """Plays a round's moves. Also returns the totals of the episodes that ended."""
         keys = jax.random.split(key, self.settings.moves)
-        episodes, (moves, ended) = lax.scan(functools.partial(self._move, params), episodes, keys)
-        examples = Examples(moves.states, moves.weights, self._returns(moves))
-        by_lane = jax.tree.map(lambda x: x.swapaxes(0, 1), examples)
-        return episodes, by_lane, jax.tree.map(jnp.sum, ended)
+        start = episodes, self.first_subtree(params, key, episodes.states)
+        (episodes, _), (moves, ended) = lax.scan(functools.partial(self._move, params), start, keys)
+        return episodes, moves, jax.tree.map(jnp.sum, ended)
 
-    def _move(self, params: Params, episodes: Episodes, key: Array) -> tuple[Episodes, Any]:
+    def first_subtree(self, params: Params, key: Array, states: States) -> mcts.Subtree | None:
+        """Returns an empty tree for self-play to reuse from move to move, or None for no reuse."""
+        if has_chance_nodes(self.env):  # Too few visits fall on the outcome that happens.
+            return None
+        return self.search(params, key, states, 0, max_nodes=2 * self.settings.simulations).subtree
+
+    def _move(self, params: Params, carry: tuple[Episodes, Any], key: Array) -> tuple[Any, Any]:
         search_key, action_key, step_key, start_key = jax.random.split(key, 4)
+        episodes, subtree = carry
         env, states = self.env, episodes.states
-        output = self.search(params, search_key, states, self.settings.simulations)
+        output = self.search(params, search_key, states, self.settings.simulations, subtree=subtree)
         legal, movers = env.legal_actions(states), env.current_player(states)
         actions = explored(action_key, output.action, legal, self.settings.exploration)
         step = env.step(step_key, states, actions)
         arrival = self.model(params).arrival(key, movers, step.states, step.rewards)
-        move = _Move(
+        move = Moves(
             states=states,
             weights=output.action_weights,
             value=searched_value(output),
@@ -181,9 +203,11 @@ class AlphaZero(Agent):
         )
         scores = episodes.scores + jnp.where(movers == 0, move.reward, -move.reward)
         episodes, ended = Episodes(step.states, scores).restarted(env, start_key, move.is_last)
-        return episodes, (move, ended)
+        if output.subtree is not None:
+            subtree = output.subtree.after(actions, reset=move.is_last)
+        return (episodes, subtree), (move, ended)
 
-    def _returns(self, moves: _Move) -> Float[Array, "T B"]:
+    def _returns(self, moves: Moves) -> Float[Array, "T B"]:
         """λ-returns on the search's values. A random move cuts the trace."""
         goes_on = (~moves.is_last).at[-1].set(False)
         next_values = jnp.where(goes_on, jnp.roll(moves.value, -1, axis=0), moves.next_value)
@@ -199,7 +223,9 @@ class AlphaZero(Agent):
         play_key, lane_key, time_key = jax.random.split(shard_key(own_key), 3)
 
         # Play, and store the moves over the oldest.
-        episodes, examples, ended = self.self_play(state.params, play_key, state.episodes)
+        episodes, moves, ended = self.self_play(state.params, play_key, state.episodes)
+        by_time = Examples(moves.states, moves.weights, self._returns(moves))
+        examples = jax.tree.map(lambda x: x.swapaxes(0, 1), by_time)
         start = state.num_rounds % settings.replay * settings.moves
         store = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=1)
         ring = jax.tree.map(store, state.replay, examples)
@@ -211,6 +237,8 @@ class AlphaZero(Agent):
         variance = lax.pmean(((ring.returns - mean) ** 2).mean(where=is_stored), AXIS)
         scale = state.scale.updated(mean, variance)
         weights = network.rescaled(state.learner.weights, state.scale, scale)
+        bounds = jnp.where(moves.is_last | (moves.reward == 0), abs(moves.reward), jnp.inf)
+        max_return = jnp.maximum(state.max_return, lax.pmax(bounds.max(), AXIS))
 
         # Learn from moves that are drawn evenly.
         def step(learner: learn.State, places: tuple[Array, Array]) -> tuple[learn.State, Any]:
@@ -226,7 +254,7 @@ class AlphaZero(Agent):
         learner, reports = lax.scan(step, state.learner._replace(weights=weights), (lanes, times))
         losses = {f"{head}_loss": loss.mean() for head, loss in reports.losses.items()}
         metrics = lax.psum(ended, AXIS) | losses | {"mean_return": scale.mean}
-        return State(learner, scale, key, state.num_rounds + 1, episodes, ring), metrics
+        return State(learner, scale, max_return, key, state.num_rounds + 1, episodes, ring), metrics
 
     def _new_update(self, key: Array) -> learn.Update:
         settings = self.settings
@@ -246,5 +274,4 @@ class _Choice(NamedTuple):
     def __call__(
         self, params: Params, key: Array, states: States, subtree: None
     ) -> tuple[Array, None]:
-        output = self.agent.search(params, key, states, self.num_simulations, gumbel_scale=0)
-        return output.action, None
+        return self.agent.search_to_win(params, key, states, self.num_simulations).action, None

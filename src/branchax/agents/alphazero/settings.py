@@ -23,7 +23,7 @@ class AlphaZeroSettings(Settings):
     width: int = setting(128, Range(int, 1, 2**14), "the width of the network")
     blocks: int = setting(2, Range(int, 0, 1000), "residual blocks in the network")
     channels: int = setting(32, Range(int, 1, 2**14), "the width of a resnet's convolutions")
-    discount: float = setting(0.997, SHARE, "the discount of each move")
+    discount: float = setting(0.997, SHARE, "the discount of each move; with two players, 1")
     trace: float = setting(0.7, SHARE, "lambda, of the lambda-returns")
     exploration: float = setting(0.1, SHARE, "the share of random moves")
     batch: int = setting(512, LANES, "examples in a step")

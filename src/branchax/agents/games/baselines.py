@@ -44,7 +44,7 @@ def uct_player(env: Environment, num_simulations: int = UCT_SIMULATIONS) -> Play
 
     Example:
         >>> from branchax import agents
-        >>> player = agents.uct_player(agents.environment("pgx/tic_tac_toe"), 100)
+        >>> player = agents.uct_player(agents.PIG, 100)
     """
     num_simulations = COUNT.check("num_simulations", num_simulations)
     if reason := why_search_would_cheat(env):

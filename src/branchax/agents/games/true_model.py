@@ -41,10 +41,6 @@ class TrueModel(NamedTuple):
     evaluate: Callable[[Array, States], tuple[Array, Array]]
     discount: float = 1.0
 
-    @property
-    def has_chance_nodes(self) -> bool:
-        return self.env.num_outcomes > 1 if isinstance(self.env, Game) else self.env.has_chance
-
     def search(
         self,
         rule: Literal["gumbel", "puct"],
@@ -60,7 +56,7 @@ class TrueModel(NamedTuple):
         logits, value = self.evaluate(keys, states)
         root = mcts.RootFnOutput(prior_logits=logits, value=value, embedding=_Node(states, keys))
         deterministic, stochastic = _POLICIES[rule]
-        if not self.has_chance_nodes:
+        if not has_chance_nodes(self.env):
             return deterministic(None, key, root, self._step, num_simulations, invalid, **options)
         # An environment's lanes are independent, and so are those of a network under `vmap`.
         options |= {"stratify_outcomes": True, "independent_lanes": True}
@@ -122,6 +118,10 @@ class TrueModel(NamedTuple):
         fields = dict(self.arrival(keys, after.movers, step.states, step.rewards))
         output = mcts.ChanceRecurrentFnOutput(action_logits=fields.pop("prior_logits"), **fields)
         return output, _Node(step.states, keys)
+
+
+def has_chance_nodes(env: Environment) -> bool:
+    return env.num_outcomes > 1 if isinstance(env, Game) else env.has_chance
 
 
 def step_by_keys(env: Environment, keys: Array, states: States, actions: Array) -> Step:
