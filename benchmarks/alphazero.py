@@ -1,11 +1,13 @@
-"""pgx's AlphaZero: a game's true rules and a residual network under Gumbel search, beside mctx's.
+"""AlphaZero: how well the agent learns with its defaults, and its search's speed beside mctx's.
 
-The network is most of the work, so this shows what a user with a large model gains. Its weights are
-random, and it has no batch normalisation, which at inference is part of the convolutions.
+`games` is pgx's own AlphaZero search. Its residual network is most of the work, so this shows what
+a user with a large model gains. The weights are random, and it has no batch normalisation, which at
+inference is part of the convolutions.
 """
 
 import functools
 import math
+import tempfile
 from dataclasses import dataclass
 
 import jax
@@ -15,8 +17,9 @@ import numpy as np
 import pgx
 from jax import lax
 
-from benchmarks.harness import Table, compile_times, main, milliseconds, race, ratio
-from branchax import mcts
+from benchmarks.harness import Table, compile_times, figure, main, milliseconds, race, ratio
+from branchax import agents, mcts
+from branchax.cli.cores import use_every_core
 
 HEAD_PLANES = 2
 
@@ -125,5 +128,135 @@ def games():
         )
 
 
+class Solved:
+    """Every position of a small game in which turns alternate, for minimax."""
+
+    def __init__(self, env, capacity=8192):
+        @jax.jit
+        def expand(states):
+            def after(action):
+                step = env.step(jax.random.key(0), states, jnp.full(capacity, action))
+                return step.states, step.rewards, env.observe(step.states), env.is_over(step.states)
+
+            return env.legal_actions(states), *jax.vmap(after)(jnp.arange(env.num_actions))
+
+        numbers, self.edges = {}, []  # A position's edges: action -> (reward, position or None).
+        level = jax.device_get(env.reset(jax.random.key(0), 1))
+        levels = []
+        while count := len(jax.tree.leaves(level)[0]):
+            levels.append(level)
+            padded = jax.tree.map(lambda x: x[np.arange(capacity) % len(x)], level)
+            legal, states, rewards, seen, is_over = jax.device_get(expand(padded))
+            found = []
+            for lane in range(count):
+                self.edges.append({})
+                for action in np.flatnonzero(legal[lane]):
+                    board = None if is_over[action, lane] else seen[action, lane].tobytes()
+                    if board is not None and board not in numbers:
+                        numbers[board] = len(numbers) + 1
+                        found.append((action, lane))
+                    self.edges[-1][action] = rewards[action, lane], numbers.get(board)
+            places = tuple(np.array(found, int).reshape(-1, 2).T)
+            level = jax.tree.map(lambda x, places=places: x[places], states)
+        self.states = jax.tree.map(lambda *parts: np.concatenate(parts), *levels)
+
+    def judge(self, actions):
+        """Returns the share of positions where `actions` is a best move, and its worst results.
+
+        Those are as the first player and as the second, over every way that an opponent can play.
+        """
+
+        def worth(edge, values):
+            return edge[0] - (0 if edge[1] is None else values[edge[1]])
+
+        best, following, replying = np.zeros((3, len(self.edges)))
+        is_best = []
+        for number, edges in reversed(list(enumerate(self.edges))):
+            best[number] = max(worth(edge, best) for edge in edges.values())
+            following[number] = worth(edges[actions[number]], replying)
+            replying[number] = max(worth(edge, following) for edge in edges.values())
+            is_best.append(worth(edges[actions[number]], best) == best[number])
+        return np.mean(is_best), (following[0], -replying[0])
+
+
+def trained(agent, minutes, seed=0):
+    with tempfile.TemporaryDirectory() as folder:
+        return jax.device_get(agents.train(agent, folder, minutes=minutes, seed=seed))
+
+
+def tic_tac_toe():
+    columns = "seed, simulations", "best moves", "can be beaten"
+    table = Table("Tic-tac-toe after two minutes, by minimax", *columns)
+    agent = agents.AlphaZero(agents.environment("pgx/tic_tac_toe"))
+    solved = Solved(agent.env)
+    ask = jax.jit(lambda player: player(jax.random.key(0), solved.states, None)[0])
+    for seed in range(3):
+        state = trained(agent, 2, seed)
+        for simulations in 0, 50:
+            share, worst = solved.judge(np.asarray(ask(agent.player(state, simulations))))
+            table.row(f"{seed}, {simulations}", f"{share:.2%}", "yes" if min(worst) < 0 else "no")
+
+
+def connect_four(checkpoint):
+    columns = "player", "won", "drawn", "lost", "points", "Elo"
+    table = Table("Connect Four against UCT with 1,000 rollouts", *columns)
+    env = agents.environment("pgx/connect_four")
+    players = {"random": agents.random_player(env)}
+    if checkpoint:
+        agent, state = agents.load(checkpoint, env)
+        players |= {f"AlphaZero, {n} simulations": agent.player(state, n) for n in (0, 200)}
+    for name, player in players.items():
+        result = agents.match(env, player, agents.uct_player(env), 200)
+        elo = f"{result.elo:+.0f} ± {result.elo_error:.0f}"
+        table.row(name, *result, f"{result.points:.1%}", elo)
+
+
+class WithoutReuse(agents.AlphaZero):
+    def first_subtree(self, params, key, states):
+        return None
+
+
+class WithMctx(WithoutReuse):
+    def search(self, params, key, states, num_simulations, subtree):
+        env, model = self.env, self.model(params)
+
+        def recurrent_fn(_, key, actions, states):
+            step = env.step(key, states, actions)
+            arrival = model.arrival(None, env.current_player(states), step.states, step.rewards)
+            output = mctx.RecurrentFnOutput(
+                reward=arrival.reward,
+                discount=jnp.where(arrival.terminal, 0, arrival.discount),
+                prior_logits=jnp.where(arrival.invalid_actions, -1e9, arrival.prior_logits),
+                value=arrival.value,
+            )
+            return output, step.states
+
+        logits, value = model.evaluate(None, states)
+        root = mctx.RootFnOutput(prior_logits=logits, value=value, embedding=states)
+        invalid = ~env.legal_actions(states)
+        output = mctx.gumbel_muzero_policy(None, key, root, recurrent_fn, num_simulations, invalid)
+        return mcts.PolicyOutput(**output)
+
+
+def self_play(checkpoint):
+    """The agent's own loop and default network, on one device."""
+    columns = "mctx, moves/s", "ours, moves/s", "speed-up", "with reuse", "compile s, mctx / ours"
+    table = Table("AlphaZero's self-play on Connect Four", "lanes, simulations", *columns)
+    env = agents.environment("pgx/connect_four")
+    state = agents.load(checkpoint, env)[1] if checkpoint else trained(agents.AlphaZero(env), 1)
+    for lanes, simulations in (128, 32), (64, 200):
+        settings = {"lanes": lanes, "simulations": simulations, "moves": 8}
+        kinds = WithMctx, WithoutReuse, agents.AlphaZero
+        loops = {kind: kind(env, **settings).self_play for kind in kinds}
+        episodes = jax.tree.map(lambda x, lanes=lanes: np.array(x[:lanes]), state.episodes)
+        inputs = jax.device_put((state.params, jax.random.key(0), episodes))
+        theirs, ours, reusing = race(loops, *inputs, seconds=6).values()
+        speeds = (figure(8 * lanes / result.seconds) for result in (theirs, ours))
+        ratios = ratio(theirs, ours), ratio(theirs, reusing)
+        table.row(f"{lanes}, {simulations}", *speeds, *ratios, compile_times(theirs, ours))
+
+
 if __name__ == "__main__":
-    main(__doc__, [games])
+    use_every_core()
+    sections = [games, tic_tac_toe, connect_four, self_play]
+    main(__doc__, sections, checkpoint="a run of `branchax train pgx/connect_four`")
