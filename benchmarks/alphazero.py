@@ -18,8 +18,7 @@ import pgx
 from jax import lax
 
 from benchmarks.harness import Table, compile_times, figure, main, milliseconds, race, ratio
-from branchax import agents, mcts
-from branchax.cli.cores import use_every_core
+from branchax import agents, mcts, use_every_core
 
 HEAD_PLANES = 2
 

@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 NETWORKS: dict[str, Callable[[Shape, Array], Any]] = {}
 
 BUILT_IN = ("auto", "mlp", "resnet")
-_LARGEST_FLAT_BOARD = 64  # In cells. On a CPU, an MLP plays many times more games for the same work.
+_LARGEST_FLAT_BOARD = 64  # In cells. For the same work, an MLP plays many times more games.
 _LONGEST_SIDE = 19  # A Go board's. Anything longer is an image, and is scaled down.
 _HEAD_CHANNELS = 8
 
