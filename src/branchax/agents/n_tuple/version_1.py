@@ -1,6 +1,7 @@
 """Reads the n-tuple agent's state from a checkpoint of format version 1."""
 
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,7 +25,7 @@ def load(path: Path, like: State, game: Game, kind: str) -> State:
     has_grown = isinstance(game, Game2048) and num_patterns == 16**6 and [4, 16**5] in shapes
     repeats = 16 if has_grown else 1
     weights = jax.ShapeDtypeStruct((num_tables, num_patterns // repeats), like.weights.dtype)
-    saved = like._asdict() | {"weights": weights, "error_sums": None}
+    saved: dict[str, Any] = like._asdict() | {"weights": weights, "error_sums": None}
     state = storage.load(path, State(**saved), kind=kind)
     return state._replace(
         weights=np.tile(state.weights, repeats),
