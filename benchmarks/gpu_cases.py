@@ -65,6 +65,16 @@ def search(policy, lanes, actions, simulations, width=64, hidden_layers=1):
     return search_case(ours, peers, workload.network_alone, workload.inputs(), paths)
 
 
+def parallel_leaves(policy, simulations, leaves, width):
+    """One game. The case of `search` with the same sizes evaluates its leaves one by one."""
+    from benchmarks.search import Workload
+    from branchax import mcts
+
+    workload = Workload(policy, 1, 7, simulations, width, hidden_layers=3)
+    ours = partial(workload.act, mcts, parallel_leaves=leaves)
+    return search_case(ours, {}, workload.network_in_batches(leaves), workload.inputs(), paths=[])
+
+
 def alphazero(game, lanes, simulations, blocks, channels):
     import mctx
 
@@ -186,7 +196,9 @@ FULL = {
         ("MuZero", 16384, 4, 50),
         ("MuZero", 1024, 4, 50, 256, 1),
         ("stochastic", 4096, 4, 50, 512, 3),
+        ("MuZero", 1, 7, 800, 1024, 3),
     ],
+    parallel_leaves: [("MuZero", 800, 32, 1024)],
     alphazero: [("go_9x9", 1024, 32, 6, 128), ("connect_four", 256, 128, 3, 64)],
     switch: [
         ("value", 1024, 8, 256),
@@ -221,6 +233,7 @@ FULL = {
 }
 TINY = {
     search: [("stochastic", 4, 4, 6, 8), ("stochastic Gumbel", 4, 4, 6, 8)],
+    parallel_leaves: [("Gumbel", 8, 4, 8)],
     alphazero: [("tic_tac_toe", 4, 4, 1, 4)],
     switch: [("gradient", 64, 2, 16)],
     vmap_loop: [(8,)],

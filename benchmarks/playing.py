@@ -38,31 +38,18 @@ def random_trees():
 
 
 def parallel_leaves():
-    columns = "one by one ms", "32 leaves ms", "speed-up", "the network alone, in 32s", "mctx ms"
-    table = Table("Parallel leaves", "policy, lanes x actions, simulations", *columns)
-    batches = Workload("MuZero", 32, 7, 800 // 32, width=1024, hidden_layers=3)
-    batch_inputs = batches.inputs()[1:]
+    columns = "mctx ms", "one by one ms", "32 leaves ms", "speed-up", "the network in 32s, ms"
+    table = Table("Parallel leaves", "policy, lanes x actions, simulations", *columns, "128 leaves")
     for policy in "MuZero", "Gumbel":
         workload = Workload(policy, 1, 7, 800, width=1024, hidden_layers=3)
-
-        def act(library, *args, workload=workload, **options):
-            output = workload.search(library, *args, **options)
-            return output.action, output.action_weights
-
-        contenders = {
-            "one": functools.partial(act, mcts),
-            "many": functools.partial(act, mcts, parallel_leaves=32),
-            "network": lambda params, *_: batches.network_alone(params, *batch_inputs),
-            "mctx": functools.partial(act, mctx),
+        ours = {n: functools.partial(workload.act, mcts, parallel_leaves=n) for n in (1, 32, 128)}
+        others = {
+            "mctx": functools.partial(workload.act, mctx),
+            "network": workload.network_in_batches(32),
         }
-        one, many, floor, theirs = race(contenders, *workload.inputs()).values()
-        times = (
-            milliseconds(one),
-            milliseconds(many),
-            ratio(one, many),
-            *map(milliseconds, (floor, theirs)),
-        )
-        table.row(workload, *times)
+        one, many, most, theirs, floor = race(ours | others, *workload.inputs(), seconds=6).values()
+        times = map(milliseconds, (theirs, one, many))
+        table.row(workload, *times, ratio(one, many), milliseconds(floor), ratio(one, most))
 
 
 def accuracy():

@@ -1,7 +1,7 @@
 """The search beside mctx's, on the same random networks, with default settings."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -82,8 +82,8 @@ class Workload:
             params, key, library.RootFnOutput(**root), *model, self.simulations, **options
         )
 
-    def act(self, library, *args):
-        output = self.search(library, *args)
+    def act(self, library, *args, **options):
+        output = self.search(library, *args, **options)
         return output.action, output.action_weights
 
     def network_alone(self, params, key, root):
@@ -96,6 +96,13 @@ class Workload:
 
         start = jnp.zeros(self.lanes, jnp.int32), root["embedding"]
         return jax.lax.fori_loop(0, self.simulations, simulate, start)
+
+    def network_in_batches(self, leaves):
+        """Returns the floor for a search with parallel leaves."""
+        batches = replace(self, lanes=self.lanes * leaves, simulations=self.simulations // leaves)
+        return lambda params, key, root: batches.network_alone(
+            params, key, jax.tree.map(lambda x: jnp.repeat(x, leaves, axis=0), root)
+        )
 
     def mean_depth(self):
         """Every simulation visits as many nodes below the root as its leaf is deep."""

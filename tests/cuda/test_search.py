@@ -38,3 +38,8 @@ def test_with_a_small_model_the_whole_search_is_one_kernel(rule, outcomes):
 def test_compacting_two_networks_takes_one_trip():
     body = count_loop_body(compiled("puct", 32, strategy="compact"), SIMULATIONS)
     assert (body.lane_kernels, body.control_flow, body.table_copies) == (1, 1, 0)
+
+
+def test_parallel_leaves_with_proofs_take_two_kernels_a_call_and_no_trip():
+    body = count_loop_body(compiled("puct", 32, parallel_leaves=10, prove=True), SIMULATIONS // 10)
+    assert (body.lane_kernels, body.control_flow, body.table_copies) == (2, 0, 0)
