@@ -238,13 +238,14 @@ class WithMctx(WithoutReuse):
 
 
 def self_play(checkpoint):
-    """The agent's own loop and default network, on one device."""
+    """The agent's own loop, with a checkpoint's network or the default one, on one device."""
     columns = "mctx, moves/s", "ours, moves/s", "speed-up", "with reuse", "compile s, mctx / ours"
     table = Table("AlphaZero's self-play on Connect Four", "lanes, simulations", *columns)
     env = agents.environment("pgx/connect_four")
-    state = agents.load(checkpoint, env)[1] if checkpoint else trained(agents.AlphaZero(env), 1)
-    for lanes, simulations in (128, 32), (64, 200):
-        settings = {"lanes": lanes, "simulations": simulations, "moves": 8}
+    agent = agents.AlphaZero(env)
+    agent, state = agents.load(checkpoint, env) if checkpoint else (agent, trained(agent, 1))
+    for lanes, simulations in (128, 16), (64, 200):
+        settings = vars(agent.settings) | {"lanes": lanes, "simulations": simulations, "moves": 8}
         kinds = WithMctx, WithoutReuse, agents.AlphaZero
         loops = {kind: kind(env, **settings).self_play for kind in kinds}
         episodes = jax.tree.map(lambda x, lanes=lanes: np.array(x[:lanes]), state.episodes)

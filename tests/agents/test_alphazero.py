@@ -14,6 +14,7 @@ from tests.agents.two_player_games import NIM
 KEY = jax.random.key(0)
 SMALL = {"lanes": 16, "moves": 8, "simulations": 8, "width": 32, "blocks": 0, "batch": 64}
 SMALL |= {"steps": 16, "replay": 3, "learning_rate": 0.01}
+QUIET = {"evaluation": agents.Evaluation(every=0)}
 
 
 def first_values(agent, state, states):
@@ -29,7 +30,7 @@ def nim_values(stones):
 
 def test_it_learns_nim_and_resumes_as_if_unbroken(tmp_path):
     agent = agents.AlphaZero(NIM, **SMALL)
-    state = agents.train(agent, tmp_path / "whole", rounds=60)
+    state = agents.train(agent, tmp_path / "whole", rounds=60, **QUIET)
     states = jnp.arange(1, 13), jnp.arange(12) % 2
     exact = np.array([nim_values(stones) for stones in range(1, 13)])
     actions, _ = jax.jit(agent.player(state, 0))(KEY, states, None)
@@ -38,8 +39,8 @@ def test_it_learns_nim_and_resumes_as_if_unbroken(tmp_path):
 
     assert state.max_return == 1
 
-    agents.train(agent, tmp_path / "broken", rounds=57)
-    resumed = agents.train(agent, tmp_path / "broken", rounds=60, resume=True)
+    agents.train(agent, tmp_path / "broken", rounds=57, **QUIET)
+    resumed = agents.train(agent, tmp_path / "broken", rounds=60, resume=True, **QUIET)
     jax.tree.map(np.testing.assert_array_equal, resumed.params, state.params)
 
 

@@ -30,8 +30,8 @@ def test_a_convolution_has_the_values_and_gradients_of_xlas(stride):
     ("name", "shape", "kind"),
     [
         ("auto", (5,), networks.MLP),
-        ("auto", (6, 7, 2), networks.MLP),
-        ("auto", (9, 9, 17), networks.ResNet),
+        ("auto", (4, 4, 2), networks.MLP),
+        ("auto", (6, 7, 2), networks.ResNet),
         ("auto", (210, 160, 3), networks.ResNet),
         ("resnet", (21, 39), networks.ResNet),
     ],

@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 NETWORKS: dict[str, Callable[[Shape, Array], Any]] = {}
 
 BUILT_IN = ("auto", "mlp", "resnet")
-_LARGEST_FLAT_BOARD = 64  # In cells. For the same work, an MLP plays many times more games.
+_LARGEST_FLAT_BOARD = 16  # In cells. A 3 by 3 window would cover most of such a board.
 _LONGEST_SIDE = 19  # A Go board's. Anything longer is an image, and is scaled down.
 _HEAD_CHANNELS = 8
 
@@ -130,7 +130,7 @@ def torso(
 
     Args:
         name: "mlp", "resnet", or a name in `NETWORKS`. "auto" is the resnet for observations of
-            `[H, W, C]` with more than 64 cells, and otherwise the MLP.
+            `[H, W, C]` with more than 16 cells, and otherwise the MLP.
         shape: The shape of one observation.
         key: For the first weights.
         width: How many features a built-in torso returns.
