@@ -1,6 +1,7 @@
 """By default `bx.vmap` chooses between kernels and compaction, and its results are `jax.vmap`'s."""
 
 import functools
+import itertools
 
 import diffrax
 import equinox.internal as eqxi
@@ -12,6 +13,8 @@ import pgx
 import pytest
 from jax import lax
 from jax.experimental import checkify
+from jax.extend.core import Primitive
+from jax.interpreters import batching
 from pgx.experimental import auto_reset
 
 import branchax as bx
@@ -240,14 +243,86 @@ def test_effects_keep_their_order():
     assert seen == ["own", "own", "shared"]
 
 
-def test_a_rule_that_closes_over_a_value_of_its_lane():
-    def lane(scale, x):
-        slope = jnp.cos(x)
-        scaled = jax.custom_jvp(lambda y: 2 * y)
-        scaled.defjvp(lambda primals, tangents: (2 * primals[0], slope * tangents[0]))
-        return scaled(scale * x)
+halved_p = Primitive("halved")  # It has no abstract evaluation, so it cannot be staged.
+batching.primitive_batchers[halved_p] = lambda args, dims: (args[0] / 2, dims[0])
 
-    check(jax.grad(lambda vmap, s: vmap(lane, (None, 0))(s, X).sum(), 1), 2.0, kernels=0)
+
+@jax.custom_jvp
+def signed(x, shared):
+    return x if shared > 0 else -x
+
+
+signed.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+READS_IN_PYTHON = {
+    "custom rule": lambda x, shared: 1 + bool(jax.nn.relu(shared) > 0),
+    "in a custom function": lambda x, shared: signed(x, lax.stop_gradient(shared)),
+    "collective": lambda x, shared: np.asarray(lax.psum(lax.stop_gradient(x), "lanes")),
+    "jit": lambda x, shared: jnp.arange(jax.jit(lambda x, n: (x, n + 1))(x, 2)[1]),
+    "carry": lambda x, shared: lax.scan(lambda n, x: (n + 1, x), 0, x)[0].tolist(),
+    "not staged": lambda x, shared: halved_p.bind(jnp.sin(x)),
+}
+
+
+@pytest.mark.parametrize("read", READS_IN_PYTHON.values(), ids=READS_IN_PYTHON)
+def test_outside_jit_the_function_runs_once_whatever_it_reads(read):
+    def total(shared, vmap):
+        rng = np.random.default_rng(0)
+
+        def lane(x):
+            y = shared * x + rng.normal()
+            return y * read(y, shared) * rng.normal()
+
+        return vmap(lane, axis_name="lanes")(X[:2]).sum()
+
+    for fun in total, jax.value_and_grad(total):
+        assert_close(fun(jnp.array(2.0), bx.vmap), fun(jnp.array(2.0), jax.vmap))
+
+
+def test_outside_jit_a_question_about_a_value_keeps_the_kernel(monkeypatch):
+    def lane(x):
+        y = x + bool(lax.psum(x[0] ** 2, "lanes") > 0)
+        return roots(lax.fori_loop(0, (y[0] > 0) + 1, lambda _, y: y + 1, y))
+
+    offered = []
+
+    def offer(name, jaxpr, *_):
+        offered.append((name, str(jaxpr).count("while[")))
+
+    monkeypatch.setattr("branchax._lanes.vmap.kernel_rules._program_if_faster", offer)
+    assert_close(*(vmap(lane, axis_name="lanes")(X[:2]) for vmap in (bx.vmap, jax.vmap)))
+    assert offered[0] == ("vmap", 2)
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        bx.vmap(lambda x: x if x[0] > 0 else -x)(X[:2])
+
+
+@pytest.mark.parametrize("rule", ["jvp", "vjp"])
+def test_a_rule_that_closes_over_a_value_of_its_lane(rule):
+    def total(vmap, scale):
+        counter = itertools.count(1)
+
+        def lane(x):
+            slope = next(counter) * roots(x)
+            if rule == "jvp":
+                scaled = jax.custom_jvp(lambda y: 2 * y)
+                scaled.defjvp(lambda primals, tangents: (2 * primals[0], slope * tangents[0]))
+            else:
+                scaled = jax.custom_vjp(lambda y: 2 * y)
+                scaled.defvjp(lambda y: (2 * y, slope), lambda kept, g: (kept * g,))
+            return scaled(scale * x)
+
+        return vmap(lane)(X).mean()
+
+    check(jax.grad(total, 1), 2.0, kernels=1)
+
+
+def test_a_shard_map_inside_the_function():
+    mesh = jax.make_mesh((1,), ("one",), (jax.sharding.AxisType.Auto,))
+
+    def lane(x):
+        y = jnp.sin(x)
+        return jax.shard_map(lambda x: x * y, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())(y)
+
+    check(lambda vmap, x: vmap(lane)(x), X, kernels=0)
 
 
 def test_checkify_sees_into_a_kernels_function():

@@ -15,6 +15,7 @@ from jax.interpreters import batching
 
 from branchax._lanes.vmap.cond_rule import batch_cond
 from branchax._lanes.vmap.intercept import Options, Site, swap_in_twins, twin_p
+from branchax._lanes.vmap.tape import evaluated
 from branchax._lanes.vmap.while_rule import batch_while
 
 
@@ -37,11 +38,16 @@ def _intercepted(fun: Callable[..., Any], options: Options, /, *args: Any, **kwa
         return fun(*args, **kwargs)
 
 
-_intercepted_subfun = linear_util.transformation2(_intercepted)
+@linear_util.transformation2
+def _intercepted_subfun(fun: Callable[..., Any], options: Options, /, *args: Any) -> Any:
+    return jax.tree.map(evaluated, _intercepted(fun, options, *args))
 
 
 class _SwappingTrace(jax.core.Trace):
-    """Has no tracers of its own, and hands everything on to the batching trace below it."""
+    """Has no tracers of its own, and hands everything on to the batching trace below it.
+
+    A custom rule may close over a result on a tape, which is replaced by its value here.
+    """
 
     def __init__(self, parent_trace: Any, options: Options) -> None:
         super().__init__()
@@ -50,25 +56,27 @@ class _SwappingTrace(jax.core.Trace):
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
         primitive, params = swap_in_twins(primitive, params, self._options)
-        return self.parent_trace.process_primitive(primitive, args, params)
+        return self.parent_trace.process_primitive(primitive, list(map(evaluated, args)), params)
 
     def process_custom_jvp_call(
-        self, primitive: Any, fun: Any, jvp: Any, *rest: Any, **params: Any
+        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
     ) -> Any:
         fun, jvp = (_intercepted_subfun(each, self._options) for each in (fun, jvp))
-        return self.parent_trace.process_custom_jvp_call(primitive, fun, jvp, *rest, **params)
+        args = list(map(evaluated, args))
+        return self.parent_trace.process_custom_jvp_call(primitive, fun, jvp, args, **params)
 
     def process_custom_vjp_call(
-        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, *rest: Any, **params: Any
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
     ) -> Any:
         fun, fwd, bwd = (_intercepted_subfun(each, self._options) for each in (fun, fwd, bwd))
-        return self.parent_trace.process_custom_vjp_call(primitive, fun, fwd, bwd, *rest, **params)
+        args = list(map(evaluated, args))
+        return self.parent_trace.process_custom_vjp_call(primitive, fun, fwd, bwd, args, **params)
 
     def process_call(self, *args: Any) -> Any:
         return self.parent_trace.process_call(*args)
 
     def stage_value(self, value: Any) -> Any:
-        return self.parent_trace.stage_value(value)
+        return self.parent_trace.stage_value(evaluated(value))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.parent_trace, name)

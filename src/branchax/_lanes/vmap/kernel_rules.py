@@ -23,7 +23,8 @@ from branchax._lanes.lane_function import (
 from branchax._lanes.notes import Step, note
 from branchax._lanes.vmap.intercept import Site
 from branchax._lanes.vmap.obstacles import find_kernel_obstacle
-from branchax._lanes.vmap.staging import stage_lanes
+from branchax._lanes.vmap.recording import recorded
+from branchax._lanes.vmap.tape import evaluated
 from branchax._tracing.compat import AnyJaxpr, belongs_to, split_consts
 from branchax._tracing.derivative_rules import has_rule_with_tracers
 from branchax._tracing.jaxprs import (
@@ -37,7 +38,6 @@ from branchax._tracing.platform import lowering_platform
 from branchax._tracing.sharding import keep_casts_local, spans_devices
 
 _CONTROL_FLOW = {"cond", "scan", "while"}
-_RULE_WITH_TRACERS = "a custom derivative rule closes over a traced value"
 
 
 def whole_function(thunk: Callable[[], Any]) -> Any:
@@ -47,25 +47,15 @@ def whole_function(thunk: Callable[[], Any]) -> Any:
     if spans_devices([]):
         return thunk()
     results = ArrayResults(thunk)
-    if isinstance(staged := _stage(results, lanes), str):
-        note(Step("vmap", lanes.axis_data.size, False, "no kernel", staged))
-        return thunk()
-    jaxpr, inputs = staged
-    mapped = [belongs_to(x, lanes) for x in inputs]
-    if any(mapped) and find_eqn(jaxpr, _CONTROL_FLOW):
-        program = _program_if_faster("vmap", jaxpr, inputs, mapped, lanes.axis_data)
-        if program is not None:
-            return results.restore(_call(program, *inputs))
-    return results.restore(jax.core.eval_jaxpr(jaxpr, [], *inputs))
-
-
-def _stage(thunk: ArrayResults, lanes: Any) -> tuple[AnyJaxpr, list[Array]] | str:
-    """Returns a lane's jaxpr and inputs, or why there is none. `jax.vmap` may still accept it."""
-    try:
-        jaxpr, inputs = stage_lanes(thunk, lanes)
-    except Exception as error:  # If the fault is the user's, it is raised again under `jax.vmap`.
-        return f"tracing it raises {type(error).__name__}"
-    return _RULE_WITH_TRACERS if has_rule_with_tracers(jaxpr) else (jaxpr, inputs)
+    with recorded(results, lanes) as (tape, outputs):
+        jaxpr, inputs = tape.stage(outputs)
+        mapped = [belongs_to(x, lanes) for x in inputs]
+        if any(mapped) and find_eqn(jaxpr, _CONTROL_FLOW):
+            program = _program_if_faster("vmap", jaxpr, inputs, mapped, lanes.axis_data)
+            if program is not None:
+                return results.restore(_call(program, *inputs))
+        tape.evaluate()
+        return results.restore(list(map(evaluated, outputs)))
 
 
 def loop_or_branch(site: Site) -> list[Array] | None:
@@ -105,8 +95,8 @@ def _program_if_faster(
             raise Unsupported("the batched_switch around it must see that lanes stay apart")
         if obstacle := find_kernel_obstacle(live, is_whole=is_whole):
             raise Unsupported(obstacle)
-        if not is_whole and has_rule_with_tracers(jaxpr):  # `_stage` has looked at the whole.
-            raise Unsupported(_RULE_WITH_TRACERS)
+        if has_rule_with_tracers(jaxpr):
+            raise Unsupported("a custom derivative rule closes over a traced value")
         check_platform(platform)
     except Unsupported as reason:
         if is_whole or not verdict.is_negligible:

@@ -1,0 +1,155 @@
+"""Puts what a mapped function does with its lanes on a tape, and runs the rest as `jax.vmap` would.
+
+So a value that is the same in all lanes stays concrete outside `jit`, may be kept by the function,
+as a cache or a stateful library does, and is computed once and not in each lane of a kernel.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend import core, source_info_util
+
+from branchax._lanes.vmap.tape import Deferred, Operation, Tape, evaluated
+from branchax._tracing.compat import belongs_to, split_consts
+from branchax._tracing.jaxprs import apply_eqn, is_staging
+
+_FREE = {"broadcast_in_dim", "convert_element_type", "iota", "reshape", "stage"}
+
+
+@contextlib.contextmanager
+def recorded(thunk: Callable[[], list[Array]], lanes: Any) -> Iterator[tuple[Tape, list[Array]]]:
+    """Calls `thunk` once, and yields its tape and results. `lanes` is the batching trace."""
+    trace = _RecordingTrace(_current_trace(), lanes)
+    try:
+        with core.set_current_trace(trace):
+            outputs = list(map(trace.read, thunk()))
+        yield trace.tape, outputs
+    finally:
+        trace.tape.clear()
+
+
+class _RecordingTrace(jax.core.Trace):
+    """Hands each operation to the tape or to the `outer` trace.
+
+    An operation that cannot be staged, such as a primitive that has only a batching rule, goes to
+    the outer trace once the tape has been evaluated. A fault of the user's is raised there.
+    """
+
+    def __init__(self, outer: Any, lanes: Any) -> None:
+        super().__init__()
+        self._outer, self._lanes, self._is_eager = outer, lanes, not is_staging()
+        self.requires_low = outer.requires_low
+        self.tape = Tape(outer, lanes, self._is_eager)
+        with jax.core.eval_context():
+            self._may_be_differentiated = lanes.parent_trace is not _current_trace()
+        self._constants: set[int] = set()  # By `id`. The tape keeps them alive.
+        self._snapshots: dict[int, np.ndarray] = {}
+
+    def read(self, x: Any) -> Any:
+        """Returns what stands for a value on the tape."""
+        return self._snapshot(x) if self._is_eager and isinstance(x, np.ndarray) else evaluated(x)
+
+    def _snapshot(self, x: np.ndarray) -> np.ndarray:
+        """Outside `jit`, `jax.vmap` reads an array at once, so the function may then change it."""
+        known = self._snapshots.get(id(x))
+        if known is None or jax.typeof(known) != jax.typeof(x) or known.tobytes() != x.tobytes():
+            known = self._snapshots[id(x)] = copy.deepcopy(x)
+        return known
+
+    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+        args = list(map(evaluated, args))
+        try:
+            avals, effects = primitive.abstract_eval(*map(jax.typeof, args), **params)
+        except Exception:
+            avals = effects = None
+        if effects is None:
+            return self._outer.process_primitive(primitive, self._values(args), params)
+        # An equation remembers the user's line, and JAX's settings there.
+        source = source_info_util.current()
+        eqn = core.new_jaxpr_eqn([], [], primitive, params, core.no_effects, source)
+        operation = functools.partial(apply_eqn, eqn)
+        if effects or any(map(self._may_differ_by_lane, args)):  # Effects must keep their order.
+            if primitive.multiple_results:
+                return self._defer(operation, args, avals)
+            return self._defer(operation, args, [avals])[0]
+        result = self._outer.process_primitive(primitive, args, params)
+        if primitive.name in _FREE:
+            self._note_if_constant(operation, args, result)
+        return result
+
+    def stage_value(self, value: Any) -> Any:
+        if self._may_differ_by_lane(value := evaluated(value)):
+            return value
+        result = self._outer.stage_value(value)
+        self._note_if_constant(lambda args: [_current_trace().stage_value(*args)], [value], result)
+        return result
+
+    def process_custom_jvp_call(self, primitive: Any, *rest: Any, **params: Any) -> Any:
+        return self._custom_call("process_custom_jvp_call", primitive, *rest, **params)
+
+    def process_custom_vjp_call(self, primitive: Any, *rest: Any, **params: Any) -> Any:
+        return self._custom_call("process_custom_vjp_call", primitive, *rest, **params)
+
+    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
+        return self._call(lambda trace, xs: trace.process_call(primitive, fun, xs, params), args)
+
+    def process_shard_map(self, primitive: Any, fun: Any, args: Any, **params: Any) -> Any:
+        trees = []
+
+        def process(trace: Any, args: list[Any]) -> list[Any]:
+            trees.append(trace.process_shard_map(primitive, fun, args, **params))
+            return list(trees[-1])
+
+        results = self._call(process, args)
+        return trees[-1].update(results)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._outer, name)
+
+    def _custom_call(self, method: str, primitive: Any, fun: Any, *rest: Any, **params: Any) -> Any:
+        *rules, args = rest
+        if not self._may_be_differentiated:
+            with core.set_current_trace(self):
+                return fun.call_wrapped(*args)
+        return self._call(
+            lambda trace, xs: getattr(trace, method)(primitive, fun, *rules, xs, **params), args
+        )
+
+    def _call(self, process: Callable[[Any, list[Any]], Sequence[Any]], args: Any) -> Any:
+        """Defers a call of a Python function, which may close over anything."""
+        args = list(map(self.read, args))
+        with contextlib.suppress(Exception), core.set_current_trace(self._outer):
+            traced = jax.make_jaxpr(lambda: list(process(_current_trace(), args)))()
+            jaxpr, inputs = split_consts(traced)
+            return self._defer(
+                lambda xs: jax.core.eval_jaxpr(jaxpr, [], *xs), inputs, traced.out_avals
+            )
+        return process(self._outer, self._values(args))
+
+    def _defer(self, operation: Operation, args: Sequence[Any], avals: Any) -> list[Deferred]:
+        results = [Deferred(self, aval, self.tape) for aval in avals]
+        self.tape.add(operation, list(map(self.read, args)), results)
+        return list(results)
+
+    def _values(self, args: Sequence[Any]) -> list[Any]:
+        self.tape.evaluate()
+        return list(map(evaluated, args))
+
+    def _note_if_constant(self, operation: Operation, args: Sequence[Any], result: Any) -> None:
+        if all(id(x) in self._constants or not isinstance(x, jax.core.Tracer) for x in args):
+            self._constants.add(id(result))
+            self.tape.add_constant(operation, list(map(self.read, args)), result)
+
+    def _may_differ_by_lane(self, x: Any) -> bool:
+        return belongs_to(x, self) or belongs_to(x, self._lanes)
+
+
+def _current_trace() -> Any:
+    with core.take_current_trace() as trace:
+        return trace
