@@ -5,6 +5,7 @@ Without a file, it makes up a table of penguins, and checks its guesses against 
 
 import contextlib
 import io
+import re
 import sys
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from branchax.circuits.sklearn import CircuitImputer
 
 
 def read_table(text):
-    """Takes commas, semicolons or tabs, and drops the empty rows and columns of a spreadsheet."""
-    text = text.lstrip()
+    """Takes commas, semicolons or tabs, and drops closing totals and empty rows and columns."""
+    text = re.sub(r"\n\W*(grand )?totals?\b.*\W*\Z", "", text.lstrip(), flags=re.IGNORECASE)
     separator = max(",;\t", key=text.partition("\n")[0].count)
     table = pd.read_csv(io.StringIO(text), sep=separator, skipinitialspace=True)
     for name in table.select_dtypes(exclude="number"):
@@ -66,7 +67,8 @@ def check_on_penguins():
     rng = np.random.default_rng(0)
     truth = penguins(rng, 500)
     is_gap = pd.DataFrame(rng.random(truth.shape) < 0.2, columns=truth.columns)
-    guesses, errors = impute(read_table(truth.mask(is_gap).to_csv(index=False)))
+    text = truth.mask(is_gap).to_csv(index=False) + f"Total,,{truth.mass.sum()},,\n"
+    guesses, errors = impute(read_table(text))
     for name in "species", "sex":
         assert (guesses == truth)[name][is_gap[name]].mean() > 0.8
     for name in "mass", "flipper", "bill":

@@ -54,9 +54,23 @@ def test_how_a_column_is_read(column, kind, expected):
 
 
 def test_an_integer_array_holds_codes_where_it_can():
-    x = np.array([[0, 1, 200], [2, -1, 190], [-1, 1, 210], [40, 1, 205]])
-    assert learn(x).num_values == (41, 2, None) and learn(x).columns[1].labels == range(2)
-    assert learn(x[:, 1:]).columns[0].labels == (-1, 1)
+    x = np.array([[0, 1, 200, 1], [2, -1, 190, 2], [-1, 1, 210, -1], [40, 1, 205, 2]])
+    with pytest.raises(ValueError, match="Column 1 of data holds only -1 and 1"):
+        learn(x)
+    assert learn(x, num_values={1: 2}).num_values == (41, 2, None, 3)
+    for circuit in learn(x, kinds={1: "category"}), learn(x[:, :3], kinds={0: "whole"}):
+        assert circuit.columns[1].labels == (-1, 1)
+    assert learn(x[:, 1:3]).columns[0].labels == (-1, 1)
+
+
+def test_a_closing_row_of_totals_is_refused():
+    table = pd.DataFrame({"shop": list("abcdefghijkl"), "sales": np.arange(12.0), "year": 2024})
+    labelled = pd.concat([table, pd.DataFrame([{"shop": "TOTAL:", "sales": 70, "year": 2024}])])
+    bare = pd.concat([table, pd.DataFrame([{"sales": 66}])])
+    for data in labelled, labelled.set_index("shop"), pl.DataFrame(labelled.to_dict("list")), bare:
+        with pytest.raises(ValueError, match="last row of data looks like the total"):
+            learn(data)
+    assert len(learn(table.replace({"l": "Total", 11.0: 3.0})).columns) == 3  # A brand of petrol.
 
 
 def test_labels_of_minus_one_are_kept():

@@ -48,13 +48,14 @@ def read_columns(
             raise ValueError("num_values would be ignored, since kinds gives every column.")
         return _matching.match(table, kinds), kinds
     given = _given(table, num_values, kinds)
-    gap_codes = _gap_codes(table) if table.is_integer_array and may_have_codes else None
+    gap_codes = _gap_codes(table, given) if table.is_integer_array and may_have_codes else None
     found = []
     for v in range(table.cells.shape[1]):
         column = _Cells(table, v)
         if v in given:
             found.append(column.declared(given[v]))
         elif gap_codes is not None and column.is_codes(gap_codes):
+            column.check_not_signs()
             found.append(Codes(int(column.distinct.max(initial=1)) + 1))
         else:
             found.append(column.inferred(may_have_codes))
@@ -102,10 +103,10 @@ def _given(table: Table, num_values: Any, kinds: Any) -> dict[int, Any]:
     return given | {v: None if count is None else _codes(v, count) for v, count in counts.items()}
 
 
-def _gap_codes(table: Table) -> set[float]:
+def _gap_codes(table: Table, given: Mapping[int, Any]) -> set[float]:
     """Returns the negative numbers that mark gaps in the evident codes of an integer array."""
-    lows = table.cells.min(0)
-    columns = (_Cells(table, int(v)) for v in np.flatnonzero(lows < 0))
+    negative = np.flatnonzero(table.cells.min(0) < 0).tolist()
+    columns = (_Cells(table, v) for v in negative if isinstance(given.get(v, Codes(1)), Codes))
     return {column.distinct[0] for column in columns if column.is_codes(set())}
 
 
@@ -129,6 +130,15 @@ class _Cells:
             return False
         is_binary = highest <= 1 and (len(negative) == 0 or highest == 0)
         return is_binary or 0 in self.distinct or bool(set(negative) & gap_codes)
+
+    def check_not_signs(self) -> None:
+        """Where -1 marks gaps in other columns, one of -1 and 1 could be labels or have gaps."""
+        if self.distinct.tolist() == [-1, 1]:
+            raise ValueError(
+                f"{self.subject} holds only -1 and 1, and -1 marks gaps in other columns. If these "
+                f"are two labels, pass kinds={{{self.label!r}: 'category'}}. If -1 marks gaps "
+                f"here too, pass num_values={{{self.label!r}: 2}}."
+            )
 
     def declared(self, kind: Any) -> Column:
         if isinstance(kind, Codes):

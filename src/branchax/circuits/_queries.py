@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from branchax._lanes.loops import largest
+from branchax._lanes.stand_ins import any_lane
 from branchax._tracing.platform import expected_platform
 from branchax.circuits import _passes
 from branchax.circuits._arithmetic import Logs, Maxima, Scaled, matmul
@@ -66,7 +66,7 @@ def _exactly(network: Network, compute: Callable[[Logs], tuple[Array, Any]]) -> 
     if not is_categorical or network.width == 1 or factors > _MOST_SCALED_FACTORS:
         return compute(Logs())
     result = compute(Scaled())
-    failed = largest(jnp.isnan(result[0]).astype(jnp.int32)) > 0
+    failed = any_lane(jnp.isnan(result[0]))
     return lax.cond(failed, lambda: compute(Logs()), lambda: result)
 
 

@@ -1,5 +1,6 @@
 """Reading users' tables into arrays of numbers."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from branchax.circuits._cells import Source
 Names = tuple[str, ...] | None
 
 _BLOCK_CELLS = 1 << 18
+_TOTAL = re.compile(r"\W*(grand |sub-?)?(totals?|sum)\W*", re.IGNORECASE)
+_FEWEST_SUMMED = 10  # For an unlabelled row to be taken for their total.
 
 
 class Table(NamedTuple):
@@ -79,7 +82,33 @@ def read_rows(argument: str, data: Any) -> Table:
     if table.cells.size == 0:
         raise ValueError(f"{argument} is empty: its shape is {list(table.cells.shape)}.")
     checks.check_shape(argument, table.cells, ["rows", "columns"])
-    return table._replace(cells=np.asarray(table.cells))
+    table = table._replace(cells=np.asarray(table.cells))
+    if table.original is not None and _ends_in_totals(table):
+        raise ValueError(
+            f"The last row of {argument} looks like the total of the others. If it is, drop it, "
+            f"as in {argument}[:-1]. If it is an observation, move it up."
+        )
+    return table
+
+
+def _ends_in_totals(table: Table) -> bool:
+    """Whether the last row is labelled as a total and tops a column, or sums all that it fills."""
+    above, last = table.cells[:-1], table.cells[-1]
+    index = nw.maybe_get_index(nw.from_native(table.original, pass_through=True))
+    labels = [] if index is None else [index[-1]]
+    are_largest, are_sums = [], []
+    for v in np.flatnonzero(np.isfinite(last)).tolist():
+        source, values = table.source(v), above[np.isfinite(above[:, v]), v]
+        if source.content == "text" and last[v] not in values:
+            labels.append(source.categories[int(last[v])])
+        elif source.content == "numbers" and len(values):
+            largest = abs(values).max()
+            are_largest.append(abs(last[v]) > largest)
+            is_sum = np.isclose(last[v], values.sum(), 1e-3, 0) and abs(last[v]) > 2 * largest
+            are_sums.append(is_sum and len(values) >= _FEWEST_SUMMED)
+    if any(_TOTAL.fullmatch(str(label)) for label in labels):
+        return any(are_largest)
+    return bool(are_sums) and all(are_sums)
 
 
 def _read_array(argument: str, cells: Any) -> Table:
