@@ -125,6 +125,20 @@ def without_dead_code(
     ], consts
 
 
+def trace_and_rewrite(
+    rewrite: Callable[[AnyJaxpr], tuple[AnyJaxpr, list[Any]]], fun: Callable[..., Any], *args: Any
+) -> Callable[..., Any]:
+    """Returns `fun`, for pytrees like `args`, as the jaxpr and constants that `rewrite` gives."""
+    traced, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+    jaxpr, consts = rewrite(traced)
+
+    def rewritten(*args: Any) -> Any:
+        results = jax.core.eval_jaxpr(jaxpr, [], *consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), map(jax.numpy.asarray, results))
+
+    return rewritten
+
+
 def used_inputs(jaxpr: AnyJaxpr) -> list[bool]:
     bare, consts = split_consts(jaxpr)
     return partial_eval.dce_jaxpr(bare, [True] * len(bare.outvars))[1][len(consts) :]

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from branchax._tracing.jaxprs import used_inputs
 from branchax.ode._arguments import Layout
@@ -47,7 +47,7 @@ class Dosing:
         return jnp.where(is_dose & ~schedule.is_infusion()[k], amount, 0)
 
     def inflow(self, next_break: Array, y: Array) -> Array:
-        """Returns the sum of the infusions that run until a break, as a slope in forward time."""
+        """Returns the sum of the infusions that run until a break, as a slope for the solver."""
         schedule, doses = self._schedule, jnp.arange(self._count)
         if used_inputs(jax.make_jaxpr(self._flat_amount)(doses[0], y))[1]:
             raise ValueError(
@@ -55,19 +55,32 @@ class Dosing:
                 "that depends on the state, keep its rate in the state and set it with an event."
             )
         amounts = jax.vmap(self._flat_amount, (0, None))(doses, jnp.zeros(y.shape, y.dtype))
-        is_infusion = schedule.is_infusion()[:, None]
+        amounts = jnp.where(schedule.is_infusion()[:, None], amounts, 0)
         lengths = schedule.infusion_lengths()[:, None].astype(y.dtype)
-        rates = jnp.where(is_infusion, amounts, 0) / lengths
 
-        def running(each: Array) -> Array:
-            """Sums over the infusions that have begun and not ended, before each break."""
-            listed = jnp.zeros((len(schedule.discontinuities), each.shape[1]), each.dtype)
-            changes = jnp.concatenate([listed, each, -each])[schedule.order]
-            return jnp.pad(jnp.cumsum(changes, 0), ((1, 0), (0, 0)))
+        def running(is_chosen: Array) -> Array:
+            """Sums the rates of those chosen that have begun and not ended, in each phase."""
+            rates = jnp.where(is_chosen[:, None], amounts / lengths, 0)
+            count, total = (
+                jnp.pad(jnp.cumsum(schedule.for_breaks(x, -x), 0), ((1, 0), (0, 0)))
+                for x in (is_chosen[:, None].astype(jnp.int32), rates)
+            )
+            # The sum would leave a rounding error flowing in after the last one has ended.
+            return jnp.where(count != 0, total, 0)
 
-        # The sum would leave a rounding error flowing in after the last one has ended.
-        is_running = running(is_infusion.astype(jnp.int32)) != 0
-        return row(jnp.where(is_running, running(rates), 0), next_break)
+        # Apart, since the rounding of a high rate can be more than a low one.
+        brief, others = (
+            running(schedule.is_brief),
+            running(schedule.is_infusion() & ~schedule.is_brief),
+        )
+        if (clock := schedule.clock()) is None:
+            return row(brief + others, next_break)
+        # In the solver's time, a tied infusion has a fixed length.
+        rates = schedule.direction.astype(y.dtype) * amounts / lax.stop_gradient(lengths)
+        tied = jnp.pad(schedule.for_breaks(rates, rates), ((1, 0), (0, 0)))
+        speeds = 1 + clock.stretch[:, None].astype(y.dtype)
+        is_tied = clock.is_tied[:, None]
+        return row(jnp.where(is_tied, tied, brief) + others * speeds, next_break)
 
     def _flat_amount(self, k: Array, y: Array) -> Array:
         return self._layout.flatten("doses.amounts", self._amount(k, self._layout.unflatten(y)))

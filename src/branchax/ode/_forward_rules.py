@@ -9,12 +9,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import closed_call_p
 
 from branchax._tracing import jacobians
-from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.jaxprs import FOREIGN_CALLS, apply_eqn, find_eqn, map_eqns, map_jaxprs
+from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.jaxprs import (
+    FOREIGN_CALLS,
+    apply_eqn,
+    find_eqn,
+    map_eqns,
+    map_jaxprs,
+    trace_and_rewrite,
+)
 from branchax._tracing.masks import fill, pick
 
 
@@ -22,9 +29,7 @@ def with_forward_rules(fun: Callable[..., Any]) -> Callable[..., Any]:
     """Returns `fun`, which `jax.jvp` can now be applied to."""
 
     def rewritten(*args: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-        results = jaxpr_as_fun(_rewritten(traced))(*jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return trace_and_rewrite(lambda jaxpr: split_consts(_rewritten(jaxpr)), fun, *args)(*args)
 
     return rewritten
 

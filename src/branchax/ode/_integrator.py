@@ -20,12 +20,14 @@ from branchax.ode._method import Field, Method, Trial, Vector, interpolate, pack
 from branchax.ode._outputs import Notes, Outputs, OutputTimes
 from branchax.ode._problem import BREAK, Blocks, Crossing, Inputs, Phase, State
 from branchax.ode._records import Stats, Status
+from branchax.ode._roots import is_out_of_domain
 from branchax.ode._sensitivities import System, WithProbe
+from branchax.ode._status import after_stalls, are_in_order, ended, final_status
 from branchax.ode._time import Time, clipped
 from branchax.ode._tolerance import Limits, Scales, Tolerance, norm
 
-_MOST_STALLS = 16  # And two more for each level, since all may cross at one moment.
 _MOST_INCONSISTENCY = 100  # Of a DAE's start, in tolerances.
+_MOST_SHARPENING = 16  # A step after which the focus falls by more is taken again.
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Integrator:
             problem.is_differential(inputs)[0] if problem.is_differential else None
         )
         self._stops = jnp.append(self.breaks, jnp.inf)
-        self.is_valid = limits.are_valid() & _are_in_order(self.t0, ts, self.breaks)
+        self.is_valid = limits.are_valid() & are_in_order(self.t0, ts, self.breaks)
 
         phase = problem.first_phase(inputs)
         state = system.start(inputs, phase)
@@ -140,7 +142,7 @@ class Integrator:
         return Walk(
             point,
             *self._set_out(point),
-            self._tolerance.first_scales(),
+            self._tolerance.first_scales(self.problem.findings.has_curved_levels),
             self._holds,
             zero if self.problem.num_levels else None,
             self.times.start(point.t, point.y, point.phase if self.options.keeps_phases else None),
@@ -182,14 +184,7 @@ class Integrator:
         is_finite = jnp.isfinite(y).all()
         has_started = self.is_valid & (walk.status != Status.INCONSISTENT)
         outputs = walk.outputs._replace(filled=walk.outputs.filled * has_started)
-        # Steps this near to the rounding of the time mean that `f` cannot be read precisely enough.
-        is_blurred = walk.pace.step < 100 * jnp.finfo(t.value.dtype).eps * jnp.abs(t.value)
-        is_blurred &= t.remainder is not None
-        ending = jnp.where(is_blurred, Status.LOW_PRECISION, Status.MAX_STEPS)
-        ending = jnp.where(t.until(self.end) > 0, ending, Status.OK)
-        ending = jnp.where(is_finite, ending, Status.NON_FINITE)
-        has_ended = (walk.status == Status.OK) | (walk.status == Status.STOPPED) & ~is_finite
-        status = jnp.where(has_ended, ending, walk.status).astype(jnp.int32)
+        status = final_status(walk.status, t, self.end, walk.pace.step, is_finite)
         return self.times.finish(outputs, t, y, phase, has_started & is_finite), status
 
     def attempt(
@@ -226,13 +221,18 @@ class Integrator:
 
         error, y, location = trial.error, trial.y, self._nowhere
         if self.problem.num_levels:
-            error, location = self._locate(point, trial, size, tolerance(point.y), is_live)
+            error, location, focus = self._locate(walk, trial, size, tolerance(point.y), is_live)
+            walk = walk._replace(scales=walk.scales._replace(focus=focus))
             y = self.partway(point.y, trial, size, location.fraction)
             end = choose(location.fraction < 1, point.t.plus(location.fraction * size), end)
         if self.problem.findings.has_roots:
             needs_check = is_live & (error <= 1) & (location.fraction > 0)
-            is_outside = self._is_out_of_domain(
-                end.value, y, point.phase, tolerance(y), needs_check
+            t = clipped(end.value, self.t0, self.end)
+            is_outside = is_out_of_domain(
+                lambda y: self._plain_slope(t, y, point.phase),
+                y[: self.size],
+                tolerance(y)[: self.size],
+                needs_check,
             )
             error = jnp.where(is_outside, jnp.nan, error)
 
@@ -261,9 +261,11 @@ class Integrator:
         return self._with_stall(stepped, accepted, location), step, location
 
     def _locate(
-        self, point: Point, trial: Trial, size: Array, tolerance: Vector, is_live: Array
-    ) -> tuple[Array, Location]:
-        """Returns the step's error, counting that of the levels, and its first crossing."""
+        self, walk: Walk, trial: Trial, size: Array, tolerance: Vector, is_live: Array
+    ) -> tuple[Array, Location, Array | None]:
+        """Returns the step's error, counting the levels', its first crossing, and the focus."""
+        point, focus, age = walk.point, walk.scales.focus, walk.point.t.value - self.t0
+        nudge = self._tolerance.focused_part(walk.scales, point.y, walk.slope, age)
         y, tolerance = point.y[: self.size], tolerance[: self.size]
         stages = [stage[: self.size] for stage in trial.stages]
         of_state = trial._replace(y=trial.y[: self.size], stages=stages)
@@ -277,26 +279,18 @@ class Integrator:
             self._survey(point.t.value, y, point.phase)[1:],
             self.problem.findings,
             tolerance,
+            None if nudge is None else nudge[: self.size],
         )
+        doubt = survey.error
+        if focus is not None:
+            wanted = self._tolerance.next_focus(focus, *survey.blur())
+            wanted = jnp.where(is_live & (trial.error <= 1), wanted, focus)
+            doubt, focus = jnp.maximum(doubt, 2.0 * (focus > _MOST_SHARPENING * wanted)), wanted
         # A level that no step can resolve, such as noise, is only sampled.
-        least = 1e-6 * (point.t.value - self.t0) + 1e-12 * (self.end - self.t0)
-        doubt = jnp.where(size > least, survey.error, 0).astype(y.dtype)
+        least = 1e-6 * age + 1e-12 * (self.end - self.t0)
+        doubt = jnp.where(size > least, doubt, 0).astype(y.dtype)
         error = jnp.where(survey.is_pending, 0, jnp.maximum(trial.error, doubt))
-        return error, survey.first_crossing(is_live & (error <= 1))
-
-    def _is_out_of_domain(
-        self, t: Array, y: Vector, phase: Phase, tolerance: Vector, needs_check: Array
-    ) -> Array:
-        """Whether the user's own `f` is NaN at a state, and also a tolerance away on both sides."""
-        y, shift = y[: self.size], 2 * tolerance[: self.size]
-
-        def is_nan(y: Array) -> Array:
-            return jnp.isnan(self._plain_slope(clipped(t, self.t0, self.end), y, phase))
-
-        def is_nan_nearby() -> Array:
-            return lax.map(is_nan, jnp.stack([y - shift, y + shift])).all(0).any()
-
-        return rarely(needs_check & is_nan(y).any(), is_nan_nearby, jnp.array(False))
+        return error, survey.first_crossing(is_live & (error <= 1)), focus
 
     def _after_rejection(self, walk: Walk, rejected: Array, is_nan: Array) -> Walk:
         """A guard such as `where(y > 0, log(y), 0)` cannot be held past its threshold."""
@@ -318,18 +312,18 @@ class Integrator:
         if walk.stalls is None:
             return walk
         stalls = jnp.where(accepted, (walk.stalls + 1) * location.is_stalled, walk.stalls)
-        chatters = stalls > _MOST_STALLS + 2 * self.problem.num_levels
-        return walk._replace(stalls=stalls, status=_ended(walk.status, chatters, Status.CHATTER))
+        status = after_stalls(walk.status, stalls, self.problem.num_levels)
+        return walk._replace(stalls=stalls, status=status)
 
     def _with_firing(self, walk: Walk, crossing: Crossing) -> Walk:
         if walk.firings is None:
             return walk
         event = self.problem.event_of(crossing)
         is_terminal = row(jnp.array(self.problem.events.are_terminal), jnp.maximum(event, 0))
-        status = _ended(walk.status, crossing.fires & walk.firings.is_full, Status.MAX_EVENTS)
+        status = ended(walk.status, crossing.fires & walk.firings.is_full, Status.MAX_EVENTS)
         return walk._replace(
             firings=walk.firings.with_firing(event, walk.point.latest),
-            status=_ended(status, crossing.fires & is_terminal, Status.STOPPED),
+            status=ended(status, crossing.fires & is_terminal, Status.STOPPED),
         )
 
     def _measure(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> list[Array]:
@@ -380,12 +374,3 @@ class Integrator:
             return None
         rtol = jnp.maximum(self.limits.rtol, jnp.finfo(self.limits.rtol.dtype).eps)
         return jnp.cbrt(rtol) if self.problem.findings.has_kinks else 10 * rtol
-
-
-def _ended(status: Array, condition: Array, ending: Status) -> Array:
-    return jnp.where((status == Status.OK) & condition, jnp.int32(ending), status)
-
-
-def _are_in_order(t0: Array, ts: Array, breaks: Array) -> Array:
-    times = jnp.append(t0, ts)
-    return jnp.isfinite(times).all() & (times[1:] >= times[:-1]).all() & ~jnp.isnan(breaks).any()

@@ -18,8 +18,9 @@ from jaxtyping import Bool, Float, Int
 
 from branchax._lanes.stand_ins import any_lane
 from branchax.ode._arrays import choose, row, uneven
+from branchax.ode._dynamics import Findings
 from branchax.ode._method import weighted
-from branchax.ode._problem import BREAK, Findings
+from branchax.ode._problem import BREAK
 
 _FRACTIONS = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2
 _TO_CHEBYSHEV = np.linalg.inv(np.polynomial.chebyshev.chebvander(2 * _FRACTIONS - 1, 4))
@@ -68,10 +69,12 @@ class Survey:
         bounds: list[Array],
         findings: Findings,
         tolerance: Array,
+        nudge: Array | None,
     ) -> None:
         """`path` gives the time and state at a fraction of the step, for `levels` to take.
 
-        `bounds` holds the lower and the upper ones, and the magnitudes of the levels.
+        `bounds` holds the lower and the upper ones, and the magnitudes of the levels. A `nudge` is
+        the change of the state whose effect `blur` gives.
         """
         self._levels_at = lambda fraction: levels(*path(fraction))
         lower, upper, magnitude = bounds
@@ -80,22 +83,25 @@ class Survey:
             _FRACTIONS if findings.has_curved_levels else [0, 1], lower.dtype
         )
         ts, ys = jax.vmap(path)(self._fractions)
-        # Two more points show what rounding, and an error within tolerance, do to each level.
-        middle = len(ts) // 2
+        # More points show what rounding, an error within tolerance and the nudge do to each level.
+        count, middle = len(ts), len(ts) // 2
         t, y, mix = ts[middle], ys[middle], uneven(ys[0])
-        ts = jnp.append(ts, jnp.stack([t * (1 + jnp.finfo(t.dtype).eps), t]))
-        shifts = jnp.stack([2 * jnp.finfo(y.dtype).eps * jnp.abs(y) * mix, tolerance * mix])
+        errors = [tolerance] if nudge is None else [tolerance, nudge]
+        ts = jnp.append(ts, jnp.stack([t * (1 + jnp.finfo(t.dtype).eps), *[t] * len(errors)]))
+        shifts = jnp.stack([2 * jnp.finfo(y.dtype).eps * jnp.abs(y), *errors]) * mix[None]
         points = ts, jnp.concatenate([ys, y[None] + shifts])
         samples = (
             lax.map(lambda x: levels(*x), points)
             if findings.has_callbacks
             else jax.vmap(levels)(*points)
         )
-        self._samples, start = samples[:-2], samples[0]
-        rounded, perturbed = jnp.nan_to_num(jnp.abs(samples[-2:] - samples[middle, None]), posinf=0)
+        self._samples, start = samples[:count], samples[0]
+        changes = jnp.nan_to_num(jnp.abs(samples[count:] - samples[middle, None]), posinf=0)
+        rounded, perturbed, self._nudged = changes[0], changes[1], changes[-1]
+        self._magnitude, self._eps = magnitude, jnp.finfo(y.dtype).eps
         size = jnp.nan_to_num(jnp.fmax(jnp.abs(self._samples).max(0), magnitude), posinf=0)
-        spread, eps = jnp.nan_to_num(jnp.ptp(self._samples, 0), posinf=0), jnp.finfo(y.dtype).eps
-        self._precision = jnp.maximum(rounded, eps * size) + 4 * eps * spread
+        self._spread = jnp.nan_to_num(jnp.ptp(self._samples, 0), posinf=0)
+        self._precision = jnp.maximum(rounded, self._eps * size) + 4 * self._eps * self._spread
         # The compiler rounds each copy of a level in its own way, as by fusing a product and a sum.
         self._rounding = 16 * self._precision
         self._noise = perturbed + self._rounding
@@ -135,6 +141,16 @@ class Survey:
             crosses & (self.is_pending | (row(was_at_bound, index) & (fraction <= _STALLED))),
             self._rounding,
         )
+
+    def blur(self) -> tuple[Array, Array]:
+        """Returns how far the nudge moves each level for its size, and whether that matters.
+
+        It does not if the level rests, or sets out from its bound. There it has no size to go by.
+        """
+        share = jnp.nan_to_num(self._eps * jnp.maximum(self._nudged / self._precision, 1))
+        first, last = -self._excess(self._samples[0]), -self._excess(self._samples[-1])
+        sets_out = (jnp.abs(first) <= self._rounding) | (last > jnp.maximum(self._magnitude, first))
+        return share, (self._spread > 0) & ~sets_out
 
     def _excess(self, levels: Array) -> Array:
         """How far out of bounds each level is. Within them it is negative."""

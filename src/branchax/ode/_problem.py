@@ -12,26 +12,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from branchax._tracing.closures import Closure
 from branchax._tracing.compat import AnyJaxpr
-from branchax._tracing.jaxprs import (
-    FOREIGN_CALLS,
-    all_eqns,
-    find_eqn,
-    is_callback,
-    without_dead_code,
-)
-from branchax._tracing.sharding import with_axes
+from branchax._tracing.jaxprs import find_eqn
 from branchax.ode import _algebraic, _events
 from branchax.ode._arrays import rarely, row
-from branchax.ode._dependence import Dependence
+from branchax.ode._clock import Clock
+from branchax.ode._dynamics import Findings, HeldDynamics
 from branchax.ode._events import Conditions, EventRules
 from branchax.ode._forward_rules import with_forward_rules
-from branchax.ode._switches import Evaluation, Held, Interpreter, Reading
+from branchax.ode._switches import Held, Reading
 from branchax.ode._time import clipped, nudge
 
 Blocks = list[Array]  # The flat state `[n]`, then any Jacobians of it, `[n, ...]`.
@@ -61,17 +54,6 @@ class State(NamedTuple):
     latest: Blocks  # Its time, if there are levels; then the state before it, if there are events.
 
 
-class Findings(NamedTuple):
-    """What `f` and the conditions of the events hold."""
-
-    num_switches: int
-    has_kinks: bool  # That are not held.
-    has_roots: bool
-    has_callbacks: bool  # Which may not allow a `vmap`.
-    has_curved_levels: bool
-    has_guards: bool  # A switch may be what keeps `f` finite, as in `where(y > 0, log(y), 0)`.
-
-
 @dataclass(frozen=True)
 class Problem:
     times: Closure  # () -> the start, and the sorted times of the breaks
@@ -81,6 +63,7 @@ class Problem:
     jumps: tuple[Closure, ...]  # For each event, (t, y) -> the state after it
     troughs: Closure | None  # () -> for each output, whether it comes before a dose at its time
     is_differential: Closure | None  # () -> for a DAE, which components have a slope
+    clock: Closure | None  # (next_break) -> the fields of a `Clock`
     events: EventRules
     finds_switches: bool
     holds_kinks: bool = False
@@ -93,22 +76,9 @@ class Problem:
     def problem(self) -> "Problem":
         return self
 
-    @functools.cached_property
+    @property
     def findings(self) -> Findings:
-        interpreter = Interpreter(self._level_dtype, self.holds_kinks, self.finds_switches)
-        count = interpreter.count(self.dynamics.jaxpr, self._dependences)
-        has_guards = count > 0 and interpreter.met_partial_function
-        return Findings(
-            count,
-            interpreter.met_kink,
-            interpreter.met_root,
-            any(
-                is_callback(eqn) or eqn.primitive.name in FOREIGN_CALLS
-                for eqn in all_eqns(self.dynamics.jaxpr)
-            ),
-            interpreter.met_curved_level or bool(self.events),
-            has_guards,
-        )
+        return self._held.findings
 
     @property
     def num_levels(self) -> int:
@@ -137,7 +107,7 @@ class Problem:
         """Evaluates `f` with the phase's outcomes, unless `holds` is false."""
         args = self._arguments(inputs, t, y[0], phase.next_break)
         holds = jnp.array(True) if holds is None else holds
-        return [self._held_slope(args, phase.outcomes, holds)]
+        return [self._held.slope(args, phase.outcomes, holds)]
 
     def plain_slope(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> Array:
         """Evaluates `f` as the user wrote it."""
@@ -157,27 +127,22 @@ class Problem:
     def levels(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> Array:
         """Returns the levels of the switches, then the conditions of the events."""
         args = self._arguments(inputs, t, y, phase.next_break)
-        return self._held_levels(args, phase.outcomes)
+        return self._held.levels(args, phase.outcomes)
 
     def bounds(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> list[Array]:
         """Returns the lower and the upper bounds of the levels, and their magnitudes."""
-
-        def read(args: list[Array], held: Held) -> tuple[Reading, Array]:
-            evaluation = self._evaluate(args, held)
-            return evaluation.reading(), evaluation.magnitude_of_result(1)
-
-        args, held = self._arguments(inputs, t, y, phase.next_break), Held(phase.outcomes)
-        reading, magnitudes = self._pruned(read, held)(args, held)
+        args = self._arguments(inputs, t, y, phase.next_break)
+        reading, magnitudes = self._held.measure(args, phase.outcomes)
         of_switches = reading.lower, reading.upper, reading.magnitude
         pairs = zip(of_switches, (*_events.bounds(phase.sides), magnitudes))
-        return [jnp.concatenate(pair).astype(self._level_dtype) for pair in pairs]
+        return [jnp.concatenate(pair).astype(self._held.level_dtype) for pair in pairs]
 
     def guard(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> Array:
         """Returns the number whose passing through a fixed value is the crossing."""
         _, breaks = self.times(inputs)
 
         def of_break() -> Array:
-            return (t - breaks[crossing.before.next_break]).astype(self._level_dtype)
+            return (t - breaks[crossing.before.next_break]).astype(self._held.level_dtype)
 
         def of_level() -> Array:
             is_due = _events.is_due(crossing.before.sides)
@@ -208,9 +173,24 @@ class Problem:
         return rarely(~is_usable & (crossing.level != BREAK), mirrored, unchanged)
 
     def cross(self, inputs: Inputs, t: Array, state: State, crossing: Crossing) -> State:
-        """Returns the state just after a crossing."""
-        y = self._jumped(inputs, t, state.y[0], crossing)
-        return State([self._consistent(inputs, t, y, crossing.after)], self._note(t, state.y[0]))
+        """Returns the state just after a crossing. At a break `t` is the real time."""
+        real = t
+        if self.clock is not None:
+            real = jnp.where(crossing.level == BREAK, t, self.real_time(inputs, t, crossing.before))
+            t = jnp.where(self.are_tied(inputs, crossing)[1], lax.stop_gradient(t), t)
+        y = self._jumped(inputs, real, state.y[0], crossing)
+        return State([self._consistent(inputs, t, y, crossing.after)], self._note(real, state.y[0]))
+
+    def real_time(self, inputs: Inputs, t: Array, phase: Phase) -> Array:
+        return (
+            t if self.clock is None else Clock(*self.clock(inputs, phase.next_break)).real_time(t)
+        )
+
+    def are_tied(self, inputs: Inputs, crossing: Crossing) -> list[Array]:
+        """Tells for the phases before and after a crossing whether their clock moves with it."""
+        assert self.clock is not None
+        clocks = (self.clock(inputs, x.next_break) for x in (crossing.before, crossing.after))
+        return [(crossing.level == BREAK) & Clock(*fields).is_tied for fields in clocks]
 
     def crossing(
         self,
@@ -251,7 +231,9 @@ class Problem:
             ends = self._conditions(inputs, t, y, phase), self._conditions(inputs, t, jumped, after)
             own = self.events.after_own_crossing(phase.sides, side, *ends)
             others = self.events.after_another_crossing(phase.sides, *ends)
-            after = after._replace(sides=jnp.where(is_event, own, others).astype(self._level_dtype))
+            after = after._replace(
+                sides=jnp.where(is_event, own, others).astype(self._held.level_dtype)
+            )
         return Crossing(index, fires, phase, after)
 
     def event_of(self, crossing: Crossing) -> Array:
@@ -280,7 +262,7 @@ class Problem:
     def _conditions(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> Conditions:
         def values(t: Array, y: Array) -> Array:
             args = self._arguments(inputs, t, y, phase.next_break)
-            return self._held_conditions(args, phase.outcomes)
+            return self._held.conditions(args, phase.outcomes)
 
         along = jnp.ones_like(t), *self.rate(inputs, t, [y], phase)
         return Conditions(*jax.jvp(self.in_forward_mode(values), (t, y), along))
@@ -289,54 +271,11 @@ class Problem:
         self, inputs: Inputs, t: Array, y: Array, next_break: Array, held: Held | None
     ) -> tuple[Reading, Array]:
         """Returns the switches, and the events' conditions."""
-        args = self._arguments(inputs, t, y, next_break)
-        return self._pruned(lambda *xs: self._interpret(*xs)[1:], held)(args, held)
+        return self._held.read(self._arguments(inputs, t, y, next_break), held)
 
     @functools.cached_property
-    def _held_slope(self) -> Callable[..., Array]:
-        def slope(args: list[Array], outcomes: Array, holds: Array) -> Array:
-            return self._interpret(
-                args, Held(outcomes), holds if self.findings.has_guards else None
-            )[0]
-
-        return self._pruned(slope, self._some_outcomes, np.True_)
-
-    @functools.cached_property
-    def _held_levels(self) -> Callable[..., Array]:
-        def levels(args: list[Array], outcomes: Array) -> Array:
-            _, reading, conditions = self._interpret(args, Held(outcomes))
-            return jnp.concatenate([reading.level, conditions])
-
-        return self._pruned(levels, self._some_outcomes)
-
-    @functools.cached_property
-    def _held_conditions(self) -> Callable[..., Array]:
-        return self._pruned(lambda args, x: self._interpret(args, Held(x))[2], self._some_outcomes)
-
-    def _interpret(
-        self, args: list[Array], held: Held | None, holds: Array | None = None
-    ) -> tuple[Array, Reading, Array]:
-        evaluation = self._evaluate(args, held, holds)
-        slope, conditions = evaluation.results()
-        return slope, evaluation.reading(), conditions.astype(self._level_dtype)
-
-    def _evaluate(
-        self, args: list[Array], held: Held | None, holds: Array | None = None
-    ) -> Evaluation:
-        interpreter = Interpreter(self._level_dtype, self.holds_kinks, self.finds_switches, holds)
-        return interpreter.evaluate(self.dynamics.jaxpr, args, self._dependences, held)
-
-    def _pruned(self, fun: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
-        """Traces a function of the dynamics' arguments once, without the work that it ignores."""
-        avals = [with_axes(var.aval, frozenset()) for var in self.dynamics.jaxpr.invars]
-        traced, shapes = jax.make_jaxpr(fun, return_shape=True)(avals, *examples)
-        jaxpr, consts = without_dead_code(traced)
-
-        def pruned(*args: Any) -> Any:
-            results = jax.core.eval_jaxpr(jaxpr, [], *consts, *jax.tree.leaves(args))
-            return jax.tree.unflatten(jax.tree.structure(shapes), map(jnp.asarray, results))
-
-        return pruned
+    def _held(self) -> HeldDynamics:
+        return HeldDynamics(self.dynamics.jaxpr, self.holds_kinks, self.finds_switches)
 
     def _arguments(self, inputs: Inputs, t: Array, y: Array, next_break: Array) -> list[Array]:
         t = self._within_phase(inputs, t, next_break)
@@ -357,17 +296,3 @@ class Problem:
     def _has_reverse_rules(self) -> bool:
         jaxprs = [self.times.jaxpr, self.y0.jaxpr, *self.jaxprs]
         return any(find_eqn(jaxpr, {"custom_vjp_call"}) for jaxpr in jaxprs)
-
-    @property
-    def _dependences(self) -> list[Dependence]:
-        fixed = [Dependence.NOTHING] * (len(self.dynamics.places) + 1)
-        return [*fixed, Dependence.LINEAR_IN_TIME, Dependence.STATE]
-
-    @property
-    def _level_dtype(self) -> Any:
-        """That of the time, which is at least as precise as the state's."""
-        return self.dynamics.jaxpr.invars[-2].aval.dtype
-
-    @property
-    def _some_outcomes(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.findings.num_switches,), self._level_dtype)

@@ -11,6 +11,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from branchax.ode._arrays import rarely
+
 
 def _zero_where(is_zero: Array, root: Callable[[Array], Array], x: Array) -> Array:
     return jnp.where(is_zero, 0, root(jnp.where(is_zero, 1, x)))
@@ -31,3 +33,15 @@ ROOTS: dict[str, Callable[..., Array]] = {
     "pow": _power,
     "sqrt": lambda x: _zero_where(x <= 0, jnp.sqrt, x),
 }
+
+
+def is_out_of_domain(
+    f: Callable[[Array], Array], y: Array, tolerance: Array, needs_check: Array
+) -> Array:
+    """Whether the user's own `f` is NaN at a state, and also a tolerance away on both sides."""
+
+    def is_nan_nearby() -> Array:
+        nearby = jnp.stack([y - 2 * tolerance, y + 2 * tolerance])
+        return jnp.isnan(lax.map(f, nearby)).all(0).any()
+
+    return rarely(needs_check & jnp.isnan(f(y)).any(), is_nan_nearby, jnp.array(False))

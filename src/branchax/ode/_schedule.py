@@ -6,15 +6,20 @@ output times NaN, which the integrator reports as `Status.BAD_INPUT`.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from branchax._base import checks
 from branchax.ode._arguments import concrete, real_array
+from branchax.ode._clock import Clock
 from branchax.ode._records import Doses
 
 _MOST_ROUNDING = 1e-3  # Of a time, as a share of the whole span.
+# The terms of an infusion's derivatives cancel by about its share of the span.
+_BRIEF = 4  # Times the root of the precision's epsilon: the share below which that shows.
+_TOO_BRIEF = 256  # Times that epsilon: the share below which too little is left.
 
 
 class Schedule:
@@ -25,6 +30,9 @@ class Schedule:
         is_padding: Which of the user's times are NaN.
         troughs: Which of `ts` come before a dose at their time, or None if none does.
         order: The breaks' places, by time.
+        is_brief: With durations, which doses are brief infusions.
+        is_tied: Which phases are the whole of such an infusion, and have a `Clock` of their own.
+            None if there is no need, as in float64.
     """
 
     def __init__(
@@ -58,10 +66,17 @@ class Schedule:
         if doses is not None:
             _check_doses(doses, ts if t0 is None else None)
             given = jnp.where(self._are_doses_valid(t0 is None), given, jnp.nan)
-        # Stable, so that a discontinuity comes before a dose at its time.
-        self.order = jnp.argsort(self._unsorted(), stable=True)
 
         self.ts = self.direction * given
+        self.is_tied: Array | None = None
+        self._is_too_brief: Array | None = None
+        if doses is None or self.durations is None or not len(self.dose_times):
+            # Stable, so that a discontinuity comes before a dose at its time.
+            self.order = jnp.argsort(self._unsorted(), stable=True)
+        else:
+            may_move = concrete(doses.times) is None or concrete(doses.durations) is None
+            self._sort_round_brief_infusions(state_dtype, may_move)
+
         self.troughs: Array | None = None
         self._places: Array | None = None
         if before_doses is not False:
@@ -69,14 +84,36 @@ class Schedule:
 
     def times(self) -> list[Array]:
         """Returns the start, and the sorted breaks."""
-        return [self.direction * self.t0.astype(self.dtype), self._unsorted()[self.order]]
+        breaks = self._breaks()
+        if self._is_too_brief is not None:
+            breaks = _with_nan_derivative(breaks, self._is_too_brief)
+        return [self.direction * self.t0.astype(self.dtype), breaks]
+
+    def clock(self) -> Clock | None:
+        return None if self.is_tied is None else Clock.between(self._breaks(), self.is_tied)
+
+    def solver_ts(self) -> Array:
+        """Returns `ts` in the solver's time."""
+        if (clock := self.clock()) is None:
+            return self.ts
+        breaks, ts = lax.stop_gradient((self._breaks(), self.ts))
+        phases = jnp.searchsorted(breaks, ts, "right", method="scan_unrolled")
+        if self.troughs is not None:
+            before = jnp.searchsorted(breaks, ts, "left", method="scan_unrolled")
+            phases = jnp.where(self.troughs, before, phases)
+        return clock.solver_times(self.ts, phases)
+
+    def for_breaks(self, of_starts: Array, of_ends: Array) -> Array:
+        """Sorts rows for the infusions' starts and ends by time, with zeros for other breaks."""
+        listed = jnp.zeros((len(self.discontinuities), *of_starts.shape[1:]), of_starts.dtype)
+        return jnp.concatenate([listed, of_starts, of_ends])[self.order]
 
     def as_given(self, rows: Array) -> Array:
         """Puts rows that follow `ts` in the order of the user's times."""
         return rows if self._places is None else rows[self._places]
 
     def is_infusion(self) -> Array:
-        """One that is too brief to move its time is given at once."""
+        """In float64, one that is too brief to move its time is given at once."""
         if self.durations is None:
             return jnp.zeros(len(self.dose_times), bool)
         starts, ends = self._infusions()
@@ -93,7 +130,41 @@ class Schedule:
         starts = self.dose_times.astype(self.dtype)
         ends = starts + self.durations.astype(self.dtype)
         is_dose = jnp.isfinite(starts)
+        if self.dtype != jnp.float64:  # An infusion lasts at least until the next number.
+            fixed = lax.stop_gradient(starts)
+            is_lost = is_dose & (self.durations > 0) & (ends == starts)
+            ends += jnp.where(is_lost, jnp.nextafter(fixed, jnp.inf) - fixed, 0)
         return jnp.where(is_dose, starts, jnp.inf), jnp.where(is_dose, ends, jnp.inf)
+
+    def _sort_round_brief_infusions(self, state_dtype: Any, may_move: bool) -> None:
+        """Puts other doses at the same time outside such an infusion, so that it is one phase.
+
+        `may_move` tells whether the doses' times or durations could be differentiated.
+        """
+        start, eps = self.direction * self.t0, float(jnp.finfo(state_dtype).eps)
+        first = jnp.minimum(*(self.direction * x for x in self._infusions()))
+        is_met = self.is_infusion() & (start <= first) & (first < self.ts[-1])
+        shares = lax.stop_gradient(self.infusion_lengths() / (self.ts[-1] - start))
+        self.is_brief = is_met & (shares < _BRIEF * eps**0.5)
+        lateness = jnp.where(self.is_brief, self.direction, 0)
+        ties = jnp.concatenate([jnp.full(len(self.discontinuities), -2), lateness, -lateness])
+        self.order = jnp.lexsort((ties, lax.stop_gradient(self._unsorted())))
+        if not may_move:
+            return
+        is_too_brief = is_met & (shares < _TOO_BRIEF * eps)
+        self._is_too_brief = self.for_breaks(is_too_brief, is_too_brief)
+        if state_dtype != jnp.float64:
+            numbers = jnp.where(self.is_brief, jnp.arange(1, len(first) + 1), 0)
+            numbers = self.for_breaks(numbers, numbers)
+            # One inside another is not tied, since their rates are summed.
+            steps = self.is_brief.astype(jnp.int32)
+            is_alone = jnp.abs(jnp.cumsum(self.for_breaks(steps, -steps)))[:-1] == 1
+            is_whole = (numbers[:-1] == numbers[1:]) & (numbers[1:] > 0)
+            self.is_tied = jnp.pad(is_whole & is_alone, 1)
+            self._is_too_brief &= ~(self.is_tied[:-1] | self.is_tied[1:])
+
+    def _breaks(self) -> Array:
+        return self._unsorted()[self.order]
 
     def _unsorted(self) -> Array:
         breaks = [self.discontinuities, self.dose_times]
@@ -125,6 +196,14 @@ class Schedule:
             order = jnp.argsort(2 * runs + ~self.troughs, stable=True)
             self.ts, self.troughs = self.ts[order], self.troughs[order]
             self._places = jnp.argsort(order)
+
+
+@jax.custom_jvp
+def _with_nan_derivative(x: Array, where: Array) -> Array:
+    return x
+
+
+_with_nan_derivative.defjvps(lambda dx, _, x, where: jnp.where(where, jnp.nan, 1) * dx, None)
 
 
 def _without_gaps(ts: Array, otherwise: Any) -> Array:

@@ -52,6 +52,12 @@ def across(
         (t, state.y[0]),
         (jnp.ones_like(t), before[0]),
     )
+    if problem.clock is not None:  # A phase that is tied to the crossing keeps its length.
+        before, after = (
+            [jnp.where(is_tied, 0, block) for block in rate]
+            for is_tied, rate in zip(problem.are_tied(inputs, crossing), (before, after))
+        )
+    real_time = problem.real_time(inputs, t, crossing.before)
 
     def crossed(inputs: Inputs, state: State) -> State:
         moves = jnp.abs(speed) > 0
@@ -61,7 +67,10 @@ def across(
         if len(latest):
             # A guard that is not moving was set off by the latest crossing, and shares its delay.
             follows = jnp.abs(t - latest[0]) <= 4 * nudge(latest[0])
-            delay = jnp.where(moves, delay, jnp.where(follows, state.latest[0][0] - latest[0], 0))
+            shared = state.latest[0][0] - latest[0]
+            if problem.clock is not None:
+                shared -= problem.real_time(inputs, t, crossing.before) - real_time
+            delay = jnp.where(moves, delay, jnp.where(follows, shared, 0))
         late = state._replace(y=_moved(state.y, before, delay))
         state = system.cross(inputs, t + delay.astype(t.dtype), late, crossing)
         return state._replace(y=_moved(state.y, after, -delay))

@@ -78,7 +78,8 @@ def solve(
             `rtol` of 1e-9 or less in float64. "stiff" is the third.
         rtol: With `atol`, bounds each step's estimated error in every number and its derivatives.
         atol: One number, or a pytree like `y0` with a number or an array for each leaf. By default
-            it is `min(rtol, 1e-6)`, times each component's largest size so far if that is under 1.
+            it is `min(rtol, 1e-6)`, times each component's largest size so far if that is under 1,
+            and less where a switch or an event needs it.
         max_steps: The solve fails after this many steps, rejected ones included.
         max_step_size: Keeps the solver from stepping over a brief, smooth pulse.
         doses: Added to the state at their times. An output at such a time includes the dose.
@@ -127,7 +128,7 @@ def solve(
         request=KernelRequest("ode.solve", current_mode(), only_if_faster=current_mode() == "auto"),
     )
     call = call_with_adjoint if sensitivity == "adjoint" else Solve.__call__
-    ((ys,),), notes, counts = call(program, schedule.ts, *limits, *inputs)
+    ((ys,),), notes, counts = call(program, schedule.solver_ts(), *limits, *inputs)
     show_solution(problem, inputs, schedule.ts, ys, counts.reached)
 
     def states(rows: Array, are_missing: Array) -> Any:

@@ -5,6 +5,9 @@ smaller than 1, by the largest size that the component has had. Two kinds of com
 to go by, and would stop the solve. One is only just rising from zero, like the far end of a chain
 of compartments: it borrows a millionth of the size of the largest. The other holds nothing but
 rounding errors: those are measured when a step is rejected, and allowed for.
+
+A switch or an event may compare the state with a number far below its peak. So the default is also
+multiplied by a *focus*, which each step sets so that the levels are as accurate as `rtol` asks.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +25,7 @@ DEFAULT_ATOL = 1e-6
 _BORROWED = 1e-6
 _FORESIGHT = 1e-3  # The share of the span for which slopes are followed, to see sizes coming.
 _STEEP = 4  # A component that grows faster than this power of the time is still rising from zero.
+_MOST_BLUR = 8  # What `atol` may move a level by, in units of `rtol` times its size.
 
 
 class Limits(NamedTuple):
@@ -40,6 +44,7 @@ class Scales(NamedTuple):
     peak: Vector | None
     noise: Vector | None  # The rounding error of its slope.
     is_seeded: Bool[Array, "size"] | None  # Whether a start or a dose gave it a size.
+    focus: Float[Array, ""] | None = None
 
 
 class Tolerance:
@@ -66,10 +71,12 @@ class Tolerance:
         if probe_rtol is not None:
             self._of_peak = pack([jnp.zeros_like(blocks[0]), jnp.full_like(blocks[1], probe_rtol)])
 
-    def first_scales(self) -> Scales:
+    def first_scales(self, needs_focus: bool) -> Scales:
         zeros = jnp.zeros_like(self._atol)
         if self._follows_scale:
-            return Scales(zeros, zeros, zeros != 0)
+            return Scales(
+                zeros, zeros, zeros != 0, jnp.ones((), zeros.dtype) if needs_focus else None
+            )
         return Scales(None if self._of_peak is None else zeros, None, None)
 
     def for_restart(self, y: Array) -> Array:
@@ -92,19 +99,34 @@ class Tolerance:
             peak, atol = jnp.maximum(scales.peak, size), self._atol
             if scales.noise is not None:
                 least = self._borrowed(scales, y, slope, age.astype(y.dtype))
-                scaled = self._scaled(peak, least, step.astype(y.dtype) * scales.noise)
+                own = self._own(scales, peak, least)
+                scaled = self._scaled(own, peak, step.astype(y.dtype) * scales.noise)
                 atol = jnp.where(is_least, atol, jnp.minimum(scaled, atol))
             if self._of_peak is not None:
-                atol += self._of_peak * peak
+                atol += self._of_peak * (peak if scales.focus is None else scales.focus * peak)
             return atol + self._rtol * size
 
         return tolerance
+
+    def focused_part(self, scales: Scales, y: Vector, slope: Vector, age: Array) -> Vector | None:
+        """Returns the part of the tolerance that is proportional to the focus, if there is one."""
+        if scales.focus is None or scales.peak is None:
+            return None
+        least = self._borrowed(scales, y, slope, age.astype(y.dtype))
+        return self._own(scales, jnp.maximum(scales.peak, jnp.abs(y)), least)
+
+    def next_focus(self, focus: Array, blur: Array, may_sharpen: Array) -> Array:
+        """`blur` is how far `focused_part` moves each level, as a share of the level's size."""
+        excess = (blur / (_MOST_BLUR * self._rtol)).astype(focus.dtype)
+        excess = jnp.where(may_sharpen, excess, jnp.minimum(excess, 1)).max()
+        return jnp.clip(focus / excess, self._info.tiny / self._info.eps, 1)
 
     def after_step(self, scales: Scales, y: Vector, new: Vector) -> Scales:
         if scales.peak is None:
             return scales
         peak = jnp.maximum(scales.peak, jnp.maximum(jnp.abs(y), jnp.abs(new)))
-        return Scales(peak, scales.noise, self._seeded(scales, y) if self._follows_scale else None)
+        is_seeded = self._seeded(scales, y) if self._follows_scale else None
+        return scales._replace(peak=peak, is_seeded=is_seeded)
 
     def after_rejection(
         self, scales: Scales, f: Field, t: Array, y: Vector, slope: Vector, count: Array
@@ -137,10 +159,12 @@ class Tolerance:
         sizes = jnp.maximum(scales.peak, jnp.abs(y) + self._foresight * jnp.abs(slope))
         return jnp.where(is_rising, _BORROWED * self._largest(sizes[: len(self._state_atol)]), 0)
 
-    def _scaled(self, peak: Vector, least: Vector, rounding: Vector) -> Vector:
-        size, share = len(self._state_atol), self._state_atol.max(initial=0)
-        peaks = unpack(peak, self._shapes)
-        own = share * jnp.maximum(peak, least)
+    def _own(self, scales: Scales, peak: Vector, least: Vector) -> Vector:
+        own = self._state_atol.max(initial=0) * jnp.maximum(peak, least)
+        return own if scales.focus is None else scales.focus * jnp.minimum(own, self._atol)
+
+    def _scaled(self, own: Vector, peak: Vector, rounding: Vector) -> Vector:
+        size, peaks = len(self._state_atol), unpack(peak, self._shapes)
         # The stiff method damps rounding errors, however long its step.
         most = pack([jnp.full_like(x, 16 * self._info.eps * x.max(initial=0)) for x in peaks])
         own = jnp.maximum(own, jnp.minimum(4 * rounding, most))

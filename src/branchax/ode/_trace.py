@@ -52,6 +52,9 @@ def trace_problem(
         return fun(schedule.direction * t, layout.unflatten(mass.to_user(w)), args)
 
     def dynamics(next_break: Array, t: Array, w: Array) -> list[Array]:
+        if (clock := schedule.clock()) is not None:
+            clock = clock.during(next_break)
+            t = clock.real_time(t)
         try:
             dy = call(f, t, w)
         except (ConcretizationTypeError, TracerArrayConversionError) as error:
@@ -61,6 +64,8 @@ def trace_problem(
             error.add_note(_HOW_F_IS_CALLED)
             raise
         slope = schedule.direction.astype(w.dtype) * mass.slope(layout.flatten("f(t, y, args)", dy))
+        if clock is not None:
+            slope *= 1 + clock.stretch.astype(w.dtype)
         if dosing and schedule.durations is not None:
             slope += mass.inflow(dosing.inflow(next_break, w))
         conditions = [_condition(i, call(event.condition, t, w)) for i, event in enumerate(events)]
@@ -74,6 +79,11 @@ def trace_problem(
 
     def dose(which_break: Array, w: Array) -> list[Array]:
         return [w + mass.to_solver(dosing.bolus(which_break, mass.to_user(w))) if dosing else w]
+
+    def read_clock(next_break: Array) -> list[Array]:
+        clock = schedule.clock()
+        assert clock is not None
+        return list(clock.during(next_break))
 
     given = jax.tree.leaves((y0, args, schedule.ts))
     axes = varying_axes(x for x in given if isinstance(x, Array))
@@ -96,6 +106,7 @@ def trace_problem(
         ),
         constant("before_doses", schedule.troughs),
         constant("mass", mass.is_differential),
+        None if schedule.is_tied is None else hoister.trace("doses", read_clock, k),
         EventRules(
             tuple(int(event.direction) for event in events),
             tuple(event.jump is not None for event in events),
