@@ -14,7 +14,7 @@ CUDA_PACKAGES = $(addsuffix ==$(CUDA_JAX),jax jax-cuda13-pjrt jax-cuda13-plugin)
 GPU_PYTHON ?=
 GPU_EXTRAS ?= test $(if $(shell command -v nvidia-smi),cuda13)
 
-.PHONY: demo test test-cuda gpu lint docs
+.PHONY: demo test test-quick test-cuda gpu lint docs
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/has-library
@@ -22,6 +22,9 @@ demo: $(VENV)/has-library
 
 test: $(VENV)/has-test
 	$(VENV)/bin/python -m pytest -q -n 2
+
+test-quick: $(VENV)/has-test
+	$(VENV)/bin/python -m pytest -q -n 2 -m "not slow and not exhaustive"
 
 test-cuda:
 	$(MAKE) --no-print-directory VENV=$(CUDA_VENV) LOWEST= $(CUDA_VENV)/has-cuda-compilers

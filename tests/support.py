@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
 # In JAX 0.10, XLA's default code generator doubles the tests' time, so they use the older one.
 USES_OLDER_GENERATOR = jax.__version_info__ < (0, 11)
@@ -43,6 +44,19 @@ def stablehlo(fun, *args, platform="cpu"):
     return jax.jit(fun).trace(*args).lower(lowering_platforms=(platform,)).as_text()
 
 
+@contextlib.contextmanager
+def compiling_afresh():
+    """Leaves out JAX's cache on disk, which reads its setting only after a reset."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", True)
+        compilation_cache.reset_cache()
+
+
+@compiling_afresh()
 def as_for_users(lowered):
     """Compiles with the default code generator, for a test that inspects the result."""
     return lowered.compile({"xla_cpu_use_fusion_emitters": True} if USES_OLDER_GENERATOR else None)

@@ -21,6 +21,7 @@ def python_in(page):
     )
 
 
+@pytest.mark.usefixtures("quickly_built_kernels")
 @pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
 def test_page(page):
     code = python_in(page)
@@ -35,6 +36,7 @@ def test_example(script, capsys, monkeypatch):
     assert capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("quickly_built_kernels")
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(branchax.__path__, "branchax.")]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]

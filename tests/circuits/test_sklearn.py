@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,17 +17,20 @@ COSTLY = """
     readonly_memmap_input
 """
 CHECKS = [
-    pytest.param(estimator, check, id=f"{kind.__name__}-{check.func.__name__}")
+    pytest.param(
+        estimator,
+        check,
+        id=f"{kind.__name__}-{name}",
+        marks=[pytest.mark.exhaustive] if name.removeprefix("check_") in COSTLY.split() else [],
+    )
     for kind in (CircuitImputer, CircuitDensity, CircuitClassifier)
     for estimator, check in estimator_checks_generator(kind(**SMALL))
+    for name in [check.func.__name__]
 ]
 
 
 @pytest.mark.parametrize(("estimator", "check"), CHECKS)
 def test_scikit_learns_own_checks(estimator, check):
-    name = check.func.__name__.removeprefix("check_")
-    if name in COSTLY.split() and not os.environ.get("BRANCHAX_ALL_ESTIMATOR_CHECKS"):
-        pytest.skip("Set BRANCHAX_ALL_ESTIMATOR_CHECKS=1 to run it.")
     check(estimator)
 
 

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import branchax as bx
 from tests.lanes.programs import W, X, branchy, check, compact, total
-from tests.support import assert_close, normal
+from tests.support import as_for_users, assert_close, normal
 
 
 def mesh_of(kind, size=2):
@@ -20,7 +20,7 @@ def mesh_of(kind, size=2):
 
 
 def collectives_in(fun, *args):
-    text = jax.jit(fun).lower(*args).compile().as_text()
+    text = as_for_users(jax.jit(fun).lower(*args)).as_text()
     return re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)\(", text)
 
 

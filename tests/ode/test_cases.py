@@ -59,11 +59,6 @@ def test_repeated_times(ts, expected):
     np.testing.assert_allclose(solution.ys, expected, 1e-5)
 
 
-def test_a_dose():
-    solution = ode.solve(decay, 1.0, [0, 3], doses=ode.Doses([0.5], [100]), **TIGHT)
-    assert solution.ys[-1] == pytest.approx(8.2582869, 1e-7)
-
-
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 def test_a_closed_over_parameter(mode):
     def total(k):
@@ -72,16 +67,17 @@ def test_a_closed_over_parameter(mode):
     assert mode(total)(3.0) == pytest.approx(234.3313159, 1e-7)
 
 
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
-def test_a_second_derivative_inside_a_scan(outer, inner):
+def test_a_second_derivative_inside_a_scan(inner):
+    """In reverse mode. Other tests take second derivatives in forward mode."""
+
     def final(z):
         def turn(z, _):
             return ode.solve(lambda t, y, z: -z * y, 2.0, [0, 1], z, **TIGHT).ys[-1], None
 
         return jax.lax.scan(turn, z, length=1)[0]
 
-    assert jax.jit(outer(inner(final)))(2.3) == pytest.approx(0.2005177, 1e-6)
+    assert jax.jit(jax.jacrev(inner(final)))(2.3) == pytest.approx(0.2005177, 1e-6)
 
 
 def test_sir():

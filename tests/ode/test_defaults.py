@@ -51,6 +51,7 @@ def test_a_long_chain_that_starts_empty_borrows_a_scale():
     assert steps(None) < 4 * steps(1e-6)
 
 
+@pytest.mark.optimised
 def test_late_jumps_and_transients_in_float32():
     def stepped(start, height):
         # With no switch found, only small steps get past the jump.

@@ -60,6 +60,7 @@ def test_second_derivatives_of_an_event():
 
 
 @pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.optimised
 def test_endless_bouncing_ends_with_a_status(x64):
     with jax.enable_x64(x64):
         restitutions = jnp.array([0, 1e-3, 0.3, 0.8, 1])

@@ -27,7 +27,7 @@ def refilled(p, **options):
 def test_a_gpus_source_gives_the_plain_paths_gradients():
     lanes = np.random.default_rng(0).uniform(0.8, 1.2, (3, 3))
     with bx.kernels("never"):
-        expected = [jax.jit(jax.value_and_grad(refilled))(p) for p in lanes]
+        expected = list(map(jax.jit(jax.value_and_grad(refilled)), lanes))
     for dialect in ("thread", "warp"):
         with emulated(dialect):
             found = jax.jit(jax.vmap(jax.value_and_grad(refilled)))(lanes)

@@ -16,6 +16,7 @@ def uniform(*ranges):
 
 
 @pytest.mark.parametrize(("x64", "tolerance"), [(False, 3e-5), (True, 1e-12)])
+@pytest.mark.optimised
 def test_windows_of_any_period_whose_edges_coincide(x64, tolerance):
     def mean(share, period):
         def f(t, y, _):
@@ -31,6 +32,7 @@ def test_windows_of_any_period_whose_edges_coincide(x64, tolerance):
         np.testing.assert_allclose(slopes, -1, tolerance)
 
 
+@pytest.mark.optimised
 def test_a_clock_in_the_state_and_a_sine_that_switch_together():
     def mean(share, period):
         def f(t, y, _):
@@ -45,6 +47,7 @@ def test_a_clock_in_the_state_and_a_sine_that_switch_together():
 
 
 @jax.enable_x64(False)
+@pytest.mark.optimised
 def test_thresholds_on_a_sum_with_a_large_offset():
     """As of a temperature in kelvin, which is far coarser than the state."""
 
@@ -66,14 +69,65 @@ def test_thresholds_on_a_sum_with_a_large_offset():
     np.testing.assert_array_equal(solution.events.count, 20)
 
 
+@pytest.mark.parametrize(("x64", "sensitivity"), [(False, "forward"), (True, "adjoint")])
+def test_thresholds_far_below_the_peak(x64, sensitivity):
+    """The first state times a decay by a switch. An event times it on a logarithmic scale."""
+
+    def times(rate, thresholds):
+        def f(t, y, _):
+            return [y[1] > thresholds[0], -rate * y[1]]
+
+        event = ode.Event(lambda t, y, _: jnp.log(abs(y[1]) / thresholds[1]))
+        options = {"events": event, "sensitivity": sensitivity, "max_steps": 900}
+        solution = ode.solve(f, jnp.array([0.0, 1]), [0, 50], **options)
+        return solution.ys[-1, 0] + solution.events.ts[0]
+
+    with jax.enable_x64(x64):
+        ours = jax.jit(jax.value_and_grad(times))
+        for thresholds in np.array([[1e-9, 0.5], [0.5, 1e-9], [1e-20, 1e-4]]):
+            exact = -np.log(thresholds).sum()
+            np.testing.assert_allclose(ours(1.0, thresholds), [exact, -exact], 5e-4)
+
+
+@pytest.mark.parametrize("sensitivity", ["forward", "adjoint"])
+def test_brief_infusions_in_float32(sensitivity):
+    """With second-order elimination, a bolus at the same time, and a sample that may be inside."""
+
+    def ours(p, sample, other_duration):
+        start, duration, amount = p
+        durations = jnp.stack([duration, other_duration])
+        doses = ode.Doses(jnp.stack([start, start]), jnp.stack([amount, 1]), durations)
+        options = {"t0": 99, "doses": doses, "sensitivity": sensitivity}
+        solution = ode.solve(lambda t, y, _: -0.1 * y**2, 0.0, jnp.stack([sample, 110]), **options)
+        return solution.ys[0], solution.status
+
+    def exact(p, sample):
+        start, duration, amount = p
+        level, infused = jnp.sqrt(10 * amount / duration), jnp.minimum(duration, sample - start)
+        peak = level * jnp.tanh(0.1 * level * infused + jnp.arctanh(1 / level))
+        return 1 / (1 / peak + 0.1 * (sample - start - infused))
+
+    points = np.array([[100, duration, 3] for duration in (1e-7, 1e-5, 1e-3, 1, 2**-8)])
+    samples = np.array([110, 110, 110, 110, 100 + 2**-10])
+    expected = jax.device_get(jax.jit(jax.vmap(jax.value_and_grad(exact)))(points, samples))
+    with jax.enable_x64(False):
+        ours = jax.jit(jax.value_and_grad(ours, has_aux=True))
+        for p, sample, value, slopes in zip(points, samples, *expected):
+            (found, _), gradient = ours(p, sample, 0.0)
+            np.testing.assert_allclose([found, *gradient], [value, *slopes], 2e-4)
+        # Two at once cannot both be followed, and their derivatives would be noise.
+        (_, status), gradient = ours(points[1], samples[1], 1e-5)
+        assert status == ode.Status.NON_FINITE and np.isnan(gradient).all()
+
+
 @jax.enable_x64(False)
-def test_a_brief_infusion_at_a_late_time_gives_its_whole_amount():
+def test_a_brief_infusion_at_a_late_time_gives_its_whole_amount_and_spares_a_slow_one():
     def amount(duration):
-        doses = ode.Doses([1000], [100], duration)
+        doses = ode.Doses([1000, 990], [100, 1], jnp.stack([duration, 30]))
         return ode.solve(lambda t, y, _: -0.1 * y, 0.0, [0, 1010], doses=doses).ys[-1]
 
     durations = np.array([1e-7, 1e-4, 1 / 3600, 1 / 60, 1])
-    exact = 1000 / durations * np.expm1(0.1 * durations) / np.e
+    exact = 1000 / durations * np.expm1(0.1 * durations) / np.e - np.expm1(-2) / 3
     np.testing.assert_allclose(jax.vmap(amount)(durations), exact, 2e-5)
 
 

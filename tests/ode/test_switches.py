@@ -156,6 +156,7 @@ def by_scipy(p, end):
 
 
 @pytest.mark.parametrize(("sensitivity", "mode"), [("forward", "always"), ("adjoint", "never")])
+@pytest.mark.optimised
 def test_random_piecewise_linear_systems(sensitivity, mode):
     @bx.kernels(mode)
     def ours(p):
