@@ -37,7 +37,7 @@ def test_it_learns_nim_and_resumes_as_if_unbroken(tmp_path):
     assert (exact[np.arange(12), actions] == exact.max(axis=1)).all()
     np.testing.assert_allclose(first_values(agent, state, states), exact.max(axis=1), atol=0.2)
 
-    assert state.max_return == 1
+    assert state.max_return == 1 and agent.settings.network == "mlp"
 
     agents.train(agent, tmp_path / "broken", rounds=57, **QUIET)
     resumed = agents.train(agent, tmp_path / "broken", rounds=60, resume=True, **QUIET)

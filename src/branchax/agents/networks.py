@@ -141,8 +141,7 @@ def torso(
         ValueError: If the name is unknown.
     """
     if name == "auto":
-        is_large_board = len(shape) == 3 and shape[0] * shape[1] > _LARGEST_FLAT_BOARD
-        name = "resnet" if is_large_board else "mlp"
+        name = suitable_torso(shape)
     if name == "mlp":
         return MLP(shape, width, blocks, key=key)
     if name == "resnet":
@@ -153,6 +152,11 @@ def torso(
             f"own as --network module:name, or from Python add it to agents.NETWORKS."
         )
     return NETWORKS[name](shape, key)
+
+
+def suitable_torso(shape: Shape) -> str:
+    """Returns the name that "auto" stands for, given the shape of one observation."""
+    return "resnet" if len(shape) == 3 and shape[0] * shape[1] > _LARGEST_FLAT_BOARD else "mlp"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -22,6 +22,7 @@ from branchax.agents.games.environment import Environment, States
 from branchax.agents.games.match import Player
 from branchax.agents.games.secrets import why_search_would_cheat
 from branchax.agents.games.true_model import TrueModel, has_chance_nodes, searched_value
+from branchax.agents.networks import suitable_torso
 
 # In standard deviations of the returns. Q-values that are closer are not stretched further apart.
 _LEAST_Q_RANGE = 0.1
@@ -100,6 +101,8 @@ class AlphaZero(Agent):
         super().__init__(env, **settings)
         if env.num_players == 2 and "discount" not in {*env.settings.get(self.name, {}), *settings}:
             self.settings.discount = 1.0  # A late win is as good as an early one.
+        if self.settings.network == "auto":  # A checkpoint must not depend on today's rule.
+            self.settings.network = suitable_torso(network.observation_shape(env))
         self.mesh = even_mesh(math.gcd(self.settings.lanes, self.settings.batch))
         self._update = self._new_update(jax.random.key(0))
 
@@ -124,7 +127,7 @@ class AlphaZero(Agent):
         """Returns a player that searches for `seconds` a move. Call it outside of `jax.jit`."""
         params = jax.device_put(state.params)
 
-        def choose(key: Array, states: States, subtree: None) -> tuple[Array, None]:
+        def choose(key: Array, states: States, subtree: Any) -> tuple[Array, None]:
             search = functools.partial(self._search_on, params, states)
             return mcts.search_for(seconds, search, key).action, None
 

@@ -41,8 +41,12 @@ class Head(eqx.Module):
         return features.ravel() @ self.weight + self.bias
 
 
+def observation_shape(env: Environment) -> tuple[int, ...]:
+    return jax.eval_shape(lambda: env.observe(env.reset(jax.random.key(0), 1))).shape[1:]
+
+
 def build(env: Environment, settings: AlphaZeroSettings, key: Array) -> learn.MultiHead:
-    shape = jax.eval_shape(lambda: env.observe(env.reset(key, 1))).shape[1:]
+    shape = observation_shape(env)
     sizes = {"width": settings.width, "blocks": settings.blocks, "channels": settings.channels}
     torso = networks.torso(settings.network, shape, key, **sizes)
     bare = learn.MultiHead(torso, {"features": lambda features: features})

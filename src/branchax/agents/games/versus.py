@@ -133,7 +133,7 @@ def play_match(
 
     while True:
         movers, is_over = jax.device_get(status)
-        yield Games(*on_host((table.states, table.scores, table.moves)), is_over)
+        yield on_host(Games(table.states, table.scores, table.moves, is_over))
         if is_over.all():
             return
         # A player searches only games in which it is to move. Where turns alternate, that is half.
