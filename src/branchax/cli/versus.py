@@ -42,10 +42,10 @@ def play(env: agents.Environment, args: Namespace) -> int:
         opponent = _opponent(env, args, against, simulations)
         opening = or_default(args.opening_moves, 0 if against in _OPPONENTS else DEFAULT_OPENING)
         num_games = or_default(args.games, DEFAULT_GAMES)
-        results = _with_progress(
-            agents.play_match(env, player, opponent, num_games, args.seed, opening_moves=opening),
-            is_quiet=args.json,
+        match = agents.play_match(
+            env, player, opponent, num_games, args.seed, opening_moves=opening
         )
+        results = map(_final_scores, match if args.json else _with_progress(match))
 
     scores, status = np.zeros(0), 0
     try:
@@ -100,15 +100,18 @@ def _opponent(env: agents.Environment, args: Namespace, against: str, simulation
     return agent.player(state, or_default(args.opponent_simulations, simulations))
 
 
-def _with_progress(match: Iterator[Games], is_quiet: bool) -> Iterator[np.ndarray]:
-    """Yields the scores after each turn, with NaN for a game that goes on."""
-    with progress_bar(False if is_quiet else None) as bar:
+def _with_progress(match: Iterator[Games]) -> Iterator[Games]:
+    with progress_bar(None) as bar:
         task = bar.add_task("playing", total=None, note="compiling")
         for games in match:
-            scores = np.where(games.finished, games.scores, np.nan)
-            note = f"move {games.moves.max()}, {_counts(MatchResult.of(scores))}"
-            bar.update(task, total=len(scores), completed=games.finished.sum(), note=note)
-            yield scores
+            note = f"move {games.moves.max()}, {_counts(MatchResult.of(_final_scores(games)))}"
+            bar.update(task, total=len(games.scores), completed=games.finished.sum(), note=note)
+            yield games
+
+
+def _final_scores(games: Games) -> np.ndarray:
+    """A game that goes on has NaN."""
+    return np.where(games.finished, games.scores, np.nan)
 
 
 def _as_json(result: MatchResult, unfinished: int) -> str:
