@@ -1,5 +1,6 @@
 """How well the agents learn with their defaults, and how fast self-play is beside mctx's."""
 
+import functools
 import tempfile
 
 import jax
@@ -58,17 +59,43 @@ def muzero_on_2048(checkpoint):
     players = [("random", at_random, 2048), ("greedy", greedily, 2048)]
     if checkpoint:
         agent, state = agents.load(checkpoint, GAME_2048)
-        players += [(f"MuZero, {n} simulations", agent.player(state, n), 256) for n in (0, 16)]
+        players += [(f"MuZero, {n} simulations", agent.player(state, n), 256) for n in (0, 16, 50)]
     scores_of("2048", *players)
 
 
+def muzero_on_cartpole():
+    env = agents.environment("gymnax/CartPole-v1")
+    table = Table("CartPole after three minutes", "seed", "no search", "16 simulations")
+    agent = agents.MuZero(env)
+    for seed in range(3):
+        state = trained(agent, 3, seed)
+        means = (agents.scores(env, agent.player(state, n), 128).mean() for n in (0, 16))
+        table.row(seed, *(f"{mean:.0f}" for mean in means))
+
+
 class WithMctx(agents.MuZero):
+    """mctx has no masks below the root, and pays rewards only after chance has moved."""
+
     def search(self, params, key, states, budget, explores):
-        model, options = self.model(params), policy_for("puct", explores)[1]
+        def act(*arguments):
+            output, afterstates = model.act(*arguments)
+            value = output.reward + output.afterstate_value
+            return output.replace(afterstate_value=value), (afterstates, output.reward)
+
+        def resolve(params, key, codes, embedding):
+            output, states = model.resolve(params, key, codes, embedding[0])
+            return output.replace(reward=embedding[1]), states
+
+        model = self.model(params)
+        options = policy_for("puct", budget, params.value_error, explores)[1]
+        keywords = options["qtransform"].keywords
+        options["qtransform"] = functools.partial(
+            mctx.qtransform_by_parent_and_siblings, **keywords
+        )
         root = mctx.RootFnOutput(**model.root(self.env.observe(states)))
         invalid = ~self.env.legal_actions(states)
         policy = mctx.stochastic_muzero_policy
-        return policy(None, key, root, model.act, model.resolve, budget, invalid, **options)
+        return policy(None, key, root, act, resolve, budget, invalid, **options)
 
 
 def self_play():
@@ -88,5 +115,5 @@ def self_play():
 
 if __name__ == "__main__":
     use_every_core()
-    sections = [n_tuple, muzero_on_pig, muzero_on_2048, self_play]
+    sections = [n_tuple, muzero_on_pig, muzero_on_cartpole, muzero_on_2048, self_play]
     main(__doc__, sections, checkpoint="a run of `branchax train 2048 --agent muzero`")

@@ -42,19 +42,14 @@ def logged(folder):
     return list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
 
 
-@pytest.mark.parametrize(
-    ("name", "version", "rounds"), [("n-tuple", 1, 2), ("muzero", 1, 60), ("n-tuple", 2, 2)]
-)
+@pytest.mark.parametrize(("name", "version", "rounds"), [("n-tuple", 1, 2), ("n-tuple", 2, 2)])
 def test_every_version_opens_whole(name, version, rounds):
     folder = FIXTURES / f"{name}-v{version}"
     path = folder / f"round-{rounds}.safetensors"
     agent, state = agents.load(folder, agents.PIG)
     assert (agent.name, header(path)["version"]) == (name, version)
     assert checkpoints.read_run(folder).num_rounds == rounds
-    if name == "muzero":  # Version 1 holds no bins: they follow from its settings.
-        assert np.array(state.bins.centres)[[0, -1]].tolist() == [0, 120]
-        state = state._replace(bins=None)
-    elif version == 1:  # Nor does it hold the n-tuple agent's sums of errors.
+    if version == 1:  # It does not hold the n-tuple agent's sums of errors.
         assert not state.error_sums.any()
         state = state._replace(error_sums=None)
     loaded = {

@@ -79,7 +79,5 @@ SMALL_MUZERO = {
     "batch": 32,
     "steps": 16,
     "replay": 3,
-    "min_value": 0,
-    "max_value": 1.5,
     "learning_rate": 0.01,
 }

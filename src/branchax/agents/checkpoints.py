@@ -18,6 +18,7 @@ from branchax.agents.games import fingerprint
 from branchax.agents.games.environment import Environment
 from branchax.agents.games.fingerprint import Fingerprint
 from branchax.agents.muzero import MuZero
+from branchax.agents.muzero import version_1 as muzero_version_1
 from branchax.agents.n_tuple import NTuple, version_1
 
 _KIND = "run"
@@ -142,9 +143,8 @@ def read_state(folder: Path, run: Run, agent: Agent) -> Any:
     like = jax.eval_shape(agent.init, jax.random.key(0))  # First: a live run deletes checkpoints.
     if isinstance(agent, NTuple) and not run.fingerprint:
         return version_1.load(_latest(folder), like, agent.env, _KIND)
-    if isinstance(agent, MuZero) and not run.fingerprint:  # In version 1 the bins never widened.
-        state = storage.load(_latest(folder), like._replace(bins=None), kind=_KIND)
-        return state._replace(bins=agent.first_bins())
+    if isinstance(agent, MuZero) and not run.fingerprint:
+        return muzero_version_1.load(_latest(folder), agent, _KIND)
     return storage.load(_latest(folder), like, kind=_KIND)
 
 

@@ -91,7 +91,7 @@ class Game2048(Game):
             "decay_steps": 10**8,
             "trace": 0.7,
         },
-        "muzero": {"exploration": 0, "min_value": 0, "max_value": 6000},
+        "muzero": {"exploration": 0, "trace": 0.8},
     }
 
     def reset(self, key: Array, count: int) -> Boards:

@@ -25,13 +25,10 @@ class Pig(Game):
     settings: ClassVar[dict[str, Any]] = {
         "n-tuple": {"exploration": 0.7, "learning_rate": 0.3, "decay_steps": 200, "sharpness": 500},
         "muzero": {
-            "min_value": 0,
-            "max_value": 120,
             "discount": 1,
             "trace": 0.3,
             "decay_steps": 200,
             "width": 64,
-            "bins": 32,
         },
     }
 

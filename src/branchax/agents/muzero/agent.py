@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -26,8 +27,9 @@ from branchax.agents.muzero.settings import MuZeroSettings
 class Params(NamedTuple):
     """All that playing needs."""
 
-    weights: Any
+    weights: network.Weights
     bins: Bins
+    value_error: Array  # The mean distance between the last round's values and its returns.
 
 
 class State(NamedTuple):
@@ -37,22 +39,26 @@ class State(NamedTuple):
     episodes: Any
     replay: Any
     bins: Any
+    value_error: Any
+    average: Any  # Of the recent weights. The player uses it, and self-play the latest.
 
     @property
     def params(self) -> Params:
-        return Params(self.learner.weights, self.bins)
+        return Params(self.learner.weights, self.bins, self.value_error)
 
 
 class MuZero(Agent):
     """Stochastic MuZero. Its settings are the flags that `branchax train --help` lists."""
 
     name, settings_type = "muzero", MuZeroSettings
-    specs = State(SHARED, SHARED, SHARED, SPLIT, SPLIT, SHARED)
+    specs = State(SHARED, SHARED, SHARED, SPLIT, SPLIT, SHARED, SHARED, SHARED)
 
     def __init__(self, env: Environment, **settings: Any) -> None:
         super().__init__(env, **settings)
         self.mesh = even_mesh(math.gcd(self.settings.lanes, self.settings.batch))
-        self._update = self._new_update(jax.random.key(0))
+        # Only the network's structure is needed here, and drawing its weights takes seconds.
+        shapes = eqx.filter_eval_shape(self._new_network, jax.random.key(0))
+        self._update = self._new_update(jax.tree.map(_blank, shapes))
 
     @property
     def moves_per_round(self) -> int:
@@ -63,25 +69,25 @@ class MuZero(Agent):
 
     def init(self, key: Array) -> State:
         key, network_key, learner_key, start_key = jax.random.split(key, 4)
-        learner = self._new_update(network_key).init(learner_key)
+        learner = self._new_update(self._new_network(network_key)).init(learner_key)
         episodes = Episodes.start(self.env, start_key, self.settings.lanes)
-        params = Params(learner.weights, self.first_bins())
+        params = Params(learner.weights, self.first_bins(), jnp.zeros(()))
         _, moves, _ = jax.eval_shape(self.self_play, params, key, episodes)
         size = self.settings.lanes, self.settings.replay * self.settings.moves
         ring = jax.tree.map(lambda x: jnp.zeros(size + x.shape[2:], x.dtype), moves)
-        return State(learner, key, jnp.zeros((), jnp.int32), episodes, ring, params.bins)
+        count, average = jnp.zeros((), jnp.int32), jax.tree.map(jnp.copy, learner.weights)
+        return State(learner, key, count, episodes, ring, params.bins, params.value_error, average)
 
     def player(self, state: State, num_simulations: int) -> Player:
         def choose(params: Params, key: Array, states: States, subtree: None) -> tuple[Array, None]:
             return self.search(params, key, states, num_simulations, explores=False).action, None
 
-        return Partial(choose, state.params)
+        return Partial(choose, state.params._replace(weights=state.average))
 
     def search(
         self, params: Params, key: Array, states: States, budget: int, explores: bool
     ) -> Any:
-        # Without simulations, Gumbel follows the prior, and PUCT knows nothing.
-        policy, options = policy_for(self.settings.search if budget else "gumbel", explores)
+        policy, options = policy_for(self.settings.search, budget, params.value_error, explores)
         model, invalid = self.model(params), ~self.env.legal_actions(states)
         root = model.root(self.env.observe(states))
         return policy(None, key, root, model.act, model.resolve, budget, invalid, **options)
@@ -95,7 +101,7 @@ class MuZero(Agent):
         """Plays a round's moves. Also returns the totals of the episodes that ended."""
         keys = jax.random.split(key, self.settings.moves)
         episodes, (moves, ended) = lax.scan(functools.partial(self._move, params), episodes, keys)
-        last = self.model(params).root(self.env.observe(episodes.states)).value
+        last = self._value(params, episodes.states)
         moves = moves._replace(returns=self._returns(moves, last))
         return (
             episodes,
@@ -112,27 +118,38 @@ class MuZero(Agent):
         if self.settings.outcomes == "true" and outcomes is None:
             raise ValueError(f"{type(self.env).__name__}.step gives no true outcomes to use.")
         is_last, value = self.env.is_over(states), searched_value(output)
+        is_truncated = is_last & self.env.is_truncated(states)
+        beyond = lax.cond(  # The value of what a time limit has cut off.
+            is_truncated.any(),
+            lambda: jnp.where(is_truncated, self._value(params, states), 0),
+            lambda: jnp.zeros_like(value),
+        )
         move = Moves(
             states=episodes.states,
             actions=actions,
             outcomes=outcomes if self.settings.outcomes == "true" else None,
             rewards=rewards.astype(value.dtype),
+            next_states=states,
             is_last=is_last,
+            is_truncated=is_truncated,
             weights=output.action_weights,
             values=value,
             is_random=actions != output.action,
-            returns=value,  # Until the later moves are known.
+            returns=rewards + self.settings.discount * beyond,  # `_returns` adds the later moves.
         )
         moved = Episodes(states, episodes.scores + rewards)
         episodes, ended = moved.restarted(self.env, start_key, is_last)
         return episodes, (move, ended)
+
+    def _value(self, params: Params, states: States) -> Array:
+        return self.model(params).root(self.env.observe(states)).value
 
     def _returns(self, moves: Moves, last_value: Array) -> Array:
         """λ-returns on the search's values. A random move cuts the trace."""
         discounts = self.settings.discount * ~moves.is_last
         next_values = jnp.append(moves.values[1:], last_value[None], axis=0)
         trace = self.settings.trace * jnp.roll(~moves.is_random, -1, axis=0).at[-1].set(False)
-        own = moves.rewards + discounts * (1 - trace) * next_values
+        own = moves.returns + discounts * (1 - trace) * next_values
         return bx.linear_recurrence(discounts * trace, own, reverse=True)
 
     def round_of_a_shard(self, state: State) -> tuple[State, Metrics]:
@@ -142,11 +159,16 @@ class MuZero(Agent):
         ring, num_rounds = replay.store(state.replay, moves, state.num_rounds), state.num_rounds + 1
         seen = jnp.stack([moves.returns, moves.rewards])
         low, high = lax.pmin(seen.min(), AXIS), lax.pmax(seen.max(), AXIS)
-        weights, bins = _covering(state.params, low, high)
+        (weights, average), bins = _covering(
+            [state.learner.weights, state.average], state.bins, low, high
+        )
+        value_error = lax.pmean(abs(moves.returns - moves.values).mean(), AXIS)
+        moments = replay.Moments.of(self.env, moves, AXIS)
 
         def step(learner: learn.State, batch: tuple[Array, Array]) -> tuple[learn.State, Any]:
-            trajectories, targets = replay.lessons(self.env, ring, batch[0], settings.unroll)
-            targets |= {head: bins.places(targets[head]) for head in network.BINNED_HEADS}
+            trajectories, targets = replay.training_batch(
+                self.env, ring, batch[0], settings.unroll, moments, bins
+            )
             return self._update(
                 learner, trajectories, targets, row_weights=batch[1], axis_name=AXIS
             )
@@ -157,22 +179,52 @@ class MuZero(Agent):
         learner, reports = lax.scan(step, state.learner._replace(weights=weights), batches)
         losses = {f"{head}_loss": loss.mean() for head, loss in reports.losses.items()}
         metrics = lax.psum(ended, AXIS) | losses | {"lowest_return": low, "highest_return": high}
-        return State(learner, key, num_rounds, episodes, ring, bins), metrics
+        average = _averaged(average, learner.weights, num_rounds)
+        return State(learner, key, num_rounds, episodes, ring, bins, value_error, average), metrics
 
-    def _new_update(self, key: Array) -> learn.Update:
+    def _new_network(self, key: Array) -> learn.MultiHead:
+        return network.build(self.env, self.settings, self.first_bins(), key)
+
+    def _new_update(self, model: learn.MultiHead) -> learn.Update:
         def learning_rate(step: Array) -> Array:
             return self.settings.learning_rate * lax.rsqrt(1 + step / self.settings.decay_steps)
 
-        optimizer = optax.chain(optax.clip_by_global_norm(5), optax.adamw(learning_rate))
-        model = network.build(self.env, self.settings, self.first_bins(), key)
-        return learn.Update(model, optimizer, network.losses())
+        # Muon learns the dynamics in far fewer steps than Adam, but is too slow to move the heads.
+        muon = optax.contrib.muon(
+            learning_rate, ns_steps=4, beta=0.9, weight_decay=0.05, consistent_rms=0.2
+        )
+        heads = [name for name, head in model.heads.items() if isinstance(head, network.Head)]
+        return learn.Update(
+            model,
+            optax.chain(optax.clip_by_global_norm(5), muon),
+            network.losses(),
+            head_optimizers=dict.fromkeys(heads, optax.adam(learning_rate, b2=0.99)),
+        )
 
 
-def _covering(params: Params, low: Array, high: Array) -> Params:
-    """Widens the bins if need be, so that no return is ever clipped."""
+def _blank(leaf: Any) -> Any:
+    return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
-    def widened() -> Params:
-        wider = params.bins.widened(low, high)
-        return Params(network.on_wider_bins(params.weights, params.bins, wider), wider)
 
-    return lax.cond(params.bins.covers(low, high), lambda: params, widened)
+def _averaged(average: network.Weights, weights: network.Weights, count: Array) -> network.Weights:
+    """Adds the weights of round `count` to an average over about the last twentieth of the run."""
+
+    def mixed(old: Array, new: Array) -> Array:
+        share = 20 / (count + 20)
+        return ((1 - share) * old + share * new).astype(old.dtype)
+
+    return jax.tree.map(
+        lambda x, y: mixed(x, y) if eqx.is_inexact_array(y) else y, average, weights
+    )
+
+
+def _covering(
+    copies: list[network.Weights], bins: Bins, low: Array, high: Array
+) -> tuple[list[network.Weights], Bins]:
+    """Widens the bins if need be, so that no return is ever clipped, and the weights with them."""
+
+    def widened() -> tuple[list[network.Weights], Bins]:
+        wider = bins.widened(low, high)
+        return [network.on_wider_bins(weights, bins, wider) for weights in copies], wider
+
+    return lax.cond(bins.covers(low, high), lambda: (copies, bins), widened)

@@ -51,6 +51,10 @@ class Bins(NamedTuple):
             len(self.centres),
         )
 
+    def near_zero(self) -> Float[Array, "bins"]:
+        """Returns logits that predict about 0."""
+        return -jnp.minimum(abs(squashed(self.centres)), 10)
+
     def mean(self, logits: Float[Array, "... bins"]) -> Float[Array, "..."]:
         return jax.nn.softmax(logits) @ self.centres
 
@@ -64,7 +68,10 @@ class Bins(NamedTuple):
         # A bin beyond the old range copies the edge's logit, less an amount for its distance.
         nearest = jnp.clip(wider.centres, self.centres[0], self.centres[-1])
         distances = abs(jnp.arange(len(bias), dtype=float) - wider.places(nearest))
-        return shares @ weight, shares @ bias - jnp.minimum(10 * distances, 15)
+        # While all the bins were at 0, the layer had nothing to learn, and it starts afresh.
+        has_learned = self.centres[0] < self.centres[-1]
+        bias = shares @ bias - jnp.minimum(3 * distances, 12)
+        return has_learned * (shares @ weight), has_learned * bias
 
 
 def loss(logits: Float[Array, "K bins"], places: Float[Array, "K"]) -> Float[Array, "K"]:

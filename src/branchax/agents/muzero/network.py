@@ -1,5 +1,13 @@
-"""The learned model. Calling it unrolls one trajectory, for `learn`; the search uses its parts."""
+"""The learned model. Calling it unrolls one trajectory, for `learn`; the search uses its parts.
 
+An action takes a latent state to an afterstate, which predicts all that the action settles: the
+mean reward, the action's value, and the mean of the next observation. A chance code takes the
+afterstate to the next state. The code is read from what the afterstate failed to predict of that
+observation, so it has no reason to hold anything that is certain.
+"""
+
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -7,31 +15,45 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from branchax import learn
+from branchax.agents import networks
 from branchax.agents.games.environment import Environment
-from branchax.agents.muzero.bins import Bins, loss, squashed
+from branchax.agents.muzero import bins
+from branchax.agents.muzero.bins import Bins
 from branchax.agents.muzero.settings import MuZeroSettings
 
 BINNED_HEADS = ("value", "reward", "afterstate_value")
-_COMMITMENT = 0.02
+_OBSERVATION_WEIGHT = 2
+_COST_OF_A_NAT = 0.02  # A code pays this for its information, and so holds none without need.
+_ENCODER_GAIN = 3  # Even the first codes then tell surprises apart, so the model heeds them.
+_ILLEGAL = -1e9  # Finite, so that a softmax is defined where no action is legal.
+
+Weights = dict[str, dict[str, Array]]
 
 
 class Trajectory(NamedTuple):
-    """`K` moves. Past an episode's end, observations and rewards are zero."""
+    """`K` moves. What lies past an episode's end has no targets."""
 
-    observations: Float[Array, "K+1 features"]
+    observation: Float[Array, "..."]  # The first, as the environment gives it.
+    arrivals: Float[Array, "K features"]  # The later ones, flat and standardised.
+    legal: Bool[Array, "K+1 A"]
     actions: Int[Array, "K"]
-    rewards: Float[Array, "K"]
     outcomes: Int[Array, "K"] | None
 
 
 class Unrolled(NamedTuple):
     states: Float[Array, "K+1 width"]
     afterstates: Float[Array, "K width"]
-    codes: Float[Array, "K C"]  # One-hot.
-    code_probs: Float[Array, "K C"]
+    legal: Bool[Array, "K+1 A"]
+    code_logits: Float[Array, "K C"]  # The encoder's, normalised.
+    expected: Float[Array, "K features"]  # The observations that the afterstates predict,
+    decoded: Float[Array, "K features"]  # and those that the next states do.
+
+    @property
+    def arrivals(self) -> Float[Array, "K width"]:
+        return self.states[1:]
 
 
 class Transition(eqx.Module):
@@ -49,107 +71,164 @@ class Transition(eqx.Module):
 
 
 class Dynamics(eqx.Module):
+    """The trunk: all that makes latent states, and what finds the chance codes."""
+
+    torso: Callable[[Array], Array]
     representation: eqx.nn.MLP
     act: Transition
+    refine: eqx.nn.MLP  # One block can find the afterstate, but cannot also judge it.
     resolve: Transition
-    encoder: eqx.nn.MLP | None  # Names what chance did. None if the true outcomes are used.
+    decoder: eqx.nn.Linear
+    encoder: eqx.nn.Linear | None  # Names what chance did. None if the true outcomes are used.
     num_actions: int
     num_outcomes: int
 
     def represent(self, observation: Array) -> Array:
-        return _normalised(self.representation(observation))
+        features = self.torso(observation.astype(float))
+        return _normalised(self.representation(features.ravel()))
+
+    def afterstate(self, state: Array, action: Array) -> Array:
+        x = self.act(state, jax.nn.one_hot(action, self.num_actions))
+        return _normalised(x + self.refine(x))
 
     def __call__(self, trajectory: Trajectory, *, key: Array) -> Unrolled:
-        actions = jax.nn.one_hot(trajectory.actions, self.num_actions)
-        codes, code_probs = self._codes(trajectory, actions, key)
-        states, afterstates = [self.represent(trajectory.observations[0])], []
-        for action, code in zip(actions, codes):
-            # Half of the gradient goes on to the earlier state, as in MuZero.
-            afterstates.append(self.act((states[-1] + lax.stop_gradient(states[-1])) / 2, action))
-            states.append(self.resolve(afterstates[-1], code))
-        return Unrolled(jnp.stack(states), jnp.stack(afterstates), codes, code_probs)
-
-    def _codes(self, trajectory: Trajectory, actions: Array, key: Array) -> tuple[Array, Array]:
-        """Codes are drawn, so that the codebook does not collapse, and pass gradients straight."""
-        if self.encoder is None:
-            assert trajectory.outcomes is not None
-            return (jax.nn.one_hot(trajectory.outcomes, self.num_outcomes),) * 2
-        seen, rewards = trajectory.observations, squashed(trajectory.rewards)[:, None]
-        logits = jax.vmap(self.encoder)(jnp.hstack([seen[:-1], seen[1:], actions, rewards]))
-        probs = jax.nn.softmax(logits)
-        codes = jax.nn.one_hot(jax.random.categorical(key, logits), self.num_outcomes)
-        return codes + (probs - lax.stop_gradient(probs)), probs
+        first = self.represent(trajectory.observation)
+        state, steps = first, []
+        noise = jax.random.gumbel(key, (len(trajectory.actions), self.num_outcomes))
+        for k, action in enumerate(trajectory.actions):
+            afterstate = self.afterstate(state, action)
+            expected = self.decoder(afterstate)
+            if self.encoder is None:
+                assert trajectory.outcomes is not None
+                code = jax.nn.one_hot(trajectory.outcomes[k], self.num_outcomes)
+                logits = jnp.where(code, 0, _ILLEGAL)
+            else:
+                surprise = lax.stop_gradient(trajectory.arrivals[k] - expected)
+                logits = jax.nn.log_softmax(_ENCODER_GAIN * self.encoder(surprise))
+                code = _drawn(logits, noise[k])
+            state = self.resolve(afterstate, code)
+            steps.append((state, afterstate, logits, expected, self.decoder(state)))
+        states, afterstates, *rest = map(jnp.stack, zip(*steps))
+        return Unrolled(jnp.vstack([first, states]), afterstates, trajectory.legal, *rest)
 
 
 class Head(eqx.Module):
-    """Predicts something from each of a trajectory's states or afterstates."""
+    """Predicts something from each of a trajectory's states, arrivals or afterstates."""
 
     layer: eqx.nn.Linear
     source: str
 
     def __call__(self, unrolled: Unrolled) -> Any:
-        latents = (
-            unrolled.states[1:] if self.source == "arrivals" else getattr(unrolled, self.source)
-        )
-        return jax.vmap(self.layer)(latents)
+        return jax.vmap(self.layer)(getattr(unrolled, self.source))
+
+
+class PolicyHead(Head):
+    def __call__(self, unrolled: Unrolled) -> Array:
+        return jnp.where(unrolled.legal, super().__call__(unrolled), _ILLEGAL)
 
 
 class ChanceHead(Head):
-    def __call__(self, unrolled: Unrolled) -> Any:
-        return super().__call__(unrolled), lax.stop_gradient(unrolled.codes), unrolled.code_probs
+    def __call__(self, unrolled: Unrolled) -> tuple[Array, Array]:
+        return jax.nn.log_softmax(super().__call__(unrolled)), unrolled.code_logits
 
 
-def build(env: Environment, settings: MuZeroSettings, bins: Bins, key: Array) -> learn.MultiHead:
-    keys, width = jax.random.split(key, 4), settings.width
-    features = jax.eval_shape(lambda: env.observe(env.reset(key, 1))).shape[1]
-    encoder = eqx.nn.MLP(
-        2 * features + env.num_actions + 1, env.num_outcomes, width // 2 + 1, 1, key=keys[0]
-    )
+def build(env: Environment, settings: MuZeroSettings, grid: Bins, key: Array) -> learn.MultiHead:
+    """Returns a new network, whose values and rewards are over the bins of `grid`."""
+    keys, width = jax.random.split(key, 5), settings.width
+    shape = jax.eval_shape(lambda: env.observe(env.reset(key, 1))).shape[1:]
+    features = math.prod(shape)
+
+    def constant(logits: Any) -> eqx.nn.Linear:
+        layer = _zeroed(eqx.nn.Linear(width, len(logits), key=key))
+        return eqx.tree_at(lambda layer: layer.bias, layer, jnp.array(logits, layer.weight.dtype))
+
+    encoder = eqx.nn.Linear(features, env.num_outcomes, key=keys[0])
+    refine = eqx.nn.MLP(width, width, 2 * width, depth=1, key=keys[4])
     trunk = Dynamics(
-        eqx.nn.MLP(features, width, 2 * width, depth=2, key=keys[1]),
+        *_representation(settings, shape, keys[1]),
         Transition(width, env.num_actions, keys[2]),
+        eqx.tree_at(lambda mlp: mlp.layers[-1], refine, _zeroed(refine.layers[-1])),
         Transition(width, env.num_outcomes, keys[3]),
+        constant(jnp.zeros(features)),
         encoder if settings.outcomes == "learned" else None,
         env.num_actions,
         env.num_outcomes,
     )
-
-    def constant(logits: Any) -> eqx.nn.Linear:
-        layer = eqx.nn.Linear(width, len(logits), key=key)
-        start = jnp.zeros_like(layer.weight), jnp.array(logits, layer.weight.dtype)
-        return eqx.tree_at(lambda layer: (layer.weight, layer.bias), layer, start)
-
-    distances = abs(jnp.arange(settings.bins) - abs(bins.centres).argmin())
-    near_zero = -jnp.minimum(distances, 10)
+    near_zero = grid.near_zero()
     heads: dict[str, Any] = {
-        "policy": Head(constant(jnp.zeros(env.num_actions)), "states"),
+        "policy": PolicyHead(constant(jnp.zeros(env.num_actions)), "states"),
         "value": Head(constant(near_zero), "states"),
-        "reward": Head(constant(near_zero), "arrivals"),
+        "legal": Head(constant(jnp.full(env.num_actions, 2.0)), "arrivals"),
+        "end": Head(constant([-3.0]), "arrivals"),
+        "reward": Head(constant(near_zero), "afterstates"),
         "afterstate_value": Head(constant(near_zero), "afterstates"),
         "chance": ChanceHead(constant(jnp.zeros(env.num_outcomes)), "afterstates"),
+        "observation": lambda unrolled: (unrolled.expected, unrolled.decoded),
     }
     return learn.MultiHead(trunk, heads)
 
 
-def on_wider_bins(weights: dict[str, Any], bins: Bins, wider: Bins) -> dict[str, Any]:
-    """Returns a learner's weights, changed so that its heads predict on `wider` as on `bins`."""
+def _representation(
+    settings: MuZeroSettings, shape: tuple[int, ...], key: Array
+) -> tuple[Callable[[Array], Array], eqx.nn.MLP]:
+    """Returns a torso, and the layers that take its features to a latent state."""
+    width, (torso_key, key) = settings.width, jax.random.split(key)
+    torso = networks.torso(settings.network, shape, torso_key, width=width)
+    if type(torso) is networks.MLP and settings.network in networks.BUILT_IN:
+        # The latent state must hold the whole observation, which takes wider layers than a torso's.
+        return jnp.ravel, eqx.nn.MLP(math.prod(shape), width, 2 * width, depth=2, key=key)
+    features = eqx.filter_eval_shape(torso, jnp.zeros(shape))
+    if not isinstance(features, jax.ShapeDtypeStruct):
+        raise TypeError(
+            f"The network {settings.network!r} must return one array of features; got {features}."
+        )
+    return torso, eqx.nn.MLP(features.size, width, width, depth=0, key=key)
+
+
+def _zeroed(layer: eqx.nn.Linear) -> eqx.nn.Linear:
+    return jax.tree.map(jnp.zeros_like, layer)
+
+
+def on_wider_bins(weights: Weights, grid: Bins, wider: Bins) -> Weights:
+    """Returns a learner's weights, changed so that its heads predict on `wider` as on `grid`."""
     weights, leaves = dict(weights), ("layer.weight", "layer.bias")
     for part in (f"heads/{head}" for head in BINNED_HEADS):
         weight, bias = (weights[part][leaf] for leaf in leaves)
-        weights[part] = dict(zip(leaves, bins.moved_layer(weight, bias, wider)))
+        weights[part] = dict(zip(leaves, grid.moved_layer(weight, bias, wider)))
     return weights
 
 
 def losses() -> dict[str, Any]:
+    """Returns each head's loss on one trajectory."""
+
     def policy(logits: Array, weights: Array) -> Array:
         return -weights * jax.nn.log_softmax(logits) * logits.shape[1]  # `learn` takes the mean.
 
-    def chance(output: tuple[Array, Array, Array], _: Array) -> Array:
-        logits, codes, code_probs = output
-        commitment = ((codes - code_probs) ** 2).sum(axis=1)
-        return optax.softmax_cross_entropy(logits, codes) + _COMMITMENT * commitment
+    def chance(output: tuple[Array, Array], _: Array) -> Array:
+        """The prior learns the codes at full rate, and draws the encoder towards it weakly."""
+        prior, posterior = output
+        fit = -(lax.stop_gradient(jnp.exp(posterior)) * prior).sum(axis=1)
+        information = (jnp.exp(posterior) * (posterior - lax.stop_gradient(prior))).sum(axis=1)
+        return fit + _COST_OF_A_NAT * information
 
-    return {"policy": policy, "chance": chance, **dict.fromkeys(BINNED_HEADS, loss)}
+    def observation(outputs: tuple[Array, Array], target: Array) -> Array:
+        expected, decoded = outputs
+        return _OBSERVATION_WEIGHT * ((expected - target) ** 2 + (decoded - target) ** 2)
+
+    return {
+        "policy": policy,
+        "chance": chance,
+        "observation": observation,
+        **dict.fromkeys(("legal", "end"), optax.sigmoid_binary_cross_entropy),
+        **dict.fromkeys(BINNED_HEADS, bins.loss),
+    }
+
+
+def _drawn(log_probs: Array, gumbel: Array) -> Array:
+    """A one-hot sample with the gradient of the probabilities. An argmax would lose codes."""
+    probs = jnp.exp(log_probs)
+    code = jax.nn.one_hot((log_probs + gumbel).argmax(), len(probs))
+    return code + (probs - lax.stop_gradient(probs))
 
 
 def _normalised(latent: Array) -> Array:

@@ -1,6 +1,6 @@
 """Prioritised replay: a ring of recent moves for each lane, from which windows are drawn."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from branchax.agents.games.environment import Environment, States
+from branchax.agents.muzero.bins import Bins
 from branchax.agents.muzero.network import Trajectory
 
 
@@ -18,7 +19,9 @@ class Moves(NamedTuple):
     actions: Int[Array, "B T"]
     outcomes: Int[Array, "B T"] | None
     rewards: Float[Array, "B T"]
+    next_states: States  # Before any restart.
     is_last: Bool[Array, "B T"]
+    is_truncated: Bool[Array, "B T"]  # It was the last only because of a time limit.
     weights: Float[Array, "B T A"]  # The search's policy.
     values: Float[Array, "B T"]  # The search's value.
     is_random: Bool[Array, "B T"]
@@ -52,20 +55,56 @@ def draw(
     return places, jnp.where(probabilities[places] > 0, 1 / probabilities[places], 0)
 
 
-def lessons(env: Environment, ring: Moves, places: Array, unroll: int) -> tuple[Trajectory, Any]:
-    """Returns trajectories, and each head's targets. After its end, an episode is empty."""
+class Moments(NamedTuple):
+    """Standardises observations, so that the loss on them does not depend on their units."""
+
+    mean: Float[Array, "features"]
+    deviation: Float[Array, ""]  # One for all features, or those that seldom change would dominate.
+
+    @classmethod
+    def of(cls, env: Environment, moves: Moves, axis_name: str | None = None) -> "Moments":
+        def mean(x: Array) -> Array:
+            return lax.pmean(x.mean(axis=(0, 1)), axis_name or ())
+
+        seen = _flat(jax.vmap(env.observe)(moves.next_states))
+        centre = mean(seen)
+        variance = mean((seen - centre[None, None]) ** 2).mean()
+        # Observations that never change have a variance that is rounding alone.
+        return cls(centre, jnp.sqrt(variance + 1e-6 * jnp.mean(centre**2) + 1e-30))
+
+
+def training_batch(
+    env: Environment, ring: Moves, places: Array, unroll: int, moments: Moments, bins: Bins
+) -> tuple[Trajectory, dict[str, Array]]:
+    """Returns the trajectories at some places, and each head's targets, with NaN for none."""
     lanes, starts = jnp.divmod(places[:, None], ring.actions.shape[1])
     times = (starts + jnp.arange(unroll + 1)[None]) % ring.actions.shape[1]
     window = jax.tree.map(lambda table: table[lanes, times], ring)
-    is_real = jnp.cumsum(window.is_last, axis=1) == window.is_last
-    rewards, returns = jnp.where(is_real, window.rewards, 0), jnp.where(is_real, window.returns, 0)
-    observations = jnp.where(is_real[..., None], jax.vmap(env.observe)(window.states), 0.0)
-    moves = jax.tree.map(lambda x: x[:, :-1], (window.actions, rewards, window.outcomes))
+    first = jax.tree.map(lambda x: x[:, 0], window.states)
+    moves = jax.tree.map(lambda x: x[:, :-1], window)
+    seen = _flat(jax.vmap(env.observe)(moves.next_states))
+    arrivals = (seen - moments.mean[None, None]) / moments.deviation
+    legal = jax.vmap(env.legal_actions)(window.states)
+
+    is_real = jnp.cumsum(window.is_last, axis=1) == window.is_last  # In the first move's episode.
+    is_made, goes_on = is_real[:, :-1], is_real[:, 1:]
+    values = jnp.where(window.is_random, window.values, window.returns)
     targets = {
-        "policy": jnp.where(is_real[..., None], window.weights, jnp.nan),
-        "value": jnp.where(is_real & window.is_random, window.values, returns),
-        "reward": rewards[:, :-1],
-        "afterstate_value": returns[:, :-1],
-        "chance": jnp.zeros_like(returns[:, :-1]),  # The network finds the codes itself.
+        "policy": _only(is_real, window.weights),
+        "value": _only(is_real, bins.places(values)),
+        "legal": _only(goes_on, legal[:, 1:]),
+        "end": _only(is_made, (moves.is_last & ~moves.is_truncated)[..., None]),
+        "reward": _only(is_made, bins.places(moves.rewards)),
+        "afterstate_value": _only(is_made, bins.places(moves.returns)),
+        "chance": _only(is_made, jnp.zeros_like(moves.returns)),  # The network finds the codes.
+        "observation": _only(is_made, arrivals),
     }
-    return Trajectory(observations, *moves), targets
+    return Trajectory(env.observe(first), arrivals, legal, moves.actions, moves.outcomes), targets
+
+
+def _flat(observations: Float[Array, "B T ..."]) -> Float[Array, "B T features"]:
+    return observations.reshape(*observations.shape[:2], -1).astype(float)
+
+
+def _only(mask: Bool[Array, "B T"], targets: Float[Array, "B T ..."]) -> Array:
+    return jnp.where(jnp.expand_dims(mask, range(2, targets.ndim)), targets.astype(float), jnp.nan)

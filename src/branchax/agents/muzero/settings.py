@@ -9,6 +9,7 @@ from branchax.agents.settings import (
     MAX_SIMULATIONS,
     SHARE,
     Choice,
+    Name,
     Range,
     Settings,
     setting,
@@ -19,33 +20,34 @@ _ANY = Range(float, -math.inf)
 
 @dataclass
 class MuZeroSettings(Settings):
-    lanes: int = setting(256, LANES, "games played side by side")
-    moves: int = setting(32, COUNT, "moves of each lane in a round")
+    lanes: int = setting(512, LANES, "games played side by side")
+    moves: int = setting(16, COUNT, "moves of each lane in a round")
     search: str = setting("gumbel", Choice(("gumbel", "puct")), "the search's rule")
-    simulations: int = setting(16, Range(int, 1, MAX_SIMULATIONS), "simulations for each move")
+    simulations: int = setting(8, Range(int, 1, MAX_SIMULATIONS), "simulations for each move")
     outcomes: str = setting("learned", Choice(("learned", "true")), "where chance codes come from")
+    network: str = setting("auto", Name(), "auto, mlp, resnet, or your own as module:name")
     width: int = setting(128, Range(int, 1, 2**14), "the size of a latent state")
-    bins: int = setting(64, Range(int, 2, 2**16), "classes for a value or a reward")
-    min_value: float = setting(-1000.0, _ANY, "the lowest return that the first bins hold")
-    max_value: float = setting(1000.0, _ANY, "the highest return that the first bins hold")
+    bins: int = setting(32, Range(int, 2, 2**16), "classes for a value or a reward")
+    min_value: float = setting(0.0, _ANY, "where the first bins start; they widen as needed")
+    max_value: float = setting(0.0, _ANY, "where the first bins end; they widen as needed")
     discount: float = setting(0.99, SHARE, "the discount of each move")
-    trace: float = setting(0.7, SHARE, "lambda, of the lambda-returns")
+    trace: float = setting(0.9, SHARE, "lambda, of the lambda-returns")
     exploration: float = setting(0.1, SHARE, "the share of random moves")
     unroll: int = setting(
-        5, Range(int, 1, 1000), "moves that the model is unrolled for in learning"
+        2, Range(int, 1, 1000), "moves that the model is unrolled for in learning"
     )
-    batch: int = setting(256, LANES, "trajectories in a step")
-    steps: int = setting(32, Range(int, 1, 10**6), "steps in a round")
-    learning_rate: float = setting(2e-3, SHARE, "the step size")
-    decay_steps: int = setting(2000, COUNT, "the step size is halved after 3 times this many")
-    replay: int = setting(16, COUNT, "rounds that the replay holds")
+    batch: int = setting(1024, LANES, "trajectories in a step")
+    steps: int = setting(8, Range(int, 1, 10**6), "steps in a round")
+    learning_rate: float = setting(5e-3, SHARE, "the step size")
+    decay_steps: int = setting(1000, COUNT, "the step size is halved after 3 times this many")
+    replay: int = setting(4, COUNT, "rounds that the replay holds")
     priority: float = setting(0.5, SHARE, "the exponent of the replay's priorities")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.min_value <= 0 <= self.max_value or self.min_value == self.max_value:
+        if not self.min_value <= 0 <= self.max_value:
             raise ValueError(
-                f"min_value and max_value must differ, with 0 from one to the other; "
+                f"min_value and max_value must have 0 from one to the other; "
                 f"got {self.min_value} and {self.max_value}."
             )
         if self.unroll >= self.moves:
