@@ -20,7 +20,7 @@ def path(tmp_path):
 
 
 def test_what_is_saved_is_loaded(path):
-    arrays, details = store.load(path, "thing")
+    _, arrays, details = store.read(path, "thing")
     assert details == {"name": "é"}
     for name, array in ARRAYS.items():
         np.testing.assert_array_equal(arrays[name], array, strict=True)
@@ -35,15 +35,15 @@ def test_no_cut_or_changed_byte_goes_unnoticed(path):
         ):
             path.write_bytes(damaged)
             with pytest.raises(ValueError, match=path.name):
-                store.load(path, "thing")
+                store.read(path, "thing")
 
 
 def test_foreign_newer_and_absurd_files(path, monkeypatch):
     with pytest.raises(ValueError, match="holds a 'thing', not a 'circuit'"):
-        store.load(path, "circuit")
+        store.read(path, "circuit")
     monkeypatch.setitem(store.VERSIONS, "thing", 0)
     with pytest.raises(ValueError, match="Upgrade branchax"):
-        store.load(path, "thing")
+        store.read(path, "thing")
     header = json.dumps({"x": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}})
     for contents, message in [
         (safetensors.numpy.save({"x": np.ones(1)}), "branchax did not write it"),
@@ -52,7 +52,7 @@ def test_foreign_newer_and_absurd_files(path, monkeypatch):
     ]:
         path.write_bytes(contents)
         with pytest.raises(ValueError, match=message):
-            store.load(path, "thing")
+            store.read(path, "thing")
 
 
 def test_a_full_disk_costs_no_earlier_file(path, monkeypatch):
@@ -77,7 +77,7 @@ def test_a_file_keeps_its_permissions_and_its_draft_has_no_more(path, monkeypatc
     store.save(link, "thing", {}, "new")
     assert modes[0] == path.stat().st_mode == stat.S_IFREG | mode
     assert (path.stat().st_uid, path.stat().st_gid) == owner
-    assert link.is_symlink() and store.load(path, "thing") == ({}, "new")
+    assert link.is_symlink() and store.read(path, "thing") == (1, {}, "new")
 
 
 def test_a_new_file_is_as_private_as_any_other(path):
@@ -106,7 +106,7 @@ def test_only_a_regular_file_is_replaced_or_read(path, name, cause):
     with pytest.raises(OSError, match=cause):
         store.save(f"{path.parent}/{name}", "thing", {}, None)
     with pytest.raises(OSError, match=name):
-        store.load(f"{path.parent}/{name}", "thing")
+        store.read(f"{path.parent}/{name}", "thing")
     assert listing() == before
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import PyTree
 
 from branchax._base import files, store
 from branchax._base.files import StrPath, is_draft, make_folder, write_atomically
@@ -35,7 +36,7 @@ class Header(NamedTuple):
 
 def save(
     path: StrPath,
-    tree: Any,
+    tree: PyTree,
     *,
     kind: str = "pytree",
     details: Any = None,
@@ -70,7 +71,7 @@ def save(
     store.save(path, kind, {**arrays, **(attachments or {})}, header, like=like)
 
 
-def load(path: StrPath, like: Any, *, kind: str = "pytree") -> Any:
+def load(path: StrPath, like: PyTree, *, kind: str = "pytree") -> PyTree:
     """Returns the pytree in a file, as NumPy arrays and JAX's keys.
 
     Args:
@@ -113,7 +114,7 @@ def append(path: StrPath, contents: bytes, *, sync: bool = False) -> None:
     Raises:
         OSError: If it cannot be written. The error names the file, even for a full disk.
     """
-    with files.naming(path), open(path, "ab") as file:
+    with files.errors_naming(path), open(path, "ab") as file:
         file.write(contents)
         if sync:
             file.flush()

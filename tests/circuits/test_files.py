@@ -48,7 +48,7 @@ def test_a_circuit_that_could_not_be_loaded_is_not_saved(tmp_path):
 
 def test_a_forged_file_is_refused_or_is_a_distribution(tmp_path):
     """With a good checksum, so that only the checks of the structure stand in the way."""
-    arrays, details = store.load(FIXTURE, "circuit")
+    _, arrays, details = store.read(FIXTURE, "circuit")
     rng, x, path = np.random.default_rng(0), np.array([ROW]), tmp_path / "c"
     kinds = [{"num_values": count} for count in (10**15, 10**6, 0)]
     kinds += [{**details["kinds"][0], "labels": x} for x in ([], ["a", "a"], ["a", 1], [[0], [1]])]

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 
 def describe(value: Any) -> str:
@@ -16,17 +18,17 @@ def describe(value: Any) -> str:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
+    """Returns the text with its control characters escaped, since a terminal would obey them."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
+def named_leaves(name: str, tree: PyTree) -> list[tuple[str, Any]]:
     """Returns each leaf with the expression that reaches it, such as `state['board']`."""
     return [(name + jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(tree)]
 
 
-def check_function(name: str, value: Any, of: str = "") -> None:
-    """`of` spells out its arguments, where their order is easy to get wrong."""
+def check_function(name: str, value: object, of: str = "") -> None:
+    """Checks that `value` is callable. `of` describes its arguments, for the error message."""
     if not callable(value):
         wanted = f"a function of {of}" if of else "a function"
         raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}.")
@@ -50,7 +52,8 @@ def check_count(name: str, value: Any, minimum: int = 0, maximum: float = math.i
     return count
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Checks that `value` is one of the strings in `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
@@ -68,7 +71,7 @@ def check_shape(name: str, value: Any, expected: Sequence[int | str]) -> None:
         )
 
 
-def check_lanes(name: str, tree: Any, num_lanes: int) -> None:
+def check_lanes(name: str, tree: PyTree, num_lanes: int) -> None:
     """Checks that every leaf of a pytree has one row per lane."""
     for path, leaf in named_leaves(name, tree):
         if np.shape(leaf)[:1] != (num_lanes,):
@@ -78,7 +81,9 @@ def check_lanes(name: str, tree: Any, num_lanes: int) -> None:
             )
 
 
-def check_alike(name: str, tree: Any, other_name: str, other: Any, *, dtypes: bool = True) -> None:
+def check_alike(
+    name: str, tree: PyTree, other_name: str, other: PyTree, *, dtypes: bool = True
+) -> None:
     """Checks that two pytrees of arrays agree in structure, shapes and, if asked, dtypes."""
     structure: Any = jax.tree.structure(tree)
     other_structure = jax.tree.structure(other)
@@ -106,7 +111,7 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf) -> f
 
 
 def bounds(low: float, high: float) -> str:
-    """Returns the words that go after "a number", with their space."""
+    """Describes a range for a message, such as " from 0 to 1". It is empty if there is no bound."""
     if high < math.inf:
         return f" from {low} to {high}"
     return f" of at least {low}" if low > -math.inf else ""
@@ -124,15 +129,18 @@ def check_key(name: str, key: Any) -> jax.Array:
 
 
 def is_key(array: Any) -> bool:
-    """Whether it holds typed PRNG keys. Theirs are the only dtypes that are not NumPy's."""
+    """Returns whether an array holds typed PRNG keys, the only dtypes that are not NumPy's."""
     return not isinstance(array.dtype, np.dtype)
 
 
-def is_narrow_float(dtype: Any) -> bool:
-    """A running sum of these soon stalls: in bfloat16, 256 + 1 is 256."""
+def is_narrow_float(dtype: DTypeLike) -> bool:
+    """Returns whether a dtype is a float of fewer than 32 bits.
+
+    A running sum of these soon stalls: in bfloat16, 256 + 1 is 256.
+    """
     return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
 
 
-def is_concrete(value: Any) -> bool:
-    """Whether this process can read the value now."""
+def is_concrete(value: object) -> bool:
+    """Returns whether a value can be read now: it is neither traced nor partly on other hosts."""
     return not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True)

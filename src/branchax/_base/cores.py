@@ -15,6 +15,13 @@ def use_every_core() -> None:
 
     Agents then play and train on all of them. Call it before JAX first computes anything: it leaves
     alone a JAX that has already started, and a count of devices that you have set.
+
+    Example:
+        >>> import jax
+        >>> devices = jax.devices()  # This starts JAX, so the call comes too late to add any.
+        >>> use_every_core()
+        >>> jax.devices() == devices
+        True
     """
     is_set = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if not is_set and jax.config.values["jax_num_cpu_devices"] < 1:
@@ -23,6 +30,7 @@ def use_every_core() -> None:
 
 
 def num_cores() -> int:
+    """Returns how many cores this process may use, given its affinity and any container's quota."""
     count = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )

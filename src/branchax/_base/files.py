@@ -14,7 +14,7 @@ StrPath = str | os.PathLike[str]
 
 
 def write_atomically(path: StrPath, contents: bytes, *, like: Path | None = None) -> None:
-    """Writes a draft beside `path`, renames it, and returns once both steps are on the disk.
+    """Writes a temporary file beside `path`, renames it, and returns once both are on the disk.
 
     Args:
         path: A regular file or a new one. A symbolic link is followed.
@@ -24,7 +24,7 @@ def write_atomically(path: StrPath, contents: bytes, *, like: Path | None = None
     Raises:
         OSError: If `path` is a folder, a special file or write-protected, or cannot be written.
     """
-    with naming(path):
+    with errors_naming(path):
         if exists := _exists(path):
             _check_writable(path)
         target = Path(os.path.realpath(path))
@@ -40,13 +40,20 @@ def write_atomically(path: StrPath, contents: bytes, *, like: Path | None = None
 
 def check_readable(path: StrPath) -> None:
     """Raises an OSError unless `path` is a regular file that can be read."""
-    with naming(path):
+    with errors_naming(path):
         _check_regular(path)  # First, because opening a pipe would wait for a writer.
         open(path, "rb").close()
 
 
 def make_folder(folder: Path) -> None:
-    """Makes a folder and its parents, as durably as `write_atomically` makes a file."""
+    """Makes a folder and its parents, as durably as `write_atomically` makes a file.
+
+    Args:
+        folder: It may exist already.
+
+    Raises:
+        OSError: If it cannot be made.
+    """
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for each in missing:
@@ -54,13 +61,23 @@ def make_folder(folder: Path) -> None:
 
 
 def is_draft(path: Path) -> bool:
-    """Returns whether a path is a draft, as a kill in the middle of a write leaves behind."""
+    """Returns whether a path names a temporary file of `write_atomically`.
+
+    A process that is killed while it writes leaves one behind.
+
+    Args:
+        path: Only its name is read.
+
+    Example:
+        >>> is_draft(Path(".0123456789abcdef.draft")), is_draft(Path("weights"))
+        (True, False)
+    """
     return re.fullmatch(r"\.[0-9a-f]{16}\.draft", path.name) is not None
 
 
 @contextlib.contextmanager
-def naming(path: StrPath) -> Iterator[None]:
-    """Makes any OSError name `path`. That of a full disk names no file, and others a draft."""
+def errors_naming(path: StrPath) -> Iterator[None]:
+    """Makes any OSError name `path`. Otherwise it would name the temporary file, or none."""
     try:
         yield
     except OSError as error:
@@ -68,7 +85,7 @@ def naming(path: StrPath) -> Iterator[None]:
 
 
 def _exists(path: StrPath) -> bool:
-    """Whether there is a file to replace. It reads the path as given: `pathlib` drops a last /."""
+    """Returns whether there is a file to replace. It avoids `pathlib`, which drops a final /."""
     if os.path.basename(path) in ("", ".", ".."):
         raise OSError(errno.EISDIR, "Names a folder, not a file")
     try:
@@ -87,12 +104,13 @@ def _check_regular(path: StrPath) -> None:
 
 
 def _check_writable(path: StrPath) -> None:
-    """A rename needs no permission on the file that it replaces."""
+    """Refuses a write-protected file, which a rename would replace regardless."""
     if not os.access(path, os.W_OK):
         raise OSError(errno.EACCES, "Is write-protected")
 
 
 def _write_draft(draft: Path, contents: bytes, like: Path | None) -> None:
+    """Creates and syncs the temporary file, with the permissions of `like` if that is given."""
     mode = 0o666 if like is None else 0o600  # Nobody can open it until it has its permissions.
     with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
         if like is not None:
@@ -116,6 +134,7 @@ def _copy_permissions(source: Path, draft: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
+    """Flushes a folder's entries to the disk, so that a rename in it survives a power cut."""
     try:
         handle = os.open(folder, os.O_RDONLY)
     except PermissionError:  # Windows opens no folder, and one can be writable but not readable.

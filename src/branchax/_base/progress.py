@@ -5,7 +5,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 
 def progress_bar(is_shown: bool | None = None) -> Progress:
-    """Draws on standard error; by default only in a terminal or a notebook. Tasks have a `note`."""
+    """Returns a progress display on standard error. Each task needs a text field called `note`.
+
+    By default it is shown only in a terminal or a notebook.
+    """
     console = Console(stderr=True)
     if is_shown is None:
         is_shown = console.is_terminal or console.is_jupyter

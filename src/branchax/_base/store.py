@@ -15,6 +15,7 @@ import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jaxtyping import PyTree
 
 from branchax._base import checks, files
 from branchax._base.files import StrPath
@@ -26,6 +27,8 @@ Arrays = dict[str, np.ndarray]
 
 
 class File(NamedTuple):
+    """The contents of a file. `details` is whatever JSON it was saved with."""
+
     version: int
     arrays: Arrays
     details: Any
@@ -57,12 +60,7 @@ def read(path: StrPath, kind: str) -> File:
     return File(header["version"], arrays, header.get("details"))
 
 
-def load(path: StrPath, kind: str) -> tuple[Arrays, Any]:
-    """Returns the arrays and the details of a kind of file that has only one version."""
-    return read(path, kind)[1:]
-
-
-def pack_tree(tree: Any, details: Any = None) -> tuple[Arrays, Any]:
+def pack_tree(tree: PyTree, details: Any = None) -> tuple[Arrays, Any]:
     """Returns the arrays and details to `save` a pytree with: each array under its path."""
     leaves = _by_path(tree)
     types = {name: checks.describe(leaf) for name, leaf in leaves.items()}
@@ -70,7 +68,7 @@ def pack_tree(tree: Any, details: Any = None) -> tuple[Arrays, Any]:
     return arrays, {"types": types, "details": details}
 
 
-def load_tree(path: StrPath, kind: str, like: Any) -> Any:
+def load_tree(path: StrPath, kind: str, like: PyTree) -> PyTree:
     """Returns the pytree that was packed. It must have the structure and types of `like`."""
     file = read(path, kind)
     leaves = _by_path(like)
@@ -87,7 +85,8 @@ def load_tree(path: StrPath, kind: str, like: Any) -> Any:
         return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
 
-def _by_path(tree: Any) -> dict[str, Any]:
+def _by_path(tree: PyTree) -> dict[str, Any]:
+    """Returns a pytree's leaves by their paths, such as "state/weights/0"."""
     pairs = jax.tree.leaves_with_path(tree)
     leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in pairs}
     if len(leaves) < len(pairs):
@@ -95,8 +94,21 @@ def _by_path(tree: Any) -> dict[str, Any]:
     return leaves
 
 
-def storable(leaf: Any) -> np.ndarray:
-    """Returns an array that safetensors takes: keys as their data, and rare dtypes as bytes."""
+def storable(leaf: np.ndarray | jax.Array) -> np.ndarray:
+    """Converts an array to one that safetensors can hold. `restored` converts it back.
+
+    Args:
+        leaf: An array of any shape and dtype, which may hold PRNG keys.
+
+    Returns:
+        A NumPy array. Keys become their data, and complex numbers and dtypes that NumPy lacks, such
+        as bfloat16, become a vector of bytes.
+
+    Example:
+        >>> numbers = np.array([1 + 2j], np.complex64)
+        >>> storable(numbers).shape, restored(storable(numbers), numbers).tolist()
+        ((8,), [(1+2j)])
+    """
     array = np.asarray(jax.random.key_data(leaf) if checks.is_key(leaf) else leaf, order="C")
     return (
         array
@@ -105,8 +117,13 @@ def storable(leaf: Any) -> np.ndarray:
     )
 
 
-def restored(array: np.ndarray, like: Any) -> Any:
-    """Returns the array that `storable` was given. Only the shape and dtype of `like` are read."""
+def restored(array: np.ndarray, like: Any) -> np.ndarray | jax.Array:
+    """Returns the array that `storable` was given.
+
+    Args:
+        array: The result of `storable`.
+        like: Has the shape and dtype of the original. Its values are not read.
+    """
     if checks.is_key(like):
         impl = jax.random.key_impl(jax.numpy.zeros((), like.dtype))
         keys = jax.random.wrap_key_data(jax.numpy.asarray(array), impl=impl)
@@ -126,6 +143,7 @@ def reading(path: StrPath) -> Iterator[None]:
 
 
 def _header(path: StrPath, kind: str, metadata: dict[str, str]) -> dict[str, Any]:
+    """Returns a file's header, having checked its kind and its version."""
     if "branchax" not in metadata:
         raise ValueError(f"{path} is a safetensors file, but branchax did not write it.")
     with reading(path):
