@@ -11,9 +11,8 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import branchax as bx
-from branchax._scan.plan import choose_plan
+from branchax._scan.plan import SCHEDULES, choose_plan
 from branchax._scan.products import expand_small_products
-from branchax._scan.schedules import SCHEDULES
 from tests.scan.oracles import affine
 from tests.support import Spy, assert_close, count_control_flow, integers, normal, stablehlo
 
@@ -84,16 +83,16 @@ def test_booleans_complex_numbers_and_keys(schedule):
     def combine(a, b):
         return {
             "seen": a["seen"] | b["seen"],
-            "turn": a["turn"] * b["turn"],
+            "phase": a["phase"] * b["phase"],
             "key": jnp.where(b["seen"], b["key"], a["key"]),
         }
 
     seen = jnp.array([0, 0, 1, 0, 0, 1, 0], bool)
     keys, angles = jax.random.split(jax.random.key(0), 7), normal(0, 7)
-    elems = {"seen": seen, "turn": jnp.exp(1j * angles), "key": keys}
+    elems = {"seen": seen, "phase": jnp.exp(1j * angles), "key": keys}
     expected = {
         "seen": jnp.arange(7) >= 2,
-        "turn": jnp.exp(1j * jnp.cumsum(angles)),
+        "phase": jnp.exp(1j * jnp.cumsum(angles)),
         "key": keys[np.array([0, 0, 2, 2, 2, 5, 5])],
     }
     assert_close(scan(combine, elems, schedule=schedule), expected)

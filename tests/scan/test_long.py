@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import branchax as bx
-from branchax._scan import kernels, recurrence
+from branchax._scan import kernels, recurrence_primitive
 from branchax._tracing.compat import FUSES_ONLY_TINY_LOOPS
 from tests.scan.oracles import affine
 from tests.scan.targets import as_on_a_gpu
@@ -59,8 +59,8 @@ def test_sums_on_a_gpu(name, enough, monkeypatch):
 
 def test_log_sums_and_their_gradient():
     def run(x):
-        sums, pull = jax.vjp(lambda x: bx.associative_scan(jnp.logaddexp, x, reverse=True), x)
-        return sums, pull(jnp.zeros_like(x).at[0].set(1))[0]
+        sums, vjp = jax.vjp(lambda x: bx.associative_scan(jnp.logaddexp, x, reverse=True), x)
+        return sums, vjp(jnp.zeros_like(x).at[0].set(1))[0]
 
     sums, gradient = jax.jit(run)(jnp.ones(LENGTH))
     assert_accurate(sums, 1 + np.log(COUNTS[::-1]))
@@ -72,8 +72,8 @@ def test_a_recurrence_and_its_gradient_in_double_precision(reverse):
     order = slice(None, None, -1 if reverse else 1)
 
     def run(b):
-        h, pull = jax.vjp(lambda b: bx.linear_recurrence(1, b, initial=3, reverse=reverse), b)
-        return h[order], pull(b)[0][order]
+        h, vjp = jax.vjp(lambda b: bx.linear_recurrence(1, b, initial=3, reverse=reverse), b)
+        return h[order], vjp(b)[0][order]
 
     with jax.enable_x64():
         h, gradient = jax.jit(run)(jnp.full(LENGTH, 0.1))
@@ -95,8 +95,8 @@ def test_gradients_in_elements_and_closed_over_values(mode):
 @pytest.mark.parametrize(("length", "reverse"), [(96, False), (97, True), (2 * 1024 + 37, True)])
 def test_restarts_and_segments_keep_the_order(length, reverse):
     def combine(earlier, later):
-        turn = jnp.exp(1j * later[0])
-        return earlier[0] + later[0], turn * earlier[1] + later[1], earlier[2] + later[2]
+        rotation = jnp.exp(1j * later[0])
+        return earlier[0] + later[0], rotation * earlier[1] + later[1], earlier[2] + later[2]
 
     elems = (
         np.array(normal(0, length, 16)) / 9,
@@ -125,8 +125,8 @@ def test_no_overflow_where_a_loop_has_none(fn, factors):
 
 @pytest.mark.parametrize("platform", ["cpu", None])
 def test_growing_gates_on_a_state_of_zero(platform):
-    form = recurrence._Form(0, reverse=False, gate_first=True, schedule="auto", request=None)
-    run = functools.partial(recurrence._execute, form=form, platform=platform)
+    form = recurrence_primitive.Recurrence(0, False, gate_first=True, schedule="auto", request=None)
+    run = functools.partial(recurrence_primitive._execute, form=form, platform=platform)
     with jax.enable_x64():
         b = jnp.zeros(128).at[-2].set(1)
         assert_close(jax.jit(run)(jnp.full(128, 1e20), b, jnp.zeros(())), b.at[-1].set(1e20))

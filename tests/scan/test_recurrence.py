@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import branchax as bx
-from branchax._scan.schedules import SCHEDULES
+from branchax._scan.plan import SCHEDULES
 from tests.scan.oracles import looped_recurrence as stock
 from tests.support import assert_close, count_control_flow, normal
 

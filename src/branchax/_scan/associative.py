@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import PyTree
 
 from branchax._base import checks
 from branchax._scan.loop import Combine, Leaves
 from branchax._scan.lowering import TURNED_OFF, note_refusal, obstacle, request_for
 from branchax._scan.operator import Scan
+from branchax._scan.plan import SCHEDULES, Schedule
 from branchax._scan.primitive import bind_scan
-from branchax._scan.schedules import SCHEDULES, scan_in_jax
+from branchax._scan.schedules import scan_in_jax
 from branchax._scan.sequential import trace_step
 from branchax._tracing.checking import show_results_to_checkify, show_to_checkify
 from branchax._tracing.compat import AnyJaxpr, split_consts
@@ -24,21 +26,16 @@ from branchax._tracing.sharding import axes_of, keep_casts_local, vary, varying_
 
 
 def associative_scan(
-    fn: Callable[[Any, Any], Any],
-    elems: Any,
+    fn: Callable[[PyTree, PyTree], PyTree],
+    elems: PyTree,
     reverse: bool = False,
     axis: int = 0,
     *,
-    schedule: str = "auto",
-) -> Any:
+    schedule: Schedule = "auto",
+) -> PyTree:
     """Returns `[a, fn(a, b), fn(fn(a, b), c), ...]` for elements `[a, b, c, ...]`.
 
     This is `lax.associative_scan`, in the order of operations that suits the problem.
-
-    >>> import jax.numpy as jnp
-    >>> associative_scan(jnp.add, jnp.array([[1, 2, 3], [4, 5, 6]]), reverse=True, axis=-1)
-    Array([[ 6,  5,  3],
-           [15, 11,  6]], dtype=int32)
 
     Args:
         fn: An associative function of two pytrees like `elems`. It gets the scanned axis in its
@@ -51,20 +48,33 @@ def associative_scan(
 
     Returns:
         A pytree with the structure, shapes and dtypes of `elems`.
+
+    Raises:
+        TypeError: If `fn` is not callable, or its result differs from its operands in structure,
+            shape or dtype.
+        ValueError: If `elems` has no array, its leaves lack `axis` or differ in length along it, or
+            `schedule` is unknown.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> associative_scan(jnp.add, jnp.array([[1, 2, 3], [4, 5, 6]]), reverse=True, axis=-1)
+        Array([[ 6,  5,  3],
+               [15, 11,  6]], dtype=int32)
     """
     checks.check_function("fn", fn, of="two arguments")
     checks.check_choice("schedule", schedule, SCHEDULES)
     _check_elems(elems, axis)
     structure = jax.tree.structure(elems)
 
-    def to_tree(xs: Leaves) -> Any:
+    def to_tree(xs: Leaves) -> PyTree:
         return jax.tree.unflatten(structure, [jnp.moveaxis(x, 0, axis) for x in xs])
 
-    def to_leaves(tree: Any) -> Leaves:
+    def to_leaves(tree: PyTree) -> Leaves:
         return [jnp.moveaxis(jnp.asarray(x), axis, 0) for x in jax.tree.leaves(tree)]
 
     def combine(left: Leaves, right: Leaves) -> Leaves:
-        a, b = to_tree(left), to_tree(right)
+        a = to_tree(left)
+        b = to_tree(right)
         result = jax.tree.map(jnp.asarray, fn(a, b))
         if _dict_keys(result) == _dict_keys(elems):  # As in JAX, a tuple will do for a list.
             result = jax.tree.unflatten(structure, jax.tree.leaves(result))
@@ -78,7 +88,8 @@ def associative_scan(
     return jax.tree.unflatten(structure, results)
 
 
-def check_axis(axis: Any, name: str, shape: tuple[int, ...]) -> None:
+def check_axis(axis: int, name: str, shape: tuple[int, ...]) -> None:
+    """Checks that `axis` is an integer, and an axis of the array called `name`."""
     try:
         fits = -len(shape) <= operator.index(axis) < len(shape)
     except TypeError:
@@ -90,7 +101,7 @@ def check_axis(axis: Any, name: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def _check_elems(elems: Any, axis: int) -> None:
+def _check_elems(elems: PyTree, axis: int) -> None:
     shapes = {name: np.shape(leaf) for name, leaf in checks.named_leaves("elems", elems)}
     if not shapes:
         raise ValueError(f"elems must hold at least one array, got {elems!r}.")
@@ -101,34 +112,38 @@ def _check_elems(elems: Any, axis: int) -> None:
         raise ValueError(f"The leaves of elems must have one length along axis {axis}: {lengths}.")
 
 
-def _dict_keys(tree: Any) -> list[list[Any]]:
-    """For each leaf, the dictionary keys on the way to it."""
+def _dict_keys(tree: PyTree) -> list[list[Any]]:
+    """Returns for each leaf the dictionary keys on the way to it."""
     paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
     return [[key for key in path if isinstance(key, jax.tree_util.DictKey)] for path in paths]
 
 
-def _scan(combine: Combine, xs: Leaves, axes: list[int], reverse: bool, schedule: str) -> Leaves:
+def _scan(
+    combine: Combine, xs: Leaves, axes: list[int], reverse: bool, schedule: Schedule
+) -> Leaves:
     """Scans each leaf along its own axis. `combine` takes leaves that have that axis first."""
     if xs[0].shape[axes[0]] < 2:
         return xs
-    xs, traced = _settle_types(combine, xs, axes)
+    xs, traced = _match_varying_axes(combine, xs, axes)
     step, consts = split_consts(traced)
     request = request_for("associative_scan", schedule)
-    reason = _unfit(step, consts, xs) if schedule == "auto" else TURNED_OFF
+    reason = _reason_for_plain_jax(step, consts, xs) if schedule == "auto" else TURNED_OFF
     if reason:
         note_refusal(request, reason)
         first = [0] * len(xs)
-        return _move(scan_in_jax(combine, _move(xs, axes, first), reverse, schedule), first, axes)
+        return _move_axes(
+            scan_in_jax(combine, _move_axes(xs, axes, first), reverse, schedule), first, axes
+        )
     common = [min(axes)] * len(xs)
-    xs = _move(xs, axes, common)
+    xs = _move_axes(xs, axes, common)
     scan = Scan(keep_casts_local(step), min(axes), reverse, request, kept=(True,) * len(xs))
     ys = bind_scan(scan, [*(vary(x, varying_axes(xs)) for x in consts), *xs])
-    show_to_checkify(functools.partial(_steps_again, scan), consts, xs, ys)
-    return _move(ys, common, axes)
+    show_to_checkify(functools.partial(_replay_steps, scan), consts, xs, ys)
+    return _move_axes(ys, common, axes)
 
 
-def _unfit(step: AnyJaxpr, consts: Leaves, xs: Leaves) -> str:
-    """Returns why an operator must be traced as plain JAX, or nothing if it can be deferred."""
+def _reason_for_plain_jax(step: AnyJaxpr, consts: Leaves, xs: Leaves) -> str:
+    """Returns why a scan must be traced as plain JAX, or "" if it can be a primitive."""
     if jax.config.jax_disable_jit:
         return "`jit` is disabled"
     if step.effects:
@@ -146,8 +161,8 @@ def _unfit(step: AnyJaxpr, consts: Leaves, xs: Leaves) -> str:
     return obstacle(list(map(jax.typeof, [*consts, *xs])))
 
 
-def _steps_again(scan: Scan, consts: Leaves, xs: Leaves, ys: Leaves) -> Leaves:
-    """Applies the operator to each prefix and the element after it."""
+def _replay_steps(scan: Scan, consts: Leaves, xs: Leaves, ys: Leaves) -> Leaves:
+    """Applies the operator to each prefix and the element after it, for `checkify` to see."""
     ends = [(0, -1), (1, None)][:: -1 if scan.reverse else 1]
     rows = (
         [lax.slice_in_dim(x, *end, axis=scan.axis) for x in of] for of, end in zip((ys, xs), ends)
@@ -155,15 +170,15 @@ def _steps_again(scan: Scan, consts: Leaves, xs: Leaves, ys: Leaves) -> Leaves:
     return jax.vmap(functools.partial(scan.combine, consts), scan.axis)(*rows)
 
 
-def _move(xs: Leaves, sources: list[int], destinations: list[int]) -> Leaves:
+def _move_axes(xs: Leaves, sources: list[int], destinations: list[int]) -> Leaves:
     return list(map(jnp.moveaxis, xs, sources, destinations))
 
 
-def _settle_types(combine: Combine, xs: Leaves, axes: list[int]) -> tuple[Leaves, AnyJaxpr]:
+def _match_varying_axes(combine: Combine, xs: Leaves, axes: list[int]) -> tuple[Leaves, AnyJaxpr]:
     """Under `shard_map`, marks each leaf as varying if its scan will. Also returns one step."""
-    time_first = jax.make_jaxpr(lambda xs: _move(xs, axes, [0] * len(xs)))(xs).out_avals
+    time_first = jax.make_jaxpr(lambda xs: _move_axes(xs, axes, [0] * len(xs)))(xs).out_avals
     step = trace_step(combine, time_first)
     varied = [vary(x, axes_of(y)) for x, y in zip(xs, step.out_avals)]
     if all(map(operator.is_, xs, varied)):
         return xs, step
-    return _settle_types(combine, varied, axes)
+    return _match_varying_axes(combine, varied, axes)

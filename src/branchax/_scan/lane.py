@@ -8,7 +8,7 @@ prefixes, so nothing overflows that overflows in neither of JAX's scans.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,10 @@ from jax import Array, lax
 
 from branchax._scan.loop import Leaves, even_and_odd, unless_overflowed
 from branchax._scan.sweep import Sweep
-from branchax._scan.trees import alternate, joined, rows_of
+from branchax._scan.trees import concatenate_rows, interleave, slice_rows
+
+T = TypeVar("T")
+_Carry = tuple[Leaves, Leaves, "_Runs"]  # The outputs, the prefix so far, and its runs.
 
 
 class Rows(NamedTuple):
@@ -29,17 +32,17 @@ class Rows(NamedTuple):
     reverse: bool = False
 
     def read(self, arrays: Leaves, position: Array) -> Leaves:
-        """An axis of size 1 is broadcast, since every index is clamped to it."""
+        """Returns the row at a position. Clamping broadcasts any axis of size 1."""
         return [_read(x, self._indices(position), self._axes(x)) for x in arrays]
 
     def write(self, arrays: Leaves, position: Array, row: Leaves) -> Leaves:
-        """Takes one position and its row, or a vector of each."""
+        """Returns the arrays with a row set. Takes a position and its row, or a vector of each."""
         return [
             _write(x, new, self._indices(position), self._axes(x)) for x, new in zip(arrays, row)
         ]
 
     def _axes(self, x: Array) -> tuple[int, ...]:
-        """An array with too few axes has time as its last."""
+        """Returns the axes of time and of the channel. With too few axes, time is the last."""
         time = min(self.axis, x.ndim - 1)
         return time, *(axis + (axis >= time) for axis in range(len(self.channel)))
 
@@ -57,6 +60,7 @@ class Lane:
     rows: Rows
 
     def element(self, position: Array) -> Leaves:
+        """Returns the element that the sweep makes of the row at a position."""
         row, before = (self.rows.read(self.arrays, position - lag) for lag in (0, 1))
         return self.sweep.element(self.consts, position == 0, row, before)
 
@@ -64,7 +68,10 @@ class Lane:
         return self.sweep.combine(self.consts, earlier, later)
 
     def extend(self, is_empty: Array, prefix: Leaves, later: Leaves) -> Leaves:
-        """An operator has no identity, so an empty prefix is any element, and is marked."""
+        """Returns `prefix` combined with `later`, or `later` alone if the prefix `is_empty`.
+
+        An operator has no identity, so any element stands in for an empty prefix.
+        """
         return [lax.select(is_empty, *pair) for pair in zip(later, self.combine(prefix, later))]
 
     def total(self, first: Array, count: int) -> Leaves:
@@ -80,21 +87,22 @@ class Lane:
 
         return _repeat(-(-count // block), advance, (outputs, prefix))[0]
 
-    def stacked(self) -> Leaves:
+    def scan_in_jax(self) -> Leaves:
         """Returns all the results of a plain loop, in the form that XLA compiles best."""
 
         def iteration(prefix: Leaves, position: Array) -> tuple[Leaves, Leaves]:
             prefix = self.extend(position == 0, prefix, self.element(position))
             return prefix, self._result(position, prefix)
 
-        reverse, positions = self.rows.reverse, lax.iota(np.int32, self.rows.length)
+        reverse = self.rows.reverse
+        positions = lax.iota(np.int32, self.rows.length)
         positions = positions[::-1] if reverse else positions
         return lax.scan(iteration, self.element(jnp.int32(0)), positions, reverse=reverse)[1]
 
     def scan_with_restarts(self, outputs: Leaves, block: int) -> Leaves:
         """Writes all the results, as accurately as a tree would."""
 
-        def advance(number: Array, carry: Any) -> Any:
+        def advance(number: Array, carry: _Carry) -> _Carry:
             outputs, prefix, runs = carry
             elements = [self.element(number * block + i) for i in range(block)]
             runs, restart = self._push(runs, number, _tree(self.combine, elements))
@@ -106,12 +114,13 @@ class Lane:
     def scan_by_trees(self, outputs: Leaves, block: int) -> Leaves:
         """Writes all the results. Each block is scanned by a tree, whose levels are vectorised."""
 
-        def advance(number: Array, carry: Any) -> Any:
+        def advance(number: Array, carry: _Carry) -> _Carry:
             outputs, prefix, runs = carry
             positions = number * block + lax.iota(np.int32, block)
 
             # Up the tree: combine pairs, and keep the left one of each.
-            level, lefts = jax.vmap(self.element)(positions), []
+            level = jax.vmap(self.element)(positions)
+            lefts = []
             while len(level[0]) > 1:
                 left, right = even_and_odd(level)
                 level = jax.vmap(self.combine)(left, right)
@@ -123,8 +132,8 @@ class Lane:
             for left in reversed(lefts):
                 is_empty = (number == 0) & (lax.iota(np.int32, len(left[0])) == 0)
                 after_left = jax.vmap(self.extend)(is_empty, before, left)
-                before = list(map(alternate, before, after_left))
-            prefixes = joined(rows_of(before, 1), [x[None] for x in last])
+                before = list(map(interleave, before, after_left))
+            prefixes = concatenate_rows(slice_rows(before, 1), [x[None] for x in last])
             results = jax.vmap(self._result)(positions, prefixes)
             return self.rows.write(outputs, positions, results), last, runs
 
@@ -165,17 +174,21 @@ class Lane:
         return self.sweep.result(self.consts, position == self.rows.length - 1, row, after, prefix)
 
     def _for_each_block(
-        self, advance: Callable[[Array, Any], Any], block: int, outputs: Leaves
+        self, advance: Callable[[Array, _Carry], _Carry], block: int, outputs: Leaves
     ) -> Leaves:
-        """Carries the outputs, the prefix so far, and its runs."""
-        num_blocks, element = -(-self.rows.length // block), self.element(jnp.int32(0))
+        """Runs `advance(block's number, carry)` on every block, and returns the outputs."""
+        num_blocks = -(-self.rows.length // block)
+        element = self.element(jnp.int32(0))
         stack = [lax.broadcast(x, (num_blocks.bit_length(),)) for x in element]
         return _repeat(num_blocks, advance, (outputs, element, _Runs(stack, stack)))[0]
 
     def _scan_block(
         self, outputs: Leaves, prefix: Leaves, start: Array, elements: list[Leaves]
     ) -> tuple[Leaves, Leaves]:
-        """The elements are read before any result is written, so that their loads overlap."""
+        """Writes the results of one block. Returns the outputs, and the prefix that ends it.
+
+        The elements are read before any result is written, so that their loads overlap.
+        """
         for i, element in enumerate(elements):
             if i:
                 prefix = self.combine(prefix, element)
@@ -185,8 +198,12 @@ class Lane:
         return outputs, prefix
 
     def _push(self, runs: "_Runs", number: Array, total: Leaves) -> tuple["_Runs", Leaves]:
-        """Takes in the total of a block. Also returns the prefix that ends with that block."""
-        height, top = lax.population_count(number), lax.population_count(number + 1) - 1
+        """Adds a block's total to the runs. Returns them, and the prefix that ends with the block.
+
+        As in a binary counter, runs of equal length are merged.
+        """
+        height = lax.population_count(number)
+        top = lax.population_count(number + 1) - 1
 
         def merge(depth: Array, total: Leaves) -> Leaves:
             return self.combine(_entry(runs.totals, height - 1 - depth), total)
@@ -213,16 +230,17 @@ def _with_entry(stack: Leaves, level: Array, entry: Leaves) -> Leaves:
 
 
 def _tree(combine: Callable[[Leaves, Leaves], Leaves], elements: list[Leaves]) -> Leaves:
+    """Combines elements pairwise, in a balanced tree."""
     if len(elements) == 1:
         return elements[0]
     half = len(elements) // 2
     return combine(_tree(combine, elements[:half]), _tree(combine, elements[half:]))
 
 
-def _repeat(count: int, advance: Callable[[Array, Any], Any], carry: Any) -> Any:
+def _repeat(count: int, advance: Callable[[Array, T], T], carry: T) -> T:
     """A `fori_loop` with a counter of 32 bits, from which JAX can prune unused carries."""
 
-    def iteration(state: Any, _: None) -> tuple[Any, None]:
+    def iteration(state: tuple[Array, T], _: None) -> tuple[tuple[Array, T], None]:
         return (state[0] + 1, advance(*state)), None
 
     return lax.scan(iteration, (jnp.int32(0), carry), length=count)[0][1]

@@ -45,13 +45,13 @@ class Fold:
     def of_operator(cls, step: AnyJaxpr, consts: Leaves, reverse: bool) -> "Fold":
         """The fold of an associative scan. It starts from a state of None."""
 
-        def take_in(left: Leaves | None, x: Leaves) -> tuple[Leaves, Leaves]:
+        def fold_step(left: Leaves | None, x: Leaves) -> tuple[Leaves, Leaves]:
             y = x if left is None else jax.core.eval_jaxpr(step, [], *consts, *left, *x)
             return y, y
 
-        return cls(take_in, reverse)
+        return cls(fold_step, reverse)
 
-    def run(self, loop: Loop, state: Any, xs: Leaves, restarts: Leaves) -> Leaves:
+    def run(self, loop: Loop, state: Leaves | None, xs: Leaves, restarts: Leaves) -> Leaves:
         """Returns the stacked results.
 
         `restarts` has the state after each of the blocks of `block_totals`, or is empty.
@@ -63,47 +63,63 @@ class Fold:
             return self._in_segments(loop, state, xs, restarts)
         return self._row_by_row(state, xs, restarts)[1]
 
-    def _in_segments(self, loop: Loop, state: Any, xs: Leaves, restarts: Leaves) -> Leaves:
-        def advance(done: Any, count: int, state: Any) -> tuple[Leaves, Leaves]:
+    def _in_segments(
+        self, loop: Loop, state: Leaves | None, xs: Leaves, restarts: Leaves
+    ) -> Leaves:
+        """Copies rows in and out a segment at a time, so the inner loop has only small buffers."""
+
+        def advance(done: int | Array, count: int, state: Leaves | None) -> tuple[Leaves, Leaves]:
             own = self._read(restarts, done >> _LEVELS, -(-count // BLOCK))
             if not _is_start(done):
-                state = self._restarted(state, own, 0)
+                state = self._restart(state, own, 0)
             return self._row_by_row(state, self._read(xs, done, count), own)
 
         return self._in_groups(advance, loop.segment, len(xs[0]), state)[1]
 
-    def _row_by_row(self, state: Any, xs: Leaves, restarts: Leaves) -> tuple[Leaves, Leaves]:
-        def advance(done: Any, count: int, state: Any) -> tuple[Leaves, Leaves]:
+    def _row_by_row(
+        self, state: Leaves | None, xs: Leaves, restarts: Leaves
+    ) -> tuple[Leaves, Leaves]:
+        """Returns the last state and the stacked results, taking one row an iteration."""
+
+        def advance(done: int | Array, count: int, state: Leaves | None) -> tuple[Leaves, Leaves]:
             if not _is_start(done):
-                state = self._restarted(state, restarts, done)
+                state = self._restart(state, restarts, done)
             return self.step(state, self._read(xs, done, count))
 
         return self._in_groups(advance, 1, len(xs[0]), state)
 
     def _in_groups(
-        self, advance: Callable[..., tuple[Leaves, Leaves]], size: int, length: int, state: Any
+        self,
+        advance: Callable[..., tuple[Leaves, Leaves]],
+        size: int,
+        length: int,
+        state: Leaves | None,
     ) -> tuple[Leaves, Leaves]:
         """Calls `advance(rows done, count, state)` for `size` rows at a time, and joins results."""
 
-        def group(count: int, number: Any, carry: tuple[Any, Leaves]) -> tuple[Leaves, Leaves]:
+        def group(
+            count: int, number: int | Array, carry: tuple[Any, Leaves]
+        ) -> tuple[Leaves, Leaves]:
             state, rows = advance(number * size, count, carry[0])
             place = length - number * size - count if self.reverse else number * size
             return state, [_write(y, new, place) for y, new in zip(carry[1], rows)]
 
         # The first group runs apart, since an operator has no identity for it to start from.
         state, first = advance(0, min(size, length), state)
-        carry = state, [_padded(y, length, self.reverse) for y in first]
+        carry = state, [_pad_rows(y, length, self.reverse) for y in first]
         if length >= 2 * size:
             carry = lax.fori_loop(1, length // size, functools.partial(group, size), carry)
         if length > size and length % size:
             carry = group(length % size, length // size, carry)
         return carry
 
-    def _read(self, xs: Leaves, done: Any, count: int) -> Leaves:
+    def _read(self, xs: Leaves, done: int | Array, count: int) -> Leaves:
+        """Returns the `count` rows that follow the first `done`, in the direction of the scan."""
         return [read_rows(x, len(x) - done - count if self.reverse else done, count) for x in xs]
 
-    def _restarted(self, state: Leaves, restarts: Leaves, done: Any) -> Leaves:
-        if not restarts:
+    def _restart(self, state: Leaves | None, restarts: Leaves, done: int | Array) -> Leaves | None:
+        """Returns the state to go on from: at the start of a block, the one from `restarts`."""
+        if state is None or not restarts:
             return state
         is_due = done & (BLOCK - 1) == 0
         fresh = self._read(restarts, done >> _LEVELS, 1)
@@ -111,7 +127,7 @@ class Fold:
 
 
 def unless_overflowed(by_tree: Array, by_loop: Array, is_due: Array | bool = True) -> Array:
-    """Where the tree has overflowed, the loop's own state may be finite, and is kept."""
+    """Returns the tree's state where a restart is due and it is finite, and else the loop's."""
     return jnp.where(is_due & _is_finite(by_tree), by_tree, by_loop)
 
 
@@ -133,20 +149,20 @@ def block_totals(combine: Combine, xs: Leaves, reverse: bool) -> Leaves:
 
 
 def even_and_odd(xs: Leaves) -> tuple[Leaves, Leaves]:
-    """Splits an even number of rows. A strided slice would have a slower transpose."""
+    """Returns the even rows and the odd ones. A strided slice would have a slower transpose."""
     halves = [jnp.unstack(x.reshape(len(x) // 2, 2, *x.shape[1:]), axis=1) for x in xs]
     return [even for even, _ in halves], [odd for _, odd in halves]
 
 
-def read_rows(x: Array, start: Any, count: int = 1) -> Array:
+def read_rows(x: Array, start: int | Array, count: int = 1) -> Array:
     return lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False)
 
 
-def _write(y: Array, rows: Array, start: Any) -> Array:
+def _write(y: Array, rows: Array, start: int | Array) -> Array:
     return lax.dynamic_update_slice_in_dim(y, rows, start, 0, allow_negative_indices=False)
 
 
-def _padded(rows: Array, length: int, at_start: bool) -> Array:
+def _pad_rows(rows: Array, length: int, at_start: bool) -> Array:
     """Adds zeros up to `length` rows."""
     shape = (length, *rows.shape[1:])
     zeros = jnp.broadcast_to(
@@ -155,7 +171,8 @@ def _padded(rows: Array, length: int, at_start: bool) -> Array:
     return _write(zeros, rows, length - len(rows) if at_start else 0)
 
 
-def _is_start(done: Any) -> bool:
+def _is_start(done: int | Array) -> bool:
+    """Returns whether it is known, when tracing, that no row has been done."""
     return isinstance(done, int) and done == 0
 
 

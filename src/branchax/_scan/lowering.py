@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
+from jax import Array
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
@@ -13,30 +13,38 @@ from branchax._kernels.program import Unsupported
 from branchax._lanes.kernel_choice import SHARDED, KernelRequest, check_context, current_mode
 from branchax._lanes.notes import Step, note
 from branchax._scan.kernels import Kernels
+from branchax._scan.loop import Leaves
+from branchax._scan.plan import Schedule
+from branchax._scan.sweep import Types
 from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jaxprs import has_symbolic_shape
-from branchax._tracing.platform import expected_platform
-from branchax._tracing.sharding import (
-    call_unvarying,
-    spans_devices,
-    with_axes,
-)
+from branchax._tracing.platform import lowering_platform
+from branchax._tracing.sharding import call_unvarying, spans_devices, with_axes
 from branchax._tracing.traits import Traits, declare
 
 TURNED_OFF = "a schedule is named, or kernels are turned off"
 
 
-def request_for(name: str, schedule: str) -> KernelRequest:
-    """A schedule that is named is plain JAX, whatever the setting for kernels."""
+class Form(Protocol):
+    """The parameter `form` of a scan's primitive: what it computes, and two ways to do so."""
+
+    @property
+    def request(self) -> KernelRequest: ...
+
+    def kernels(self, types: Types, platform: str) -> Kernels:
+        """Returns the kernels for operands of these types, or raises `Unsupported`."""
+
+    def plain(self, platform: str, *operands: Array) -> Leaves:
+        """Computes the same results in JAX."""
+
+
+def request_for(name: str, schedule: Schedule) -> KernelRequest:
+    """Returns a scan's request for a kernel. A named schedule turns kernels off."""
     return KernelRequest(name, current_mode() if schedule == "auto" else "never")
 
 
-def define(primitive: Primitive, **traits: Any) -> None:
-    """Registers a primitive whose parameter `form` has a `request`, and two methods.
-
-    `form.kernels(types, platform)` returns `Kernels` or raises `Unsupported`, and
-    `form.plain(platform, *operands)` computes the same results in JAX.
-    """
+def register_scan(primitive: Primitive, **traits: Any) -> None:
+    """Registers the lowerings and the `Traits` of a primitive whose parameter is a `Form`."""
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(run_eagerly, primitive))
     for platform in "cpu", "cuda", None:
@@ -55,7 +63,8 @@ def _refusal(request: KernelRequest, reason: str) -> Step:
     return Step(request.name, 1, False, "no kernel", reason)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, form: Any, platform: str, **_: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, form: Form, platform: str, **_: Any) -> Any:
+    """Lowers to kernels if it can, and otherwise to plain JAX."""
     try:
         check_context(ctx.module_context)
         run = functools.partial(call_unvarying, _kernels(form, ctx.avals_in, platform).run)
@@ -65,14 +74,15 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, form: Any, platform: str, 
     return mlir.lower_fun(run)(ctx, *args)
 
 
-def obstacle(avals: Sequence[Any]) -> str:
-    """Returns what rules out a kernel for any scan of these arrays, or else nothing."""
+def obstacle(avals: Types) -> str:
+    """Returns what rules out a kernel for any scan of these arrays, or "" if nothing does."""
     if has_symbolic_shape(avals):
         return "a shape is symbolic"
     return SHARDED if spans_devices(avals) else ""
 
 
-def _kernels(form: Any, avals: Sequence[Any], platform: str) -> Kernels:
+def _kernels(form: Form, avals: Types, platform: str) -> Kernels:
+    """Returns the kernels for operands of these types, or raises `Unsupported`."""
     if form.request.mode == "never":
         raise Unsupported(TURNED_OFF)
     if reason := obstacle(avals):
@@ -84,7 +94,9 @@ def _kernels(form: Any, avals: Sequence[Any], platform: str) -> Kernels:
 
 
 def _explain(eqn: JaxprEqn) -> list[Step]:
-    form, platform = eqn.params["form"], expected_platform().replace("gpu", "cuda")
+    """Returns what `bx.explain` shows: each launch, or the reason that there is none."""
+    form = eqn.params["form"]
+    platform = lowering_platform()
     try:
         launches = _kernels(form, [x.aval for x in eqn.invars], platform).launches
     except Unsupported as reason:

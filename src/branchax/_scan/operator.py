@@ -1,4 +1,4 @@
-"""An associative scan as a primitive holds it: its operator, and how its operands are laid out."""
+"""The parameter of `associative_scan`'s primitive: its operator, and its operands' layout."""
 
 import functools
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ Mask = tuple[bool, ...]
 
 
 class Scan(NamedTuple):
-    """Its operands are the values that the operator closes over, and then the scanned arrays."""
+    """An associative scan. Its operands are what the operator closes over, then the arrays."""
 
     step: AnyJaxpr  # Of those values and two elements, each with a leading axis of size 1.
     axis: int
@@ -39,6 +39,7 @@ class Scan(NamedTuple):
         return len(self.step.invars) - 2 * len(self.kept)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Returns the closed-over values, and the rest."""
         return list(operands[: self.num_consts]), list(operands[self.num_consts :])
 
     def row_shape(self, x: Any) -> tuple[int, ...]:
@@ -53,9 +54,9 @@ class Scan(NamedTuple):
     def _step(self, consts: Leaves, earlier: Leaves, later: Leaves) -> Leaves:
         return call_in_shard(self.step, [*consts, *earlier, *later], frozenset())
 
-    def depends_on(self, marked: Sequence[bool]) -> list[bool]:
-        """Returns which prefixes depend on any of the marked operands."""
-        consts, leaves = self.split(marked)
+    def depends_on(self, mask: Sequence[bool]) -> list[bool]:
+        """Returns which prefixes depend on any of the operands that `mask` selects."""
+        consts, leaves = self.split(mask)
         numbers = range(len(leaves))
         reads = [partial_eval.dce_jaxpr(self.step, [i == k for i in numbers])[1] for k in numbers]
         for _ in numbers:
@@ -63,6 +64,7 @@ class Scan(NamedTuple):
         return leaves
 
     def kernels(self, types: Types, platform: str) -> Kernels:
+        """Returns the kernels that compute the kept prefixes, or raises `Unsupported`."""
         sweep = Sweep.of_operator(self.combine)._replace(
             result=lambda consts, is_last, row, after, prefix: pick(self.kept, prefix)
         )
@@ -71,6 +73,7 @@ class Scan(NamedTuple):
     def kernels_of(
         self, sweep: Sweep, consts: Types, arrays: Types, reverse: bool, platform: str
     ) -> Kernels:
+        """Returns the kernels for this scan's sweep or its derivative's, unless it is too small."""
         is_optional = platform == "cpu" and self.request.mode == "auto"
         if is_optional and not is_worth_a_kernel_on_a_cpu(self.step, max(x.size for x in arrays)):
             raise Unsupported(TOO_SMALL)
@@ -92,7 +95,7 @@ class Scan(NamedTuple):
 
         return call_unvarying(run, *operands)
 
-    def mapped(self, size: int, position: int, const_axes: Sequence[int | None]) -> "Scan":
+    def with_batch_axis(self, size: int, position: int, const_axes: Sequence[int | None]) -> "Scan":
         """Returns the scan of arrays with a new axis. Some constants may have one too."""
         in_row = position + 1 if position <= self.axis else position
         in_axes = [*const_axes, *[in_row] * 2 * len(self.kept)]

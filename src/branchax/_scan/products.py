@@ -34,6 +34,8 @@ _MOST_WRITTEN_OUT_IN_A_KERNEL = 32
 
 
 def expand_small_products(combine: Combine) -> Combine:
+    """Returns the operator with its small products expanded."""
+
     def expanded(left: Leaves, right: Leaves) -> Leaves:
         return call_expanded(combine, left, right)
 
@@ -47,15 +49,16 @@ def call_expanded(fun: Callable[..., Any], *args: Any) -> Leaves:
 
 
 def with_products_written_out(jaxpr: AnyJaxpr) -> AnyJaxpr:
-    """For a kernel on a CPU, which keeps a sum in registers if it is one expression.
+    """Returns the jaxpr with each short product written as a sum of its terms.
 
-    The result can be evaluated, but not transformed.
+    A kernel on a CPU keeps such a sum in registers. The result can be evaluated, but not
+    transformed.
     """
     return _replace_products(_written_out_p, _is_short, jaxpr)
 
 
 def has_batched_products(jaxpr: AnyJaxpr) -> bool:
-    """Whether it multiplies several pairs of matrices at once, and they are not small."""
+    """Returns whether it multiplies several pairs of matrices at once that are not small."""
     products: list[Any] = [x for x in all_eqns(jaxpr) if x.primitive is lax.dot_general_p]
     return any(_batch_size(eqn) > 1 and not _is_small(eqn) for eqn in products)
 
@@ -67,6 +70,8 @@ def _expand_all(jaxpr: AnyJaxpr) -> AnyJaxpr:
 def _replace_products(
     primitive: Primitive, is_wanted: Callable[[Any], bool], jaxpr: AnyJaxpr
 ) -> AnyJaxpr:
+    """Puts `primitive` in place of each `dot_general` that `is_wanted`, at any depth."""
+
     def change(eqn: Any) -> JaxprEqn:
         if eqn.primitive is lax.dot_general_p and _has_one_type(eqn) and is_wanted(eqn):
             return eqn.replace(primitive=primitive)
@@ -77,13 +82,19 @@ def _replace_products(
 
 
 def _has_one_type(eqn: Any) -> bool:
-    """A product of narrower numbers keeps more digits than a multiplication would."""
+    """Returns whether the operands and the result share a dtype of at least 32 bits.
+
+    A product of narrower numbers keeps more digits than a multiplication would.
+    """
     dtype, *others = {x.aval.dtype for x in (*eqn.invars, *eqn.outvars)}
     return not others and dtype.itemsize >= 4
 
 
 def _is_small(eqn: Any) -> bool:
-    """A batch of sums that are not written out is slower than a library's batch of products."""
+    """Returns whether a product is faster expanded than as a call to a library.
+
+    A batch of sums that are not written out is slower than a library's batch of products.
+    """
     if has_symbolic_shape(x.aval for x in eqn.invars):
         return False
     terms = _num_terms(eqn)
@@ -106,9 +117,17 @@ def _num_terms(eqn: Any) -> int:
 
 
 def _multiply_and_sum(
-    x: Array, y: Array, *, dimension_numbers: Any, in_kernel: bool = False, **params: Any
+    x: Array,
+    y: Array,
+    *,
+    dimension_numbers: lax.DotDimensionNumbers,
+    in_kernel: bool = False,
+    **params: Any,
 ) -> Array:
-    """Lays the terms out as `[*batch, *free axes of x, *summed, *free axes of y]`."""
+    """Computes a `dot_general` by broadcasting.
+
+    It lays the terms out as `[*batch, *free axes of x, *summed, *free axes of y]`.
+    """
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     x_free = [axis for axis in range(x.ndim) if axis not in (*x_batch, *x_summed)]
     y_free = [axis for axis in range(y.ndim) if axis not in (*y_batch, *y_summed)]
@@ -125,7 +144,7 @@ def _multiply_and_sum(
     return functools.reduce(lax.add, map(lax.mul, *factors))
 
 
-def _transpose(cotangent: Any, x: Any, y: Any, **params: Any) -> list[Any]:
+def _transpose(cotangent: Array | ad.Zero, x: Any, y: Any, **params: Any) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     is_in_x = ad.is_undefined_primal(x)
@@ -138,7 +157,11 @@ def _transpose(cotangent: Any, x: Any, y: Any, **params: Any) -> list[Any]:
     return [result, None] if is_in_x else [None, result]
 
 
-def _batch(args: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Array, int]:
+def _batch(
+    axis_data: Any, args: Sequence[Array], dims: Sequence[int | None], **params: Any
+) -> tuple[Array, int | None]:
+    if all(dim is None for dim in dims):
+        return _product_p.bind(*args, **params), None
     product = jax.vmap(functools.partial(lax.dot_general_p.bind, **params), tuple(dims))
     return call_expanded(product, *args)[0], 0
 
@@ -152,7 +175,7 @@ ad.defjvp(
     lambda dy, x, y, **params: _product_p.bind(x, dy, **params),
 )
 ad.primitive_transposes[_product_p] = _transpose
-batching.primitive_batchers[_product_p] = _batch
+batching.fancy_primitive_batchers[_product_p] = _batch
 mlir.register_lowering(_product_p, mlir.lower_fun(_multiply_and_sum, multiple_results=False))
 declare(_product_p, Traits(axis_rule=AXIS_RULES["dot_general"]))
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from branchax._base.checks import is_narrow_float
 from branchax._scan.kernels import Channels, Kernels
@@ -16,7 +17,10 @@ from branchax._scan.sweep import Sweep, Types
 def recurrence_kernels(
     types: Types, axis: int, reverse: bool, gate_first: bool, platform: str
 ) -> Kernels:
-    """Takes the types of the gates, the values and the initial state. Each number is a channel."""
+    """Returns the kernels, given the types of the gates, the values and the initial state.
+
+    Each number in a row is a channel.
+    """
     values = types[1]
     is_complex = jnp.issubdtype(values.dtype, jnp.complexfloating)
     if is_complex:
@@ -24,7 +28,7 @@ def recurrence_kernels(
     shape = values.shape[:axis] + values.shape[axis + 1 :]
     channel = [jax.ShapeDtypeStruct((), "int32")] * len(shape)
     row = [jax.ShapeDtypeStruct((), x.dtype) for x in types]
-    traced = _sweep(gate_first, types[0].dtype, is_complex).traced(channel, row)
+    traced = _sweep(gate_first, types[0].dtype, is_complex).trace(channel, row)
     kernels = Channels(traced, [], types, shape, axis, reverse, platform).build()
 
     def in_parts(*operands: Array) -> Leaves:
@@ -34,7 +38,7 @@ def recurrence_kernels(
 
 
 class _Complex(NamedTuple):
-    """Kernels have only real numbers."""
+    """A complex number as two real ones, which are all that a kernel has."""
 
     real: Array
     imag: Array
@@ -47,7 +51,8 @@ class _Complex(NamedTuple):
         return _Complex(real, self.real * other.imag + self.imag * other.real)
 
 
-def _sweep(gate_first: bool, dtype: Any, is_complex: bool) -> Sweep:
+def _sweep(gate_first: bool, dtype: DTypeLike, is_complex: bool) -> Sweep:
+    """Returns the sweep of one channel. A complex operand is two leaves of a row."""
     precise = jnp.float32 if is_narrow_float(dtype) else dtype
     parts = 2 if is_complex else 1
 
@@ -56,7 +61,7 @@ def _sweep(gate_first: bool, dtype: Any, is_complex: bool) -> Sweep:
         return list(map(_Complex, leaves[::2], leaves[1::2])) if is_complex else leaves
 
     def element(channel: Leaves, is_first: Array, row: Leaves, before: Leaves) -> Leaves:
-        """The first element takes in the initial state. No result depends on its gate."""
+        """Returns a gate and a value. The first value takes in the initial state."""
         gate, value, initial = numbers(row)
         first = (gate * initial if gate_first else initial) + value
         value = jax.tree.map(functools.partial(lax.select, is_first), first, value)

@@ -12,17 +12,24 @@ from jax import lax
 from branchax._base.checks import is_narrow_float
 from branchax._scan.lane import Lane, Rows
 from branchax._scan.loop import Combine, Leaves, Loop
-from branchax._scan.plan import Plan, choose_plan
+from branchax._scan.plan import Plan, Schedule, choose_plan
 from branchax._scan.products import call_expanded, expand_small_products
-from branchax._scan.sequential import delayed, sequential, trace_step
+from branchax._scan.sequential import sequential, shift_by_one, trace_step
 from branchax._scan.sweep import Sweep
-from branchax._scan.trees import brent_kung, hillis_steele, in_direction, joined, rows_of, sklansky
+from branchax._scan.trees import (
+    brent_kung,
+    concatenate_rows,
+    hillis_steele,
+    in_direction,
+    sklansky,
+    slice_rows,
+)
 from branchax._tracing.eager import call_compiled
 from branchax._tracing.jaxprs import holds_tracers
 
 
 def blocked(combine: Combine, xs: Leaves) -> Leaves:
-    """Under 3 sqrt(n) steps and 2n operations, in code whose size does not grow with n.
+    """Scans in under 3 sqrt(n) steps and 2n operations, with code of constant size.
 
     One loop scans all blocks side by side, another scans their totals, and a last step gives each
     block the total before it.
@@ -40,17 +47,19 @@ def blocked(combine: Combine, xs: Leaves) -> Leaves:
 
     blocks = [x[ahead:].reshape(num_blocks, size, *x.shape[1:]).swapaxes(0, 1) for x in xs]
     within = in_a_loop(combine_blocks, blocks)
-    totals = in_a_loop(combine, joined(rows_of(xs, 0, ahead), [x[-1, :-1] for x in within]))
-    before = [jnp.repeat(x, size, axis=0) for x in rows_of(totals, ahead - 1)]
+    totals = in_a_loop(
+        combine, concatenate_rows(slice_rows(xs, 0, ahead), [x[-1, :-1] for x in within])
+    )
+    before = [jnp.repeat(x, size, axis=0) for x in slice_rows(totals, ahead - 1)]
     rest = combine(before, [lax.collapse(x.swapaxes(0, 1), 0, 2) for x in within])
-    return joined(rows_of(totals, 0, ahead), rest)
+    return concatenate_rows(slice_rows(totals, 0, ahead), rest)
 
 
 PARALLEL = {run.__name__: run for run in (hillis_steele, brent_kung, sklansky, blocked)}
-SCHEDULES = ("auto", "sequential", *PARALLEL)
 
 
 def run_plan(plan: Plan, combine: Combine, reverse: bool, xs: Leaves) -> Leaves:
+    """Returns the prefixes of `xs` along the first axis, computed as the plan says."""
     if plan.expand_products:
         combine = expand_small_products(combine)
     if plan.schedule == "sequential":
@@ -59,10 +68,11 @@ def run_plan(plan: Plan, combine: Combine, reverse: bool, xs: Leaves) -> Leaves:
 
 
 def scan_in_jax(
-    combine: Combine, xs: Leaves, reverse: bool, schedule: str, platform: str | None = None
+    combine: Combine, xs: Leaves, reverse: bool, schedule: Schedule, platform: str | None = None
 ) -> Leaves:
     """Scans along the first axis. With no platform, each gets a plan that can be transformed."""
-    step, length = trace_step(combine, xs), len(xs[0])
+    step = trace_step(combine, xs)
+    length = len(xs[0])
 
     def run(plan: Plan, xs: Leaves) -> Leaves:
         if holds_tracers(step) or jax.config.jax_disable_jit:
@@ -72,7 +82,7 @@ def scan_in_jax(
     if platform:
         return run_plan(choose_plan(schedule, step, length, platform), combine, reverse, xs)
     cpu, other = (choose_plan(schedule, step, length, name) for name in ("cpu", None))
-    if cpu.loop.widen:
+    if cpu.loop.widen:  # A widened loop cannot be transformed, and restarts are as accurate.
         cpu = cpu._replace(loop=cpu.loop._replace(widen=False, restart=True))
     if cpu == other:
         return run(cpu, xs)
@@ -88,11 +98,11 @@ def sweep_in_jax(
     length = len(arrays[0])
     is_short = length <= sweep.longest_loop and not any(is_narrow_float(x.dtype) for x in arrays)
     if platform == "cpu" and is_short:
-        return call_expanded(Lane(sweep, consts, arrays, Rows([], 0, length, reverse)).stacked)
+        return call_expanded(Lane(sweep, consts, arrays, Rows([], 0, length, reverse)).scan_in_jax)
     positions = jnp.arange(length)[:: -1 if reverse else 1]
 
     def neighbours(backwards: bool) -> Leaves:
-        return [delayed(x, x[-1:] if backwards else x[:1], backwards) for x in arrays]
+        return [shift_by_one(x, x[-1:] if backwards else x[:1], backwards) for x in arrays]
 
     def mapped(fun: Callable[..., Leaves], *rows: Any) -> Leaves:
         return jax.vmap(functools.partial(fun, consts))(*rows)

@@ -37,7 +37,7 @@ LONGEST_TANGENT_LOOP = 1024
 
 
 def sequential(combine: Combine, xs: Leaves, reverse: bool, loop: Loop) -> Leaves:
-    """n - 1 steps, on one element each. Restarts take as much work again."""
+    """Scans in n - 1 steps, of one element each. Restarts take as much work again."""
     if len(xs[0]) < 2:
         return xs
     step, consts = split_consts(trace_step(combine, xs))
@@ -53,7 +53,7 @@ def trace_step(combine: Combine, xs: Sequence[Any]) -> AnyJaxpr:
     return jax.make_jaxpr(combine)(one, one)
 
 
-def delayed(x: Array, first: Array, reverse: bool, axis: int = 0) -> Array:
+def shift_by_one(x: Array, first: Array, reverse: bool, axis: int = 0) -> Array:
     """Returns, for each step, the `x` of the step before it. `first` has size 1 along `axis`."""
     rest = (
         lax.slice_in_dim(x, 1, None, axis=axis)
@@ -65,6 +65,7 @@ def delayed(x: Array, first: Array, reverse: bool, axis: int = 0) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _loop(step: AnyJaxpr, reverse: bool, loop: Loop, consts: Leaves, xs: Leaves) -> Leaves:
+    """Returns the prefixes. The states to restart from are a scan of the blocks' totals."""
     restarts = []
     if loop.restart and len(xs[0]) > LONGEST_PLAIN_LOOP:
         totals = block_totals(_on_many_rows(step, consts), xs, reverse)
@@ -89,6 +90,7 @@ def _on_many_rows(step: AnyJaxpr, consts: Leaves) -> Combine:
 def _loop_jvp(
     step: AnyJaxpr, reverse: bool, loop: Loop, primals: Any, tangents: Any
 ) -> tuple[Leaves, list[Any]]:
+    """Differentiates by a loop, or by a tree if the scan is long and must be accurate."""
     primals = [*chain(*primals)]
     tangents = [None if isinstance(t, SymbolicZero) else t for t in chain(*tangents)]
     consts, xs = split_operands(step, primals)
@@ -121,14 +123,15 @@ def _tangent_loop(
     """Scans all n tangents, so that none is copied, and passes the first one through."""
     length = len(xs[0])
     first, second = (length - 1, length - 2) if reverse else (0, 1)
-    lefts = [delayed(y, y[first][None], reverse) for y in ys]
+    lefts = [shift_by_one(y, y[first][None], reverse) for y in ys]
     second_x = [read_rows(x, second) for x in xs]
     combine = functools.partial(jax.core.eval_jaxpr, step, [])
 
     # Without the checkpoint, a gradient would store a second copy of the operands.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def iteration(dleft: _Tangents, row: Any) -> tuple[_Tangents, _Tangents]:
-        is_first, (left, x, dx) = row[0], jax.tree.map(lambda leaf: leaf[None], row[1:])
+        is_first = row[0]
+        (left, x, dx) = jax.tree.map(lambda leaf: leaf[None], row[1:])
         # The first result is discarded, yet must be finite: give it the second's operands.
         x = [lax.select(is_first, *pair) for pair in zip(second_x, x)]
         # Its zero cotangent would still come back as NaN from an infinite slope.
@@ -153,6 +156,7 @@ def _zero_carry(iteration: Callable[..., Any], rows: Any) -> _Tangents:
 
 
 def _select(is_first: Array, dx: Array | None, dy: Array | None) -> Array | None:
+    """Returns `dx` in the first iteration and `dy` in the others. None stands for zero."""
     if dx is None and dy is None:
         return None
     return jnp.where(is_first, 0 if dx is None else dx, 0 if dy is None else dy)

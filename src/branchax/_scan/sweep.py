@@ -41,10 +41,13 @@ class Sweep(NamedTuple):
             lambda consts, is_last, row, after, prefix: prefix,
         )
 
-    def traced(
+    def trace(
         self, consts: Types, row: Types, rewrite: Callable[[AnyJaxpr], AnyJaxpr] = lambda x: x
     ) -> "TracedSweep":
-        consts, row, flag = list(consts), list(row), jax.ShapeDtypeStruct((), bool)
+        """Traces the functions on these types. `rewrite` is applied to `combine` and `result`."""
+        consts = list(consts)
+        row = list(row)
+        flag = jax.ShapeDtypeStruct((), bool)
         element = jax.make_jaxpr(self.element)(consts, flag, row, row)
         state = list(element.out_avals)
         combine = rewrite(jax.make_jaxpr(self.combine)(consts, state, state))
@@ -69,6 +72,8 @@ class Sweep(NamedTuple):
 
 
 class TracedSweep(NamedTuple):
+    """A sweep, with what tracing has shown about it."""
+
     sweep: Sweep  # Its functions are cheap to call again, and keep the types that they were given.
     step: AnyJaxpr  # That of `combine`.
     result_types: Types
@@ -81,7 +86,7 @@ def _as_function(jaxpr: AnyJaxpr) -> Callable[..., Leaves]:
 def _on_one_channel(
     fun: Callable[..., Leaves], num_channels: int, num_shared: int, *args: Any
 ) -> Leaves:
-    """Of the arguments, the first `num_shared` have no channels."""
+    """Runs a function of all channels on one. The first `num_shared` arguments have no channels."""
     (channel, *consts), *flags = args[:num_shared]
     slices = args[num_shared:]
     whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct((num_channels, *x.shape), x.dtype), slices)

@@ -3,6 +3,8 @@
 None pads its input: an operator has no identity to pad with, and on made-up operands it could
 return a NaN that reaches the gradient. Values only move by slicing and joining, which works for
 every dtype and keeps the sign of zero.
+
+They are the prefix networks of Hillis and Steele (1986), Brent and Kung (1982) and Sklansky (1960).
 """
 
 from collections.abc import Callable
@@ -25,31 +27,34 @@ def in_direction(
 
 
 def hillis_steele(combine: Combine, xs: Leaves) -> Leaves:
-    """ceil(log2 n) steps. In each, every element takes in as many earlier ones as it holds."""
+    """Takes ceil(log2 n) steps. Each doubles the run of elements that every row holds."""
     for level in range(_levels(xs)):
         reach = 1 << level
-        xs = joined(rows_of(xs, 0, reach), combine(rows_of(xs, 0, -reach), rows_of(xs, reach)))
+        xs = concatenate_rows(
+            slice_rows(xs, 0, reach), combine(slice_rows(xs, 0, -reach), slice_rows(xs, reach))
+        )
     return xs
 
 
 def brent_kung(combine: Combine, xs: Leaves) -> Leaves:
-    """Under 2 log2 n steps and 2n operations. Scans the pairs, then fills in between them."""
+    """Takes under 2 log2 n steps and 2n operations. Scans the pairs, then fills in between them."""
     length = len(xs[0])
     if length < 2:
         return xs
-    even, odd = even_and_odd(rows_of(xs, 0, length // 2 * 2))
+    even, odd = even_and_odd(slice_rows(xs, 0, length // 2 * 2))
     odd = brent_kung(combine, combine(even, odd))
     if length % 2:
-        even = joined(even, rows_of(xs, length - 1))
+        even = concatenate_rows(even, slice_rows(xs, length - 1))
     if length > 2:
-        even = joined(
-            rows_of(even, 0, 1), combine(rows_of(odd, 0, (length - 1) // 2), rows_of(even, 1))
+        even = concatenate_rows(
+            slice_rows(even, 0, 1),
+            combine(slice_rows(odd, 0, (length - 1) // 2), slice_rows(even, 1)),
         )
-    return list(map(alternate, even, odd))
+    return list(map(interleave, even, odd))
 
 
 def sklansky(combine: Combine, xs: Leaves) -> Leaves:
-    """ceil(log2 n) steps. In each, the upper half of every block takes in its lower half."""
+    """Takes ceil(log2 n) steps. In each, the upper half of every block takes in its lower half."""
     for level in range(_levels(xs)):
         half = 1 << level
         num_blocks, rest = divmod(len(xs[0]), 2 * half)
@@ -64,16 +69,16 @@ def _levels(xs: Leaves) -> int:
     return max(len(xs[0]) - 1, 0).bit_length()
 
 
-def rows_of(xs: Leaves, start: int, stop: int | None = None) -> Leaves:
+def slice_rows(xs: Leaves, start: int, stop: int | None = None) -> Leaves:
     return [lax.slice_in_dim(x, start, stop) for x in xs]
 
 
-def joined(heads: Leaves, tails: Leaves) -> Leaves:
+def concatenate_rows(heads: Leaves, tails: Leaves) -> Leaves:
     return [lax.concatenate(pair, 0) for pair in zip(heads, tails)]
 
 
-def alternate(even: Array, odd: Array) -> Array:
+def interleave(even: Array, odd: Array) -> Array:
     """Returns `even[0], odd[0], even[1], ...`. There may be one more of the even."""
     if len(even) > len(odd):
-        return lax.concatenate([alternate(even[:-1], odd), even[-1:]], 0)
+        return lax.concatenate([interleave(even[:-1], odd), even[-1:]], 0)
     return lax.collapse(lax.concatenate([lax.expand_dims(x, [1]) for x in (even, odd)], 1), 0, 2)

@@ -30,33 +30,27 @@ _DTYPE_PARAMS = {"new_dtype", "preferred_element_type"}
 # These take no longer in double precision, and show nothing of the format but its rounding.
 _ARITHMETIC = {"add", "dot_general", "max", "min", "mul", "neg", "reduce_sum", "sub"}
 _ARITHMETIC |= {"broadcast_in_dim", "convert_element_type", "jit", "reshape", "select_n"}
-_ARITHMETIC |= {
-    "add_any",
-    "dynamic_slice",
-    "slice",
-    "small_product",
-    "squeeze",
-    "transpose",
-    "written_out_product",
-}
+_ARITHMETIC |= {"add_any", "dynamic_slice", "slice", "squeeze", "transpose"}
+_ARITHMETIC |= {"small_product", "written_out_product"}
 
 
 def is_arithmetic(step: AnyJaxpr) -> bool:
+    """Returns whether an operator only adds, multiplies, takes extremes and moves data."""
     return all(eqn.primitive.name in _ARITHMETIC for eqn in all_eqns(step))
 
 
 def can_widen(step: AnyJaxpr) -> bool:
-    """Whether an operator is plain arithmetic, with results in single precision."""
+    """Returns whether an operator is plain arithmetic, with results in single precision."""
     return {aval.dtype for aval in step.out_avals} <= TO_DOUBLE.keys() and is_arithmetic(step)
 
 
-def widened(x: Any, to: Widening = TO_DOUBLE) -> Array:
-    """For double precision, to be called under `jax.enable_x64`."""
+def widened(x: Array, to: Widening = TO_DOUBLE) -> Array:
+    """Casts to the wider type, if there is one. Double precision needs `jax.enable_x64`."""
     dtype = to.get(jax.typeof(x).dtype)
     return x if dtype is None else lax.convert_element_type(x, dtype)
 
 
-def widened_sweep(traced: TracedSweep, to: Widening) -> Sweep:
+def widen_sweep(traced: TracedSweep, to: Widening) -> Sweep:
     """Returns the sweep with a wider state. Each prefix is rounded once, for its result."""
     sweep, step, _ = traced
 
@@ -78,6 +72,7 @@ def split_operands(step: AnyJaxpr, operands: Sequence[Any]) -> tuple[list[Any], 
 
 
 def _eval_widened(jaxpr: AnyJaxpr, args: Sequence[Array], to: Widening = TO_DOUBLE) -> list[Array]:
+    """Evaluates a jaxpr with every value and dtype parameter in the wider type."""
     jaxpr, consts = split_consts(jaxpr)
     values = dict(zip(jaxpr.invars, [*consts, *args]))
 
@@ -98,11 +93,11 @@ def _eval_widened(jaxpr: AnyJaxpr, args: Sequence[Array], to: Widening = TO_DOUB
 def _execute(*operands: Array, step: AnyJaxpr, reverse: bool, loop: Loop) -> Leaves:
     consts, xs = split_operands(step, operands)
 
-    def take_in(left: Leaves | None, x: Leaves) -> tuple[Leaves, Leaves]:
+    def fold_step(left: Leaves | None, x: Leaves) -> tuple[Leaves, Leaves]:
         y = list(map(widened, x)) if left is None else _eval_widened(step, [*consts, *left, *x])
         return y, [wide.astype(like.dtype) for wide, like in zip(y, x)]
 
-    return Fold(take_in, reverse).run(loop, None, xs, [])
+    return Fold(fold_step, reverse).run(loop, None, xs, [])
 
 
 def _lower(*args: Any, **params: Any) -> Any:
