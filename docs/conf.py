@@ -9,7 +9,7 @@ autodoc_default_options = {
     "members": True,
     "undoc-members": True,
     "member-order": "bysource",
-    "exclude-members": "by_head, fingerprint, terms",
+    "exclude-members": "fingerprint, terms",
 }
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented"

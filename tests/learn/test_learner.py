@@ -153,11 +153,18 @@ def test_a_file_whose_parts_took_different_numbers_of_steps_resumes():
     assert counts == {"trunk": 3, "heads/value": 3, "heads/label": 2, "heads/pose": 2}
 
 
-@pytest.mark.parametrize("api", ["linen", "nnx"])
+nnx_lags_behind = pytest.mark.skipif(
+    jax.__version_info__ >= (0, 12, 2),
+    reason="flax.nnx uses internals that this JAX lacks. The lowest versions test it.",
+)
+
+
+@pytest.mark.parametrize("api", ["linen", pytest.param("nnx", marks=nnx_lags_behind)])
 def test_flaxs_running_statistics_are_not_trained(api):
     x = batch(0, 4)[0]
-    if api == "nnx":  # It uses JAX's internals, so it can lag behind the newest JAX.
-        nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    if api == "nnx":
+        from flax import nnx
+
         model = nnx.BatchNorm(3, use_running_average=True, rngs=nnx.Rngs(0))
     else:
         network = nn.BatchNorm(use_running_average=True)

@@ -64,8 +64,9 @@ def test_routing_a_batch_split_over_an_explicit_axis():
     model = learn.MultiHead(eqx.nn.Dropout(), {"a": jnp.sin, "b": jnp.cos})
     route, data = jax.jit(lambda *data: model.route(*data, key=KEY)), (INDEX[:4], X[:4])
     with jax.set_mesh(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))):
-        result = np.asarray(route(*jax.device_put(data, jax.P("rows"))))
-    np.testing.assert_allclose(result, route(*data), 1e-6)
+        index, x = jax.device_put(data, jax.P("rows"))
+        results = [np.asarray(route(each, x)) for each in (index, INDEX[:4])]  # Split, and not.
+    np.testing.assert_allclose(results, [route(*data)] * 2, 1e-6)
 
 
 def test_a_head_sees_only_its_own_rows():

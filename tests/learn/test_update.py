@@ -134,7 +134,7 @@ def test_a_batch_split_over_an_explicit_axis():
 
 def test_donation_spares_the_model_and_a_negative_row_weight_skips_the_step():
     head, key = linear(0, 3, 2), jax.random.key(1)
-    model = learn.MultiHead(jnp.abs, {"pose": head, "twin": head})
+    model = learn.MultiHead(jnp.abs, {"pose": head, "copy": head})
     update, (x, targets) = learn.Update(model, ADAMW, {"pose": LOSSES["pose"]}), batch(0, 2, 0)
     step = jax.jit(update, donate_argnums=0)
     for weights, skipped in ([1, 1], False), ([3, -1], True):

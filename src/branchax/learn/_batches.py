@@ -10,17 +10,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from branchax._base import checks
 from branchax._base.checks import is_key
 
 Shape = tuple[int, ...]
+AnyArray = np.ndarray | jax.Array
 
 
 class Example:
     """The structure, shapes and dtypes of one input."""
 
-    def __init__(self, example: Any) -> None:
+    def __init__(self, example: PyTree) -> None:
         if isinstance(example, list) and all(np.isscalar(x) for x in example):
             example = np.asarray(example)
         named = checks.named_leaves("x", example)
@@ -30,7 +32,7 @@ class Example:
         self.names = [name for name, _ in named]
         self.leaves = [_example_leaf("example" + name[1:], leaf) for name, leaf in named]
 
-    def read(self, x: Any) -> tuple[Shape, list[Any]]:
+    def read(self, x: PyTree) -> tuple[Shape, list[Any]]:
         """Returns the batch shape, and the leaves in the example's dtypes."""
         try:
             given = self.structure.flatten_up_to(x)
@@ -39,7 +41,7 @@ class Example:
                 f"x must have the example's structure, {self.structure}; "
                 f"got {jax.tree.structure(x)}."
             ) from None
-        leaves = list(map(_like, self.names, given, self.leaves))
+        leaves = list(map(_cast_like, self.names, given, self.leaves))
         shapes = list(map(_batch_shape, self.names, leaves, self.leaves))
         for name, shape in zip(self.names, shapes):
             if shape != shapes[0]:
@@ -50,15 +52,16 @@ class Example:
         return shapes[0], leaves
 
     def rows(self, leaves: list[Any], batch_shape: Shape) -> list[Any]:
-        """Flattens the batch axes. The example stands in for an empty batch."""
+        """Returns the leaves with one batch axis. The example stands in for an empty batch."""
         return self.repeated(1) if 0 in batch_shape else [as_rows(x, batch_shape) for x in leaves]
 
     def repeated(self, count: int) -> list[Any]:
+        """Returns the leaves of a batch of `count` copies of the example."""
         return [padded(on_host(lambda x: x[None], leaf), count) for leaf in self.leaves]
 
 
 def as_array(name: str, value: Any) -> Any:
-    """Leaves a JAX array where it is, and makes a NumPy array of anything else."""
+    """Returns a JAX array as it is, and anything else as a NumPy array of numbers."""
     if isinstance(value, jax.Array):
         return value
     if isinstance(value, np.ma.MaskedArray):
@@ -75,11 +78,12 @@ def as_array(name: str, value: Any) -> Any:
 
 
 def name_of_targets(path: str) -> str:
+    """Returns what an error message calls a head's targets."""
     return f"targets[{path!r}]" if path else "targets"
 
 
 def as_targets(name: str, values: Any) -> Any:
-    """As `as_array`, for a head's targets. It refuses integers that JAX would wrap around."""
+    """Returns a head's targets as an array. It refuses integers that JAX would wrap around."""
     values = as_array(name, values)
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
         narrow = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
@@ -97,7 +101,7 @@ def _example_leaf(name: str, leaf: Any) -> Any:
     return leaf if is_key(leaf) else np.array(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
-def _like(name: str, value: Any, example: Any) -> Any:
+def _cast_like(name: str, value: Any, example: Any) -> Any:
     """Casts to the example's dtype, which may round a float but not change a whole number."""
     value = as_array(name, value)
     if value.dtype == example.dtype:
@@ -120,6 +124,7 @@ def _like(name: str, value: Any, example: Any) -> Any:
 
 
 def _batch_shape(name: str, value: Any, example: Any) -> Shape:
+    """Returns the axes that `value` has in front of the example's."""
     split = max(value.ndim - example.ndim, 0)
     if value.shape[split:] != example.shape:
         raise ValueError(
@@ -137,13 +142,17 @@ def on_host(change: Callable[..., np.ndarray], *arrays: Any) -> Any:
     return jax.random.wrap_key_data(jax.device_put(data), impl=jax.random.key_impl(arrays[0]))
 
 
-def as_rows(array: Any, batch_shape: Shape) -> Any:
+def as_rows(array: AnyArray, batch_shape: Shape) -> Any:
+    """Flattens an array's batch axes into one."""
     count = math.prod(batch_shape)
     return on_host(lambda x: x.reshape(count, *x.shape[len(batch_shape) :]), array)
 
 
-def padded(rows: Any, size: int, start: int = 0) -> Any:
-    """Takes `size` rows. Those lacking are copies of a real one, which any model can digest."""
+def padded(rows: AnyArray, size: int, start: int = 0) -> Any:
+    """Returns `size` rows from `start` on, padded with copies of a real row.
+
+    Zeros could lie outside the model's domain.
+    """
 
     def take(x: np.ndarray) -> np.ndarray:
         x = x[start : start + size]
@@ -154,7 +163,7 @@ def padded(rows: Any, size: int, start: int = 0) -> Any:
     return on_host(take, rows)
 
 
-def placed_like(values: jax.Array, batch: Any) -> jax.Array:
+def placed_like(values: jax.Array, batch: PyTree) -> jax.Array:
     """Splits one value a row over the explicit mesh axes that split a batch, as `vmap` demands."""
     sharding = jax.typeof(jax.tree.leaves(batch)[0]).sharding
     if not any(rows := sharding.spec[:1]):
@@ -163,12 +172,12 @@ def placed_like(values: jax.Array, batch: Any) -> jax.Array:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
+    """Returns the least power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 
 def pieces(count: int, most: int) -> Iterator[tuple[int, int]]:
-    """Covers the rows with batches of `most` or a power of two, each as its start and size."""
+    """Yields `(start, size)` for batches that cover the rows, of `most` or a power of two each."""
     start = 0
     while (left := count - start) > 0:
         size = power_of_two(left)
@@ -179,6 +188,9 @@ def pieces(count: int, most: int) -> Iterator[tuple[int, int]]:
 
 
 def step_size(count: int) -> int:
-    """A step cannot be cut into pieces, so above 32 rows, it has two sizes for each doubling."""
+    """Returns the size to pad a training batch to: a power of two, or from 48 on, 3/4 of one.
+
+    A step cannot be cut into pieces, so it has two sizes for each doubling to limit the padding.
+    """
     size = power_of_two(count)
     return 3 * size // 4 if size >= 64 and 4 * count <= 3 * size else size

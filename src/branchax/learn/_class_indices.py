@@ -6,6 +6,9 @@ mean and a variance has the shapes of a cross-entropy over two classes.
 
 If the loss selects with a shifted target, as in `output[target + 5]`, nothing can tell: -1 may be a
 class, or mark a missing one.
+
+Known gap: Optax's binary losses only multiply by their label, so they are recognised by their names
+in an equation's traceback. A user's own such loss reads its label as a number.
 """
 
 import enum
@@ -16,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
+from jaxtyping import PyTree
 
 from branchax._base import checks
 from branchax._tracing.compat import AnyJaxpr, split_consts
@@ -60,18 +64,20 @@ class _Role(enum.Enum):
     OFFSETS = enum.auto()  # Amounts of which the smallest is 0, such as `arange(rows) * width`.
 
 
-def use_of_target(loss: Loss, output: Any, target: jax.ShapeDtypeStruct) -> Use:
-    """Traces `loss` on the shapes of one output and one integer target."""
+def use_of_target(loss: Loss, output: PyTree, target: jax.ShapeDtypeStruct) -> Use:
+    """Returns what `loss` takes its target for, given the types of one output and one target."""
     jaxpr, consts = without_dead_code(jax.make_jaxpr(loss)(output, target))
     others = [_Role.OTHER] * len(jax.tree.leaves(output))
     selectors: set[_Role] = set()
-    _follow(jaxpr, [*map(_role_of_constant, consts), *others, _Role.TARGET], selectors)
+    _propagate_roles(jaxpr, [*map(_role_of_constant, consts), *others, _Role.TARGET], selectors)
     if _Role.TARGET in selectors:
         return Use.CLASS
     return Use.UNCLEAR if _Role.SHIFTED in selectors else Use.NUMBER
 
 
-def _follow(jaxpr: AnyJaxpr, inputs: Sequence[_Role], selectors: set[_Role]) -> list[_Role]:
+def _propagate_roles(
+    jaxpr: AnyJaxpr, inputs: Sequence[_Role], selectors: set[_Role]
+) -> list[_Role]:
     """Returns the roles of a jaxpr's outputs, and adds those that it selects with to the set."""
     jaxpr, consts = split_consts(jaxpr)
     roles = dict(zip(jaxpr.invars, [*map(_role_of_constant, consts), *inputs]))
@@ -86,7 +92,7 @@ def _follow(jaxpr: AnyJaxpr, inputs: Sequence[_Role], selectors: set[_Role]) -> 
         selectors.update(_selectors(eqn, operands))
         outputs = [_role_of_result(eqn, operands)] * len(eqn.outvars)
         for inner, passed in _calls(eqn, operands):
-            results = _follow(inner, passed, selectors)
+            results = _propagate_roles(inner, passed, selectors)
             if eqn.primitive.name in CALLS:
                 outputs = results
         for var, role in zip(eqn.outvars, outputs):
@@ -104,6 +110,7 @@ def _calls(eqn: JaxprEqn, inputs: list[_Role]) -> list[tuple[AnyJaxpr, list[_Rol
 
 
 def _selectors(eqn: JaxprEqn, inputs: list[_Role]) -> list[_Role]:
+    """Returns the roles of the operands with which an equation selects."""
     name = eqn.primitive.name
     is_one_hot = name in ("eq", "ne") and _Role.POSITIONS in inputs
     if is_one_hot or _is_in_binary_loss(eqn):
@@ -112,7 +119,9 @@ def _selectors(eqn: JaxprEqn, inputs: list[_Role]) -> list[_Role]:
 
 
 def _role_of_result(eqn: JaxprEqn, inputs: list[_Role]) -> _Role:
-    name, from_zero = eqn.primitive.name, {_Role.POSITIONS, _Role.OFFSETS}
+    """Returns the role of what an equation makes, given the roles of its operands."""
+    name = eqn.primitive.name
+    from_zero = {_Role.POSITIONS, _Role.OFFSETS}
     if name in _MAKE_A_NUMBER:
         return _Role.OTHER
     if _Role.TARGET in inputs:
@@ -131,18 +140,21 @@ def _role_of_result(eqn: JaxprEqn, inputs: list[_Role]) -> _Role:
 
 
 def _is_kept_as_float(eqn: JaxprEqn, var: Any) -> bool:
-    """A `one_hot` may compare floats. After any arithmetic, a float is just a number."""
+    """Returns whether a float result is a mere cast or copy, and so keeps its role.
+
+    A `one_hot` may compare floats. After any arithmetic, a float is just a number.
+    """
     return eqn.primitive.name in _KEEP_VALUES and jnp.issubdtype(var.aval.dtype, jnp.floating)
 
 
 def _is_in_binary_loss(eqn: JaxprEqn) -> bool:
-    """Whether one of those losses made the equation, at any depth of the user's own functions."""
+    """Returns whether one of `_BINARY_LOSSES` made the equation, however deep the call."""
     traceback: Any = eqn.source_info.traceback
     return bool(traceback) and any(f.function_name in _BINARY_LOSSES for f in traceback.frames)
 
 
 def _only_lowers(eqn: JaxprEqn) -> bool:
-    """Whether it is like `target - 1`, for classes that count from 1."""
+    """Returns whether it is like `target - 1`, for classes that count from 1."""
     amount = eqn.invars[-1]
     return eqn.primitive.name == "sub" and isinstance(amount, Literal) and np.min(amount.val) >= 0
 

@@ -5,20 +5,20 @@ every other array, such as a count.
 """
 
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import PyTree
 
 from branchax.learn import _multi_head
 from branchax.learn._parts import Arrays, ByPart, Part, Skeleton, floats
 
 
 class Layout:
-    """For some parts, of which the first is above all others."""
+    """The conversion for the parts that share one optimiser. The first is above all others."""
 
     def __init__(
         self, parts: list[Part], optimizer: optax.GradientTransformation, weights: ByPart
@@ -42,19 +42,23 @@ class Layout:
             self._names[part.name] = {name: names[int(i)] for name, i in arrays.items()}
 
         # `optax.flatten` lays all weights along one axis, in the order of the model's leaves.
-        self._spans, end = {}, 0
+        self._spans = {}
+        end = 0
         for part in sorted(parts, key=lambda part: part.path.split("/")):
-            start, end = end, end + sum(x.size for x in floats(weights[part.name]).values())
+            start = end
+            end = end + sum(x.size for x in floats(weights[part.name]).values())
             self._spans[part.name] = slice(start, end)
         others = set.intersection(*(set(each.values()) for each in self._names.values()))
         sized = {n for n, x in self._state.arrays(shapes).items() if x.shape[-1:] == (end,)}
-        self._flat = self._growing(optimizer, weights, sized & others) if parts[1:] else set()
+        self._flat = (
+            self._grow_with_model(optimizer, weights, sized & others) if parts[1:] else set()
+        )
         self.copied = others - self._flat  # The names of the arrays of which each part has a copy.
 
-    def model(self, arrays: ByPart) -> Any:
+    def model(self, arrays: ByPart) -> PyTree:
         """Returns the tree that an Equinox user would give Optax: None for all but our floats."""
 
-        def tree(part: Part) -> Any:
+        def tree(part: Part) -> PyTree:
             own = part.skeleton.learnable(arrays[part.name] if part.name in self.parts else {})
             if not part.heads:
                 return own
@@ -63,13 +67,13 @@ class Layout:
 
         return tree(self.top)
 
-    def piece(self, part: Part, model: Any) -> Any:
+    def piece(self, part: Part, model: PyTree) -> PyTree:
         """Returns a part's own piece of a tree like `model`'s."""
         for name in filter(None, part.path.removeprefix(self.top.path).split("/")):
             model = _multi_head.split(model)[1][name]
         return _multi_head.split(model)[0] if part.heads else model
 
-    def state(self, states: ByPart) -> Any:
+    def state(self, states: ByPart) -> optax.OptState:
         """Returns the optimiser's whole state, with the topmost part's copies."""
         arrays: Arrays = {}
         for part, names in reversed(self._names.items()):
@@ -78,11 +82,11 @@ class Layout:
             arrays[name] = jnp.concatenate([states[part][name] for part in self._spans], axis=-1)
         return self._state.filled(arrays)
 
-    def by_part(self, state: Any) -> ByPart:
-        """The inverse of `state`."""
+    def by_part(self, state: optax.OptState) -> ByPart:
+        """Returns each part's arrays of the optimiser's state. It is the inverse of `state`."""
         arrays = self._state.arrays(state)
 
-        def kept(part: str, name: str) -> Any:
+        def kept(part: str, name: str) -> jax.Array:
             return arrays[name][..., self._spans[part]] if name in self._flat else arrays[name]
 
         return {
@@ -90,19 +94,24 @@ class Layout:
             for part, names in self._names.items()
         }
 
-    def _state_of(self, part: Part, state: Any) -> Any:
+    def _state_of(self, part: Part, state: optax.OptState) -> optax.OptState:
         """Returns the state with the part's piece in place of each tree like the model."""
 
-        def is_model(node: Any) -> bool:
+        def is_model(node: PyTree) -> bool:
             return bool(self.top.heads) and type(node) is type(self.top.shell)
 
-        def cut(node: Any) -> Any:
+        def cut(node: PyTree) -> PyTree:
             return self.piece(part, node) if is_model(node) else node
 
         return jax.tree.map(cut, state, is_leaf=is_model)
 
-    def _growing(self, optimizer: Any, weights: ByPart, names: set[str]) -> set[str]:
-        """Returns the named arrays of the state that grow with the model: not just match it."""
+    def _grow_with_model(
+        self, optimizer: optax.GradientTransformation, weights: ByPart, names: set[str]
+    ) -> set[str]:
+        """Returns which of the named state arrays grow with the model, as `optax.flatten`'s do.
+
+        Others may have the size of all the weights by chance.
+        """
         if not names:
             return set()
 

@@ -1,18 +1,21 @@
-"""A trunk that several heads share."""
+"""`MultiHead`, a trunk that several heads share, and the ways to take one apart."""
 
 import functools
 import inspect
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from branchax._base import checks
+from branchax._lanes.rows import where_rows
 from branchax._lanes.switch.api import batched_switch
 from branchax._lanes.vmap.api import vmap
 from branchax.learn._batches import placed_like
@@ -21,14 +24,25 @@ Heads = str | Iterable[str] | None
 
 
 class MultiHead(eqx.Module):
-    """Maps one example to `{name: head(trunk(x))}`.
+    """A module that maps one example to `{name: head(trunk(x))}`.
 
     The trunk and the heads are any modules or functions, even a `MultiHead`. A head of a head
     is called "outer/inner". Those that take a `key` get one of their own.
 
-    >>> model = MultiHead(jnp.abs, {"double": lambda x: 2 * x, "root": jnp.sqrt})
-    >>> print(model(-9.0, heads=["root"])["root"], model.route(["root", "double"], np.full(2, 4.0)))
-    3.0 [2. 8.]
+    Args:
+        trunk: Maps one example to its features.
+        heads: By name, what maps those features to an output.
+
+    Raises:
+        TypeError: If `heads` is not a dict of one or more heads, or a part is not callable.
+        ValueError: If a name is not a string, is empty, or has a "/".
+
+    Example:
+        >>> model = MultiHead(jnp.abs, {"double": lambda x: 2 * x, "root": jnp.sqrt})
+        >>> print(model(-9.0, heads=["root"])["root"])
+        3.0
+        >>> print(model.route(["root", "double"], np.full(2, 4.0)))
+        [2. 8.]
     """
 
     trunk: Callable[..., Any]
@@ -46,26 +60,58 @@ class MultiHead(eqx.Module):
                 raise TypeError(
                     f"{name} must be a module or function, got {type(module).__name__}."
                 )
-        self.trunk, self.heads, self.names = trunk, dict(heads), tuple(heads)
+        self.trunk = trunk
+        self.heads = dict(heads)
+        self.names = tuple(heads)
 
-    def __call__(self, x: Any, *, key: Array | None = None, heads: Heads = None) -> dict[str, Any]:
-        """Runs all heads, or only those in `heads`."""
+    def __call__(
+        self, x: PyTree, *, key: Array | None = None, heads: Heads = None
+    ) -> dict[str, PyTree]:
+        """Runs the trunk and the heads on one example.
+
+        Args:
+            x: One input, without batch axes.
+            key: A PRNG key, from which each part that takes one gets its own.
+            heads: The name or names of the heads to run. By default, all.
+
+        Returns:
+            Each head's output, by its name.
+
+        Raises:
+            ValueError: If `heads` is empty, or names an unknown head.
+        """
         model = self if heads is None else only(self, heads)
         features = call(model.trunk, x, key, "")
         return {name: call(model.heads[name], features, key, name) for name in model.names}
 
-    def route(self, index: Any, x: Any, *, key: Array | None = None, strategy: str = "auto") -> Any:
+    def route(
+        self,
+        index: ArrayLike | Sequence[str],
+        x: PyTree,
+        *,
+        key: Array | None = None,
+        strategy: Literal["auto", "compact", "select"] = "auto",
+    ) -> PyTree:
         """Sends each row of a batch through the trunk, and then through its own head alone.
 
         Args:
             index: `[B]` names, or positions in `names`. Under `jit`, a row whose position is out of
                 range gets NaN.
             x: A pytree of `[B, ...]`. The heads' results must agree in structure and shape.
-            key: Is split over the rows.
+            key: A PRNG key, which is split over the rows.
             strategy: As in `batched_switch`.
+
+        Returns:
+            A pytree of `[B, ...]`, in which each row is the output of that row's head.
+
+        Raises:
+            TypeError: If the heads' results differ in structure or shape.
+            ValueError: If `index` names an unknown head or position, or `x` lacks one row for
+                each of its entries.
         """
         index = self._positions(index)
         checks.check_lanes("x", x, len(index))
+        index = placed_like(index, x)
         keys = None if key is None else placed_like(jax.random.split(key, len(index)), x)
 
         def on_rows(module: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -79,9 +125,10 @@ class MultiHead(eqx.Module):
             error.add_note(f"The branches are the heads {list(self.names)}.")
             raise
         is_valid = (index >= 0) & (index < len(heads))
-        return jax.tree.map(functools.partial(_blanked, is_valid), results)
+        return jax.tree.map(functools.partial(_fill_invalid_rows, is_valid), results)
 
     def _positions(self, index: Any) -> Array:
+        """Returns `index` as positions in `names`, having checked it if its values are known."""
         if checks.is_concrete(index):
             index = np.asarray(index)
             checks.check_shape("index", index, ["rows"])
@@ -97,14 +144,17 @@ class MultiHead(eqx.Module):
         return jnp.asarray(index)
 
 
-def _blanked(is_valid: Array, rows: Array) -> Array:
-    """Gives the other rows what JAX reads out of bounds: NaN, or for an integer an extreme one."""
+def _fill_invalid_rows(is_valid: Array, rows: Array) -> Array:
+    """Fills invalid rows as JAX fills a read out of bounds: with NaN, or an extreme integer."""
     blank = jnp.zeros(1, rows.dtype).at[1].get(mode="fill")
-    return jnp.where(jnp.expand_dims(is_valid, range(1, rows.ndim)), rows, blank)
+    return where_rows(is_valid, rows, blank)
 
 
-def call(module: Callable[..., Any], x: Any, key: Array | None, name: str) -> Any:
-    """A module's key follows from its name, so it does not depend on which others run."""
+def call(module: Callable[..., Any], x: PyTree, key: Array | None, name: str) -> PyTree:
+    """Calls a module on one example, with a key of its own if it takes one.
+
+    A module's key follows from its name, so it does not depend on which others run.
+    """
     if (parameter := _key_parameter(module)) is None:
         return module(x)
     if key is None:
@@ -113,7 +163,7 @@ def call(module: Callable[..., Any], x: Any, key: Array | None, name: str) -> An
 
 
 def _key_parameter(module: Callable[..., Any]) -> inspect.Parameter | None:
-    """The module's parameter `key`, if it has one that is not bound already."""
+    """Returns the module's parameter `key`, if it has one that is not bound already."""
     if isinstance(module, eqx.Partial):  # Its own signature hides its function's.
         module = functools.partial(module.func, *module.args, **module.keywords)
     if isinstance(module, functools.partial) and "key" in module.keywords:
@@ -127,13 +177,14 @@ def _key_parameter(module: Callable[..., Any]) -> inspect.Parameter | None:
 def check_heads(
     argument: str, names: Iterable[Any], known: Iterable[str], kind: str = "heads"
 ) -> None:
+    """Checks that each of the names in an argument is that of a known head."""
     known = list(known)
     for name in names:
         if name not in known:
             raise ValueError(f"{argument} names the head {name!r}, but the {kind} are {known}.")
 
 
-def split(model: Any) -> tuple[Any, dict[str, Any]]:
+def split(model: PyTree) -> tuple[PyTree, dict[str, PyTree]]:
     """Returns the trunk and heads of a `MultiHead`, or of a `Sequential` that ends in one.
 
     Any other model is all trunk.
@@ -147,8 +198,8 @@ def split(model: Any) -> tuple[Any, dict[str, Any]]:
     return model, {}
 
 
-def check_split(model: Any) -> None:
-    """Checks that to run what `split` returns is to run the model."""
+def check_split(model: PyTree) -> None:
+    """Checks that running the trunk and heads from `split` is the same as running the model."""
     if not isinstance(model, MultiHead):
         check_split(model.layers[-1])
     elif type(model).__call__ is not MultiHead.__call__:
@@ -158,8 +209,8 @@ def check_split(model: Any) -> None:
         )
 
 
-def join(like: Any, trunk: Any, heads: dict[str, Any]) -> Any:
-    """The inverse of `split(like)`."""
+def join(like: PyTree, trunk: PyTree, heads: dict[str, PyTree]) -> PyTree:
+    """Undoes `split(like)`: returns a model of that kind, with this trunk and these heads."""
     if isinstance(like, MultiHead):
         model = object.__new__(type(like))  # A subclass keeps its class and its own fields.
         vars(model).update(vars(like), trunk=trunk, heads=heads, names=tuple(heads))
@@ -169,27 +220,28 @@ def join(like: Any, trunk: Any, heads: dict[str, Any]) -> Any:
 
 
 class _Layer(eqx.Module):
-    """`Sequential` hands every layer a key, which a trunk need not take."""
+    """A trunk as a layer of `Sequential`, which hands every layer a key that it may not take."""
 
     module: Callable[..., Any]
 
-    def __call__(self, x: Any, *, key: Array | None = None) -> Any:
+    def __call__(self, x: PyTree, *, key: Array | None = None) -> PyTree:
         return call(self.module, x, key, "")
 
 
-def paths(model: Any) -> list[str]:
-    """The names of all heads, and of their heads."""
+def paths(model: PyTree) -> list[str]:
+    """Returns the names of all heads, and of their heads."""
     heads = split(model)[1].items()
     return [path for n, head in heads for path in [n, *(f"{n}/{p}" for p in paths(head))]]
 
 
-def only(model: Any, wanted: str | Iterable[str]) -> Any:
+def only(model: PyTree, wanted: str | Iterable[str]) -> PyTree:
     """Returns the model without its other heads."""
     wanted = [wanted] if isinstance(wanted, str) else list(wanted)
     check_heads("heads", wanted, paths(model))
     if not wanted:
         raise ValueError(f"heads must name one or more of {paths(model)}.")
-    (trunk, heads), kept = split(model), {}
+    trunk, heads = split(model)
+    kept = {}
     for name, head in heads.items():
         inner = [path.removeprefix(f"{name}/") for path in wanted if path.startswith(f"{name}/")]
         if name in wanted or inner:

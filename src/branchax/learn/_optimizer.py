@@ -10,7 +10,7 @@ any does, and with zeros for the arrays of idle parts.
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -18,6 +18,8 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.extend.core import Var
+from jaxtyping import PyTree
 
 from branchax._base.weights import without_infinities
 from branchax._tracing.compat import AnyJaxpr
@@ -30,8 +32,8 @@ from branchax.learn._parts import Arrays, ByPart, Part, floats
 LossOfWeights = Callable[[ByPart], Array]  # Takes the weights of some parts.
 
 
-class Descent(NamedTuple):
-    """A part after a step."""
+class PartUpdate(NamedTuple):
+    """A part's weights and optimiser state after a step."""
 
     weights: Arrays
     state: Arrays
@@ -50,20 +52,22 @@ class _Plan(NamedTuple):
     """The traced update, in pieces. Each takes the values of some variables of the whole."""
 
     common: _split.Program  # Before those, it takes whether each part is active.
-    own: dict[str, _split.Program]  # Each returns a `Descent`.
-    constants: dict[Any, Any]
-    loss: Any  # Its variable.
-    inputs: dict[str, list[Any]]  # The variable for each array of a part's `_Inputs`.
+    own: dict[str, _split.Program]  # Each returns a `PartUpdate`.
+    constants: dict[Var, Array]
+    loss: Var  # Its variable.
+    inputs: dict[str, list[Var]]  # The variable for each array of a part's `_Inputs`.
 
 
 class Optimizer:
     """An optimiser of Optax, for a part and those below it that have none of their own."""
 
-    def __init__(self, parts: list[Part], optimizer: Any, weights: ByPart) -> None:
+    def __init__(
+        self, parts: list[Part], optimizer: optax.GradientTransformation, weights: ByPart
+    ) -> None:
         self._layout = Layout(parts, optimizer, weights)
         self._parts = self._layout.parts
         self._optimizer = optax.with_extra_args_support(optimizer)
-        self._plans: dict[Any, _Plan] = {}
+        self._plans: dict[Hashable, _Plan] = {}
 
     def init(self, weights: ByPart) -> ByPart:
         """Returns the first state of each part."""
@@ -71,24 +75,28 @@ class Optimizer:
         return self._layout.by_part(self._optimizer.init(model))
 
     def searches_lines(self, weights: ByPart, states: ByPart) -> bool:
-        """Whether it evaluates the loss itself."""
+        """Returns whether the optimiser evaluates the loss itself, as a line search does."""
         loss = jnp.zeros(())
         return self._trace(loss, self._inputs(weights, states, {}), lambda trial: loss)[2]
 
-    def descents(
+    def part_updates(
         self,
         weights: ByPart,
         states: ByPart,
         gradients: ByPart,
-        is_active: Mapping[str, Any],
+        is_active: Mapping[str, bool | Array],
         loss: Array,
         loss_of: LossOfWeights,
-    ) -> dict[str, Callable[[], Descent]]:
+    ) -> dict[str, Callable[[], PartUpdate]]:
         """Does the parts' common work. Returns a function for each that finishes its step.
 
         Args:
+            weights: Of all parts.
+            states: Likewise.
             gradients: Of the parts that may be active.
             is_active: For each of those, whether it is.
+            loss: The batch's loss at `weights`.
+            loss_of: The batch's loss at other weights, for a line search.
         """
         inputs = self._inputs(weights, states, gradients)
         has_weights = any(each.gradient for each in inputs.values())
@@ -96,7 +104,7 @@ class Optimizer:
             return {}
         plan = self._plan(loss, inputs, loss_of)
 
-        def values(name: str) -> dict[Any, Any]:
+        def values(name: str) -> dict[Var, Array]:
             return dict(zip(plan.inputs[name], jax.tree.leaves(inputs[name])))
 
         known = plan.constants | {plan.loss: loss}
@@ -108,14 +116,18 @@ class Optimizer:
             results = plan.common.run(flags, *(given[var] for var in plan.common.inputs))
             known |= zip(plan.common.outputs, results)
 
-        def descend(name: str) -> Descent:
-            program, given = plan.own[name], known | values(name)
+        def finish(name: str) -> PartUpdate:
+            program = plan.own[name]
+            given = known | values(name)
             return program.run(*(given[var] for var in program.inputs))
 
-        return {name: functools.partial(descend, name) for name in inputs if name in gradients}
+        return {name: functools.partial(finish, name) for name in inputs if name in gradients}
 
     def _inputs(self, weights: ByPart, states: ByPart, gradients: ByPart) -> dict[str, _Inputs]:
-        """For the gradient that an idle part lacks, its weights stand in. They count as zeros."""
+        """Returns each part's inputs. An idle part's weights stand in for its gradient.
+
+        They have the right types, and count as zeros.
+        """
         return {
             name: _Inputs(
                 weights[name],
@@ -131,28 +143,35 @@ class Optimizer:
         if types in self._plans:
             return self._plans[types]
         traced, results, holds_batch = self._trace(loss, inputs, loss_of)
-        plan = self._in_pieces(traced, (loss, inputs), results)
+        plan = self._split_update(traced, (loss, inputs), results)
         if not holds_batch:
             self._plans[types] = plan
         return plan
 
     def _trace(
         self, loss: Array, inputs: dict[str, _Inputs], loss_of: LossOfWeights
-    ) -> tuple[AnyJaxpr, dict[str, Descent], bool]:
+    ) -> tuple[AnyJaxpr, dict[str, PartUpdate], bool]:
         """Returns the jaxpr of `_update`, its results' shapes, and whether it used `loss_of`."""
         trials = []
 
-        def noted(trial: ByPart) -> Array:
+        def recording_loss_of(trial: ByPart) -> Array:
             trials.append(trial)
             return loss_of(trial)
 
-        trace = jax.make_jaxpr(functools.partial(self._update, noted), return_shape=True)
+        trace = jax.make_jaxpr(
+            functools.partial(self._update, recording_loss_of), return_shape=True
+        )
         return *trace(loss, inputs), bool(trials)
 
-    def _in_pieces(self, traced: AnyJaxpr, arguments: Any, results: dict[str, Descent]) -> _Plan:
+    def _split_update(
+        self, traced: AnyJaxpr, arguments: PyTree, results: dict[str, PartUpdate]
+    ) -> _Plan:
+        """Splits the traced update into the parts' common program, and each one's own."""
         jaxpr, consts = without_dead_code(inline_jits(traced))
-        loss, inputs = _like(arguments, jaxpr.invars[len(consts) :])
-        outputs = {n: jax.tree.leaves(each) for n, each in _like(results, jaxpr.outvars).items()}
+        loss, inputs = _unflatten_like(arguments, jaxpr.invars[len(consts) :])
+        outputs = {
+            n: jax.tree.leaves(each) for n, each in _unflatten_like(results, jaxpr.outvars).items()
+        }
 
         # The jaxpr reads only the topmost part's copies. A part's program gets its own for them.
         copies = {name: inputs[self._layout.top.name].state[name] for name in self._layout.copied}
@@ -166,8 +185,8 @@ class Optimizer:
 
         common, own = _split.split(jaxpr, owners, outputs)
         return _Plan(
-            _zeroing_idle_parts(common, owners),
-            {name: _returning(results[name], program) for name, program in own.items()},
+            _zero_idle_parts(common, owners),
+            {name: _with_result_structure(results[name], program) for name, program in own.items()},
             dict(zip(jaxpr.invars, consts)),
             loss,
             variables,
@@ -175,17 +194,17 @@ class Optimizer:
 
     def _update(
         self, loss_of: LossOfWeights, loss: Array, inputs: dict[str, _Inputs]
-    ) -> dict[str, Descent]:
-        """The step on the whole model, as one would write it with Optax."""
+    ) -> dict[str, PartUpdate]:
+        """Takes the step on the whole model, as one would write it with Optax."""
         weights = {name: each.weights for name, each in inputs.items()}
 
-        def with_values_of(trial: Any) -> ByPart:
+        def with_values_of(trial: PyTree) -> ByPart:
             return {
-                name: part.moved(weights[name], self._layout.piece(part, trial))
+                name: part.with_learned(weights[name], self._layout.piece(part, trial))
                 for name, part in self._parts.items()
             }
 
-        def value_fn(trial: Any) -> Array:
+        def value_fn(trial: PyTree) -> Array:
             def with_infinities(old: Array, new: Array) -> Array:
                 return jnp.where(jnp.isinf(old), old, new) if eqx.is_inexact_array(old) else old
 
@@ -198,21 +217,23 @@ class Optimizer:
         updates, state = self._optimizer.update(
             gradient, state, without_infinities(model), value=loss, grad=gradient, value_fn=value_fn
         )
-        moved = with_values_of(optax.apply_updates(model, updates))
+        new_weights = with_values_of(optax.apply_updates(model, updates))
         states = self._layout.by_part(state)
         num_weights = sum(x.size for x in jax.tree.leaves(model))
         return {
-            name: Descent(
-                moved[name],
+            name: PartUpdate(
+                new_weights[name],
                 {n: x.astype(old.state[n].dtype) for n, x in states[name].items()},
-                _is_faulty(old, moved[name], num_weights),
+                _is_faulty(old, new_weights[name], num_weights),
             )
             for name, old in inputs.items()
         }
 
 
-def assign(root: Part, optimizers: Mapping[str, Any], weights: ByPart) -> list[Optimizer]:
-    """Gives each part its optimiser, by its path, or else that of its trunk."""
+def assign(
+    root: Part, optimizers: Mapping[str, optax.GradientTransformation], weights: ByPart
+) -> list[Optimizer]:
+    """Returns an `Optimizer` for each path in `optimizers`. Any other part has its trunk's."""
 
     def members(top: Part) -> list[Part]:
         heads = (head for head in top.heads.values() if head.path not in optimizers)
@@ -222,12 +243,15 @@ def assign(root: Part, optimizers: Mapping[str, Any], weights: ByPart) -> list[O
     return [Optimizer(members(top), optimizers[top.path], weights) for top in tops]
 
 
-def _like(tree: Any, leaves: Any) -> Any:
+def _unflatten_like(tree: PyTree, leaves: Any) -> PyTree:
+    """Returns the leaves in the structure of `tree`."""
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _zeroing_idle_parts(program: _split.Program, owners: Mapping[Any, str]) -> _split.Program:
-    def run(is_active: dict[str, Any], *arrays: Array) -> list[Array]:
+def _zero_idle_parts(program: _split.Program, owners: Mapping[Var, str]) -> _split.Program:
+    """Returns the program with a first argument, `is_active`. Idle parts' arrays become zeros."""
+
+    def run(is_active: dict[str, bool | Array], *arrays: Array) -> list[Array]:
         return program.run(
             *(
                 jnp.where(is_active[owners[var]], x, jnp.zeros_like(x)) if var in owners else x
@@ -238,18 +262,22 @@ def _zeroing_idle_parts(program: _split.Program, owners: Mapping[Any, str]) -> _
     return program._replace(run=jax.jit(run))
 
 
-def _returning(result: Descent, program: _split.Program) -> _split.Program:
-    return program._replace(run=jax.jit(lambda *arrays: _like(result, program.run(*arrays))))
+def _with_result_structure(result: PartUpdate, program: _split.Program) -> _split.Program:
+    """Returns the program, jitted, with its results in the structure of `result`."""
+    return program._replace(
+        run=jax.jit(lambda *arrays: _unflatten_like(result, program.run(*arrays)))
+    )
 
 
 def _is_faulty(old: _Inputs, weights: Arrays, num_weights: int) -> Array:
-    """Whether a weight has become infinite or NaN, or the gradient's squared norm could overflow.
+    """Returns whether a weight is no longer finite, or the gradient's squared norm could overflow.
 
     That would ruin Adam's moments for good. Both are tested in one pass over memory.
     """
     is_faulty = jnp.zeros((), bool)
     for name, gradient in old.gradient.items():
-        before, after = old.weights[name], weights[name]
+        before = old.weights[name]
+        after = weights[name]
         wide = jnp.promote_types(gradient.real.dtype, jnp.float32)
         is_small = abs(gradient).astype(wide) < math.sqrt(jnp.finfo(wide).max / max(num_weights, 1))
         is_valid = jnp.isfinite(after) | (after == before) | jnp.isnan(before)  # A mask may stay.

@@ -8,17 +8,17 @@ from branchax.learn._parts import Arrays
 
 
 class State(NamedTuple):
-    """All that changes in learning. It holds nothing but arrays."""
+    """All that changes in learning. It holds nothing but arrays. `Update` has an example."""
 
     weights: dict[str, Arrays]  #: By part, "trunk" or "heads/name", and then by leaf.
     optimizer: dict[str, Arrays]  #: Likewise. Each part has its own moments and counts.
-    key: Array
-    num_steps: Array
-    num_skipped: Array
+    key: Array  #: Dropout's keys follow from it and `num_steps`.
+    num_steps: Array  #: A scalar, which counts skipped steps too.
+    num_skipped: Array  #: A scalar: how many steps were `Report.skipped`.
 
 
 class Report(NamedTuple):
-    """How a step went. The dicts have the heads that it was given."""
+    """How a step went. The dicts have the heads that it was given. `Update` has an example."""
 
     loss: Array  #: The weighted sum of `losses`.
     losses: dict[str, Array]  #: The mean over a head's targets before the step; 0 if it had none.

@@ -12,20 +12,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from branchax._tracing.compat import AnyJaxpr
 
 
 class Program(NamedTuple):
+    """Some of the equations of a jaxpr, as a function."""
+
     run: Callable[..., Any]
-    inputs: list[Any]  # The variables of the whole jaxpr that it takes,
+    inputs: list[Var]  # The variables of the whole jaxpr that it takes,
     outputs: list[Any]  # and those that it returns.
     is_empty: bool
 
 
 def split(
-    jaxpr: AnyJaxpr, owners: Mapping[Any, str], outputs: Mapping[str, Sequence[Any]]
+    jaxpr: AnyJaxpr, owners: Mapping[Var, str], outputs: Mapping[str, Sequence[Any]]
 ) -> tuple[Program, dict[str, Program]]:
     """Returns the common program, and each part's.
 
@@ -59,7 +61,7 @@ def split(
 
 def _users(eqns: Sequence[JaxprEqn], outputs: Mapping[str, Sequence[Any]]) -> list[frozenset[str]]:
     """Returns the parts whose outputs need each equation. All need one with an effect."""
-    needs: dict[Any, frozenset[str]] = defaultdict(frozenset)
+    needs: dict[Var, frozenset[str]] = defaultdict(frozenset)
     for part, atoms in outputs.items():
         for var in _variables(atoms):
             needs[var] |= {part}
@@ -74,7 +76,8 @@ def _users(eqns: Sequence[JaxprEqn], outputs: Mapping[str, Sequence[Any]]) -> li
 
 def _program(jaxpr: AnyJaxpr, eqns: list[JaxprEqn], outputs: list[Any]) -> Program:
     """Makes a program of those of the equations that the outputs need, or that have an effect."""
-    needed, kept = dict.fromkeys(_variables(outputs)), []
+    needed = dict.fromkeys(_variables(outputs))
+    kept = []
     for eqn in reversed(eqns):
         if eqn.effects or any(var in needed for var in eqn.outvars):
             kept.append(eqn)
@@ -91,5 +94,5 @@ def _program(jaxpr: AnyJaxpr, eqns: list[JaxprEqn], outputs: list[Any]) -> Progr
     return Program(run, list(needed), outputs, not (kept or outputs))
 
 
-def _variables(atoms: Iterable[Any]) -> list[Any]:
+def _variables(atoms: Iterable[Var | Literal]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]

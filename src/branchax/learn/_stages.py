@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import ad
+from jaxtyping import PyTree
 
 from branchax._base import checks
 from branchax._lanes.vmap.api import vmap
@@ -26,15 +27,17 @@ _stage = functools.partial(jax.jit, static_argnames=("part", "axes"))
 
 
 class Gradient(NamedTuple):
+    """The cotangents of a part's weights, and of its inputs."""
+
     weights: Arrays
-    inputs: Any  # None for the data.
+    inputs: PyTree  # None for the data.
 
 
 @_stage
-def forward(part: Part, weights: Arrays, inputs: Any, key: Array, axes: Axes) -> tuple[Any, Any]:
+def forward(part: Part, weights: Arrays, inputs: PyTree, key: Array, axes: Axes) -> tuple[Any, Any]:
     """Runs a trunk. Returns its features, and the function that carries their cotangent back."""
 
-    def split_off_floats(features: Any) -> tuple[Any, Any]:
+    def split_off_floats(features: PyTree) -> tuple[Any, Any]:
         return eqx.partition(features, eqx.is_inexact_array)
 
     learned, pullback, others = _vjp(part, weights, inputs, key, axes, split_off_floats)
@@ -42,19 +45,26 @@ def forward(part: Part, weights: Arrays, inputs: Any, key: Array, axes: Axes) ->
 
 
 @functools.partial(jax.jit, static_argnames="axes")
-def backward(pullback: Any, cotangent: Any, axes: Axes) -> Gradient:
+def backward(pullback: jax.tree_util.Partial, cotangent: PyTree, axes: Axes) -> Gradient:
+    """Returns a part's gradient, with that of its weights summed over the shards."""
     weights, inputs = pullback(cotangent)
     return Gradient(lax.psum(weights, axes), inputs)
 
 
 @_stage
 def learn_head(
-    part: Part, weights: Arrays, inputs: Any, key: Array, target: Target, scale: Any, axes: Axes
+    part: Part,
+    weights: Arrays,
+    inputs: PyTree,
+    key: Array,
+    target: Target,
+    scale: float,
+    axes: Axes,
 ) -> tuple[Array, Gradient]:
     """Returns a head's mean loss, and the gradient of `scale` times that."""
     values, shares = target.filled(axes)
 
-    def mean_loss(outputs: Any) -> tuple[Array, Array]:
+    def mean_loss(outputs: PyTree) -> tuple[Array, Array]:
         losses = vmap(functools.partial(_loss, part))(outputs, values)
         mean = (jnp.where(shares != 0, losses, 0) * shares).sum()
         return scale * mean, mean
@@ -64,8 +74,8 @@ def learn_head(
 
 
 @contextlib.contextmanager
-def explaining(part: Part, output: Any, target: Any) -> Iterator[None]:
-    """Adds to any error what a head's loss was given."""
+def noting_loss_arguments(part: Part, output: PyTree, target: Any) -> Iterator[None]:
+    """Adds a note to any error, with the types that a head's loss was given."""
     try:
         yield
     except Exception as error:
@@ -80,9 +90,10 @@ def _name(part: Part) -> str:
     return f"The loss of {part.path!r}" if part.path else "The loss"
 
 
-def _loss(part: Part, output: Any, target: Array) -> Array:
+def _loss(part: Part, output: PyTree, target: Array) -> Array:
+    """Returns a head's loss on one example, having checked its shape."""
     assert part.loss is not None
-    with explaining(part, output, target):
+    with noting_loss_arguments(part, output, target):
         loss = jnp.asarray(part.loss(output, target))
     if loss.shape != target.shape:
         raise ValueError(
@@ -94,18 +105,25 @@ def _loss(part: Part, output: Any, target: Array) -> Array:
 
 
 def _vjp(
-    part: Part, weights: Arrays, inputs: Any, key: Array, axes: Axes, finish: Callable[[Any], Any]
+    part: Part,
+    weights: Arrays,
+    inputs: PyTree,
+    key: Array,
+    axes: Axes,
+    finish: Callable[[Any], Any],
 ) -> Any:
-    """Differentiates `finish(the part's outputs)`, which gives a result and an auxiliary one."""
+    """Returns `jax.vjp` of `finish(the part's outputs)`, which returns `(result, auxiliary)`."""
     num_rows = len(jax.tree.leaves(inputs)[0])
     first_row = num_rows * lax.axis_index(axes) if axes else 0
     rows = first_row + placed_like(jnp.arange(num_rows), inputs)
 
-    def run(learned: Arrays, learned_inputs: Any) -> Any:
+    def run(learned: Arrays, learned_inputs: PyTree) -> Any:
         learned = {name: x for name, x in learned.items() if name not in part.statistics}
         module = part.skeleton.filled(weights | learned)
 
-        def on_row(x: Any, row: Array) -> Any:  # Its key depends on neither padding nor sharding.
+        def on_row(
+            x: PyTree, row: Array
+        ) -> Any:  # Its key depends on neither padding nor sharding.
             return call(module, x, jax.random.fold_in(key, row), part.path)
 
         return finish(vmap(on_row)(eqx.combine(learned_inputs, inputs), rows))
@@ -117,7 +135,7 @@ def _vjp(
     return jax.vjp(run, own, jax.tree.map(lambda x: vary(x, shards), features), has_aux=True)
 
 
-def when(is_wanted: Any, compute: Callable[[], Any], otherwise: Any = None) -> Any:
+def run_if(is_wanted: Any, compute: Callable[[], Any], otherwise: Any = None) -> Any:
     """Runs `compute` only if it is wanted, be that known now or at run time.
 
     If it is not, the result is `otherwise`, or by default zeros.

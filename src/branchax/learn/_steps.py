@@ -2,39 +2,42 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from branchax.learn import _class_indices, _multi_head, _stages
 from branchax.learn._class_indices import Use
-from branchax.learn._optimizer import Descent, Optimizer
+from branchax.learn._optimizer import Optimizer, PartUpdate
 from branchax.learn._parts import Arrays, ByPart, Part
 from branchax.learn._records import Report, State
 from branchax.learn._targets import Axes, Target
 
 
 class _Batch(NamedTuple):
-    x: Any
+    """What every part needs to know in one step."""
+
+    x: PyTree
     targets: dict[str, Target]
     is_active: dict[str, Any]  # For each part at or above a head in `targets`: whether one has any.
     key: Array
     axes: Axes
 
 
-class _Found(NamedTuple):
-    """What a part and all its heads learned from a batch."""
+class _Gradients(NamedTuple):
+    """The losses and gradients of a part and all below it, and the cotangent of its input."""
 
     losses: dict[str, Array]
     gradients: ByPart
-    cotangent: Any
+    cotangent: PyTree
 
 
 class Steps:
-    """The two ways to take a step. Their reports lack the counts."""
+    """The two ways to take a step: `take` and `propose`. The caller adds the report's counts."""
 
     def __init__(
         self, root: Part, optimizers: list[Optimizer], scales: dict[str, float], weights: ByPart
@@ -43,7 +46,7 @@ class Steps:
         self._optimizers = optimizers
         self._scales = scales
         self._weights = weights  # The first ones.
-        self._uses: dict[Any, Use] = {}
+        self._uses: dict[Hashable, Use] = {}
 
     def init(self) -> tuple[ByPart, ByPart]:
         """Returns the first weights and optimiser states."""
@@ -56,136 +59,152 @@ class Steps:
         first = self.init()
         return any(optimizer.searches_lines(*first) for optimizer in self._optimizers)
 
-    def uses(self, x: Any, targets: dict[str, Any]) -> dict[str, Use]:
-        """Returns what the losses take those targets, `[B, ...]`, for that are signed integers."""
+    def uses(self, x: PyTree, targets: dict[str, Any]) -> dict[str, Use]:
+        """Returns, for each head with signed integer targets, what its loss takes them for."""
         signed = (path for path, values in targets.items() if values.dtype.kind == "i")
         return {path: self._use(path, x, targets[path]) for path in signed}
 
-    def _use(self, path: str, x: Any, targets: Any) -> Use:
+    def _use(self, path: str, x: PyTree, targets: Any) -> Use:
         leaves, structure = jax.tree.flatten((x, targets))
         rows = [(a.shape[1:], jax.dtypes.canonicalize_dtype(a.dtype, True)) for a in leaves]
         if (key := (path, structure, *rows)) not in self._uses:
             x, target = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*row) for row in rows])
-            *_, head = chain = [part for part in self._root.walk() if _below(part, [path])]
+            *_, head = chain = [part for part in self._root.walk() if _paths_below(part, [path])]
             output = jax.eval_shape(functools.partial(self._run, chain), x)
             assert head.loss is not None
-            with _stages.explaining(head, output, target):
+            with _stages.noting_loss_arguments(head, output, target):
                 self._uses[key] = _class_indices.use_of_target(head.loss, output, target)
         return self._uses[key]
 
     def take(
-        self, state: State, x: Any, targets: dict[str, Target], counts: dict[str, Any], axes: Axes
+        self,
+        state: State,
+        x: PyTree,
+        targets: dict[str, Target],
+        counts: dict[str, Any],
+        axes: Axes,
     ) -> tuple[State, Report]:
         """Returns the next state. Which heads have targets may be known only at run time."""
         batch = self._batch(state, x, targets, {p: n > 0 for p, n in counts.items()}, axes)
-        report, descents = self._start(state, batch)
+        report, part_updates = self._begin_step(state, batch)
 
         def is_faulty(name: str) -> Array:
-            return _stages.when(batch.is_active[name], lambda: descents[name]().is_faulty)
+            return _stages.run_if(batch.is_active[name], lambda: part_updates[name]().is_faulty)
 
-        # Each descent is tried before any is made, so that donated arrays can change in place.
-        skipped = functools.reduce(operator.or_, map(is_faulty, descents), report.skipped)
+        # Every part is checked before any is updated, so that donated arrays can change in place.
+        skipped = functools.reduce(operator.or_, map(is_faulty, part_updates), report.skipped)
 
         def after(name: str) -> tuple[Arrays, Arrays]:
             before = state.weights[name], state.optimizer[name]
             is_wanted = batch.is_active[name] & ~skipped
-            return _stages.when(is_wanted, lambda: descents[name]()[:2], otherwise=before)
+            return _stages.run_if(is_wanted, lambda: part_updates[name]()[:2], otherwise=before)
 
-        weights, states = dict(state.weights), dict(state.optimizer)
-        for name in descents:
+        weights = dict(state.weights)
+        states = dict(state.optimizer)
+        for name in part_updates:
             weights[name], states[name] = after(name)
-        return _counted(state, weights, states, skipped), report._replace(skipped=skipped)
+        return _next_state(state, weights, states, skipped), report._replace(skipped=skipped)
 
-    def propose(self, state: State, x: Any, targets: dict[str, Target]) -> tuple[State, Report]:
+    def propose(self, state: State, x: PyTree, targets: dict[str, Target]) -> tuple[State, Report]:
         """Returns a state with only the parts that change, for heads that all have targets.
 
         It has no branch, and is faster than `take`. If the report says `skipped`, the caller must
         drop the new weights and optimiser states.
         """
         batch = self._batch(state, x, targets, dict.fromkeys(targets, True), ())
-        report, descents = self._start(state, batch)
-        made = {name: descend() for name, descend in descents.items()}
+        report, part_updates = self._begin_step(state, batch)
+        updates = {name: finish() for name, finish in part_updates.items()}
         skipped = functools.reduce(
-            operator.or_, (x.is_faulty for x in made.values()), report.skipped
+            operator.or_, (x.is_faulty for x in updates.values()), report.skipped
         )
-        weights = {name: each.weights for name, each in made.items()}
-        states = {name: each.state for name, each in made.items()}
-        return _counted(state, weights, states, skipped), report._replace(skipped=skipped)
+        weights = {name: each.weights for name, each in updates.items()}
+        states = {name: each.state for name, each in updates.items()}
+        return _next_state(state, weights, states, skipped), report._replace(skipped=skipped)
 
     def _batch(
-        self, state: State, x: Any, targets: dict[str, Target], has_any: dict[str, Any], axes: Axes
+        self,
+        state: State,
+        x: PyTree,
+        targets: dict[str, Target],
+        has_any: dict[str, Any],
+        axes: Axes,
     ) -> _Batch:
         is_active = {
             part.name: functools.reduce(operator.or_, (has_any[path] for path in below))
             for part in self._root.walk()
-            if (below := _below(part, targets))
+            if (below := _paths_below(part, targets))
         }
         return _Batch(x, targets, is_active, jax.random.fold_in(state.key, state.num_steps), axes)
 
-    def _start(
+    def _begin_step(
         self, state: State, batch: _Batch
-    ) -> tuple[Report, dict[str, Callable[[], Descent]]]:
+    ) -> tuple[Report, dict[str, Callable[[], PartUpdate]]]:
         """Returns the report so far, and for each part the function that finishes its step."""
         if not batch.targets:
             return Report(jnp.zeros(()), {}, {}, jnp.zeros((), bool)), {}
-        found = self._learn(self._root, state.weights, batch.x, batch)
-        loss = self._total(found)
+        result = self._differentiate(self._root, state.weights, batch.x, batch)
+        loss = self._total_loss(result)
         loss_of = functools.partial(self._loss_of, state.weights, batch)
-        descents: dict[str, Callable[[], Descent]] = {}
+        part_updates: dict[str, Callable[[], PartUpdate]] = {}
         for optimizer in self._optimizers:
-            descents |= optimizer.descents(
-                state.weights, state.optimizer, found.gradients, batch.is_active, loss, loss_of
+            part_updates |= optimizer.part_updates(
+                state.weights, state.optimizer, result.gradients, batch.is_active, loss, loss_of
             )
-        return Report(loss, found.losses, {}, ~jnp.isfinite(loss)), descents
+        return Report(loss, result.losses, {}, ~jnp.isfinite(loss)), part_updates
 
-    def _learn(self, part: Part, weights: ByPart, inputs: Any, batch: _Batch) -> _Found:
-        def head() -> _Found:
-            target, scale = batch.targets[part.path], self._scales[part.path]
+    def _differentiate(
+        self, part: Part, weights: ByPart, inputs: PyTree, batch: _Batch
+    ) -> _Gradients:
+        """Runs a part and its active heads forward and backward. An idle part gives zeros."""
+
+        def head() -> _Gradients:
+            target = batch.targets[part.path]
+            scale = self._scales[part.path]
             loss, own = _stages.learn_head(
                 part, weights[part.name], inputs, batch.key, target, scale, batch.axes
             )
-            return _Found({part.path: loss}, {part.name: own.weights}, own.inputs)
+            return _Gradients({part.path: loss}, {part.name: own.weights}, own.inputs)
 
-        def trunk() -> _Found:
+        def trunk() -> _Gradients:
             features, pullback = _stages.forward(
                 part, weights[part.name], inputs, batch.key, batch.axes
             )
             heads = [each for each in part.heads.values() if each.name in batch.is_active]
-            found = [self._learn(each, weights, features, batch) for each in heads]
-            losses, gradients, cotangent = functools.reduce(_together, found)
+            below = [self._differentiate(each, weights, features, batch) for each in heads]
+            losses, gradients, cotangent = functools.reduce(_merge, below)
             own = _stages.backward(pullback, cotangent, batch.axes)
             gradients[part.name] = own.weights
-            return _Found(losses, gradients, own.inputs)
+            return _Gradients(losses, gradients, own.inputs)
 
-        return _stages.when(batch.is_active[part.name], trunk if part.heads else head)
+        return _stages.run_if(batch.is_active[part.name], trunk if part.heads else head)
 
-    def _total(self, found: _Found) -> Array:
-        return sum((self._scales[p] * loss for p, loss in found.losses.items()), jnp.zeros(()))
+    def _total_loss(self, result: _Gradients) -> Array:
+        return sum((self._scales[p] * loss for p, loss in result.losses.items()), jnp.zeros(()))
 
     def _loss_of(self, weights: ByPart, batch: _Batch, trial: ByPart) -> Array:
-        """The batch's loss with other weights for some parts, for a line search."""
+        """Returns the batch's loss with other weights for some parts, for a line search."""
 
-        def learn(trial: ByPart) -> _Found:
-            return self._learn(self._root, weights | trial, batch.x, batch)
+        def learn(trial: ByPart) -> _Gradients:
+            return self._differentiate(self._root, weights | trial, batch.x, batch)
 
-        @jax.custom_jvp  # `_learn` has the gradient already, summed over the shards.
+        @jax.custom_jvp  # `_differentiate` has the gradient already, summed over the shards.
         def loss(trial: ByPart) -> Array:
-            return self._total(learn(trial))
+            return self._total_loss(learn(trial))
 
         @loss.defjvp
         def loss_jvp(primals: tuple[ByPart], tangents: tuple[ByPart]) -> tuple[Array, Array]:
-            found = learn(*primals)
+            result = learn(*primals)
             slopes = (
                 (gradient * tangents[0][part][name]).real.sum()
-                for part in sorted(trial.keys() & found.gradients.keys())
-                for name, gradient in found.gradients[part].items()
+                for part in sorted(trial.keys() & result.gradients.keys())
+                for name, gradient in result.gradients[part].items()
             )
-            value = self._total(found)
+            value = self._total_loss(result)
             return value, sum(slopes, jnp.zeros(())).astype(value.dtype)
 
         return loss(trial)
 
-    def _run(self, chain: list[Part], x: Any) -> Any:
+    def _run(self, chain: list[Part], x: PyTree) -> PyTree:
         """Runs one example through some trunks and a head, as a step would."""
         for part in chain:
             module = part.skeleton.filled(self._weights[part.name])
@@ -193,14 +212,17 @@ class Steps:
         return x
 
 
-def _below(part: Part, heads: Mapping[str, Any] | list[str]) -> list[str]:
+def _paths_below(part: Part, heads: Mapping[str, Any] | list[str]) -> list[str]:
+    """Returns the paths in `heads` that are this part's, or lie below it."""
     return [each.path for each in part.walk() if each.path in heads]
 
 
-def _together(a: _Found, b: _Found) -> _Found:
+def _merge(a: _Gradients, b: _Gradients) -> _Gradients:
+    """Merges the gradients of two heads of one trunk."""
     cotangent = jax.tree.map(jnp.add, a.cotangent, b.cotangent)
-    return _Found(a.losses | b.losses, a.gradients | b.gradients, cotangent)
+    return _Gradients(a.losses | b.losses, a.gradients | b.gradients, cotangent)
 
 
-def _counted(state: State, weights: ByPart, states: ByPart, skipped: Array) -> State:
+def _next_state(state: State, weights: ByPart, states: ByPart, skipped: Array) -> State:
+    """Returns the state with new weights and optimiser states, and its counters advanced."""
     return State(weights, states, state.key, state.num_steps + 1, state.num_skipped + skipped)

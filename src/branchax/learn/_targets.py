@@ -2,25 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from branchax._base import checks
 from branchax.learn._batches import name_of_targets
 from branchax.learn._class_indices import Use
 
-Axes = tuple[Any, ...]  # The named axes over which the batch is split.
+Axes = tuple[Hashable, ...]  # The named axes over which the batch is split.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Target:
+    """One head's targets, with their weights in its mean loss."""
+
     values: Array  # [B, ...]
     shares: Float[Array, "B"]  # The share of the mean of each element that is present in the row.
     is_class: bool = dataclasses.field(metadata={"static": True})
@@ -43,12 +46,13 @@ def prepare(
         values: By head, `[B, ...]`.
         row_weights: `[B]`, of any scale.
         uses: For the heads whose values are signed integers. A negative class is missing.
+        axes: The named axes over which the batch is split.
     """
     if not values:
         return {}, {}
     classes = frozenset(path for path, use in uses.items() if use is Use.CLASS)
     for path in (path for path, use in uses.items() if use is Use.UNCLEAR):
-        row_weights = _refusing_negatives(path, values[path], row_weights)
+        row_weights = _refuse_negatives(path, values[path], row_weights)
     weigh = _weigh_by_jax
     if isinstance(row_weights, np.ndarray) and not axes and np.isfinite(row_weights).all():
         if all(isinstance(each, np.ndarray) for each in values.values()):
@@ -59,7 +63,7 @@ def prepare(
     return {path: Target(x, shares[path], path in classes) for path, x in values.items()}, counts
 
 
-def _refusing_negatives(path: str, values: Any, row_weights: Any) -> Any:
+def _refuse_negatives(path: str, values: Any, row_weights: Any) -> Any:
     """Raises if a target is negative. If it is traced, returns weights that skip the step."""
     is_refused = (values < 0).any(tuple(range(1, values.ndim))) & (row_weights != 0)
     if not checks.is_concrete(is_refused):
@@ -74,7 +78,7 @@ def _refusing_negatives(path: str, values: Any, row_weights: Any) -> Any:
 
 
 def _weigh(
-    xp: Any, values: dict[str, Any], row_weights: Any, classes: frozenset[str], axes: Axes
+    xp: ModuleType, values: dict[str, Any], row_weights: Any, classes: frozenset[str], axes: Axes
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns each head's `Target.shares` and count. `xp` is NumPy, or JAX's."""
     given = (_is_given(each, path in classes) for path, each in values.items())
@@ -98,21 +102,22 @@ _weigh_by_jax: Any = jax.jit(functools.partial(_weigh, jnp), static_argnums=(2, 
 
 
 def _is_given(values: Any, is_class: bool) -> Any:
+    """Returns where a target is present: not a negative class, and not NaN."""
     return values >= 0 if is_class else values == values
 
 
-def with_finite_idle_rows(x: Any, targets: Iterable[Target], axes: Axes = ()) -> Any:
+def with_finite_idle_rows(x: PyTree, targets: Iterable[Target], axes: Axes = ()) -> PyTree:
     """Replaces NaN and infinity in the rows without a target, since 0 times them is NaN."""
     shares = [target.shares for target in targets]
 
-    def mended(leaf: Any) -> Any:
+    def make_finite(leaf: Any) -> Any:
         if not (shares and jnp.issubdtype(leaf.dtype, jnp.inexact)):
             return leaf
         if isinstance(leaf, np.ndarray) and np.isfinite(leaf).all():
             return leaf
         return _with_finite_idle_rows(leaf, shares, axes)
 
-    return jax.tree.map(mended, x)
+    return jax.tree.map(make_finite, x)
 
 
 @functools.partial(jax.jit, static_argnames="axes")

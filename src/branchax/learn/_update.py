@@ -1,6 +1,6 @@
 """The pure update: a step for the heads that have targets, and for the trunks below them."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import equinox as eqx
@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from branchax._base import checks
 from branchax._tracing.sharding import varying_axes
 from branchax.learn import _batches, _multi_head, _optimizer, _parts, _targets
-from branchax.learn._parts import Arrays, Loss
+from branchax.learn._parts import Arrays, ByHead, Loss
 from branchax.learn._records import Report, State
 from branchax.learn._steps import Steps
 from branchax.learn._targets import Axes
@@ -29,16 +31,30 @@ class Update:
         losses: By head, `loss(output, target)` of one example, shaped like the target.
         head_optimizers: By head, an optimiser for it and its own heads, in place of `optimizer`.
         loss_weights: By head, a factor for its loss.
+
+    Attributes:
+        heads: The names of the heads that have a loss, or `[""]` with one loss for the whole model.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or the model has a layer with a state.
+        ValueError: If an argument names an unknown head, or the model has no float array.
+
+    Example:
+        >>> line = jax.tree_util.Partial(jnp.dot, jnp.zeros(2))
+        >>> update = Update(line, optax.sgd(0.5), optax.squared_error)
+        >>> state, report = jax.jit(update)(update.init(), jnp.eye(2), jnp.array([3.0, jnp.nan]))
+        >>> print(report.loss, state.num_steps, update.model(state)(jnp.eye(2)))
+        9.0 1 [3. 0.]
     """
 
     def __init__(
         self,
-        model: Any,
+        model: PyTree,
         optimizer: optax.GradientTransformation,
-        losses: Mapping[str, Any] | Loss,
+        losses: ByHead[Loss] | Loss,
         *,
-        head_optimizers: Mapping[str, Any] | None = None,
-        loss_weights: Mapping[str, Any] | None = None,
+        head_optimizers: ByHead[optax.GradientTransformation] | None = None,
+        loss_weights: ByHead[float] | None = None,
     ) -> None:
         _check_model(model)
         by_head = _read_losses(model, losses)
@@ -49,7 +65,7 @@ class Update:
         _check_optimizer("optimizer", optimizer)
         for path, each in optimizers.items():
             _check_optimizer(f"head_optimizers[{path!r}]", each)
-        scales = self.by_head("loss_weights", loss_weights) if loss_weights else {}
+        scales = _parts.by_loss("loss_weights", loss_weights, self.heads) if loss_weights else {}
         scales = {
             path: checks.check_number(f"loss_weights[{path!r}]", scales.get(path, 1), 0)
             for path in self.heads
@@ -59,34 +75,39 @@ class Update:
         self._steps = Steps(self._root, assigned, scales, weights)
 
     def init(self, key: Array | None = None) -> State:
-        """The state before the first step, in new arrays that are safe to donate.
+        """Returns the `State` before the first step, in new arrays that are safe to donate.
 
-        `key` is for dropout.
+        Args:
+            key: A PRNG key, for dropout. By default, `jax.random.key(0)`.
+
+        Raises:
+            TypeError: If `key` is not one PRNG key.
         """
         key = jax.random.key(0) if key is None else checks.check_key("key", key)
         zero = jnp.zeros((), jnp.int32)
-        return _copied(State(*self._steps.init(), key, zero, zero))
+        return _copy_state(State(*self._steps.init(), key, zero, zero))
 
-    def model(self, weights: State | dict[str, Arrays]) -> Any:
-        """The model with a state's weights."""
+    def model(self, weights: State | dict[str, Arrays]) -> PyTree:
+        """Returns the model with other weights.
+
+        Args:
+            weights: A `State`, or its `weights`.
+        """
         return self._root.module(weights.weights if isinstance(weights, State) else weights)
-
-    def by_head(self, argument: str, values: Any) -> dict[str, Any]:
-        """Reads an argument that has a value for some of the heads with a loss."""
-        return _parts.by_path(argument, values, self.heads, "heads with a loss")
 
     def __call__(
         self,
         state: State,
-        x: Any,
-        targets: Any,
+        x: PyTree,
+        targets: PyTree,
         *,
-        row_weights: Any = None,
+        row_weights: ArrayLike | None = None,
         axis_name: Hashable | None = None,
     ) -> tuple[State, Report]:
         """Takes one step. A head without a target does not run, and stays exactly as it is.
 
         Args:
+            state: From `init`, or from the last step.
             x: A pytree of `[B, ...]`.
             targets: By head, `[B, ...]`. NaN is no target, and nor is a negative class index.
             row_weights: `[B]`, of any scale, for a weighted mean. A row of weight 0 has no targets,
@@ -96,10 +117,16 @@ class Update:
 
         Returns:
             The next state, and a `Report`.
+
+        Raises:
+            TypeError: If `state` is not a `State`, or `targets` is not a dict where there are
+                heads.
+            ValueError: If the arrays differ in their number of rows, a head is unknown, or a loss
+                lacks the shape of its target.
         """
         if not isinstance(state, State):
             raise TypeError(f"state must come from init() or a step, got {type(state).__name__}.")
-        named = self.by_head("targets", targets)
+        named = _parts.by_loss("targets", targets, self.heads)
         targets = {
             path: _batches.as_targets(_batches.name_of_targets(path), values)
             for path, values in named.items()
@@ -117,11 +144,11 @@ class Update:
 
 
 @jax.jit
-def _copied(state: State) -> State:
+def _copy_state(state: State) -> State:
     return jax.tree.map(jnp.copy, state)
 
 
-def _check_model(model: Any) -> None:
+def _check_model(model: PyTree) -> None:
     if not callable(model):
         raise TypeError(f"model must be a module, got {type(model).__name__}.")
     leaves = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, eqx.nn.StateIndex))
@@ -138,7 +165,8 @@ def _check_model(model: Any) -> None:
         )
 
 
-def _read_losses(model: Any, losses: Any) -> dict[str, Loss]:
+def _read_losses(model: PyTree, losses: Any) -> dict[str, Loss]:
+    """Returns each loss by its head's path. One loss for the whole model has the path ""."""
     if callable(losses):
         return {"": losses}
     if not (known := _multi_head.paths(model)):
@@ -160,7 +188,8 @@ def _check_optimizer(name: str, optimizer: Any) -> None:
         )
 
 
-def _num_rows(x: Any, targets: dict[str, Array], row_weights: Any) -> int:
+def _num_rows(x: PyTree, targets: dict[str, Array], row_weights: ArrayLike | None) -> int:
+    """Returns the size of the batch, having checked that all its arrays have it."""
     leaves = jax.tree.leaves(x)
     if not leaves or not jnp.ndim(leaves[0]):
         raise ValueError("x must be a batch: an array, or a pytree of arrays, of [rows, ...].")
@@ -171,7 +200,8 @@ def _num_rows(x: Any, targets: dict[str, Array], row_weights: Any) -> int:
     return num_rows
 
 
-def _batch_axes(axis_name: Any, state: State, batch: Any) -> Axes:
+def _batch_axes(axis_name: Hashable | None, state: State, batch: PyTree) -> Axes:
+    """Returns the named axes over which the batch is split, and gradients must be summed."""
     if axis_name is not None:
         return axis_name if isinstance(axis_name, tuple) else (axis_name,)
     # Along an axis on which the weights differ too, each shard has a model of its own.
