@@ -15,6 +15,7 @@ class Liveness(NamedTuple):
 
 
 def liveness(block: Block) -> Liveness:
+    """Returns when each value of a block is last read, and which are read more than once."""
     reads = [*(op.inputs for op in block.operations), block.results]
     last_use = {value: position for position, values in enumerate(reads) for value in values}
     counts = Counter(value for values in reads for value in values)

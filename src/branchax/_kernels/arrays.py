@@ -1,4 +1,4 @@
-"""What an array is while its code is written: a place in memory, or a way to compute an element."""
+"""Arrays during code generation: each is a place in memory, or a way to compute an element."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -49,7 +49,7 @@ def ravel(index: Index, shape: Shape) -> Int:
 
 
 def unravel(offset: Int, shape: Shape) -> list[Int]:
-    """Undoes `ravel`, for an offset that is in range."""
+    """Returns the index at a row-major offset, which must be in range."""
     quotients = [offset // math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return [
         0 if size == 1 else quotient if math.prod(shape[:axis]) == 1 else quotient % size
@@ -64,6 +64,7 @@ def assemble(rank: int, *parts: tuple[Sequence[int], Index]) -> list[Int]:
 
 
 def shifted(starts: Index, index: Index) -> list[Int]:
+    """Returns the sum of two indices."""
     return [start + i for start, i in zip(starts, index)]
 
 
@@ -109,6 +110,8 @@ class Array:
     def stored_in(
         cls, storage: Storage, shape: Shape, dtype: DType, minor_axis: int | None = None
     ) -> "Array":
+        """Returns the array that is the whole of some storage."""
+
         def element(index: Index) -> str:
             return f"({array.place(index)} != 0)" if dtype == BOOL else array.place(index)
 
@@ -128,6 +131,7 @@ class Array:
         return self.storage is not None and self.storage.is_private
 
     def first(self) -> str:
+        """Returns the C++ for the first element, which for a scalar is its value."""
         return self.element([0] * len(self.shape))
 
     def place(self, index: Index) -> str:

@@ -46,6 +46,7 @@ def _checksum(key: str, binary: bytes) -> bytes:
 
 
 def _private_folder() -> Path | None:
+    """Returns the cache's folder, or None if it cannot be made or is open to other users."""
     if not (parent := os.environ.get("BRANCHAX_CACHE_DIR")):
         import platformdirs  # Only here, so that `make gpu` runs in an environment without it.
 

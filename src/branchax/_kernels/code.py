@@ -1,7 +1,11 @@
 """The C++ of one lane as it is written: its statements, its loops and its memory.
 
-A warp's threads all run the same scalar code on the same values, and so never part ways, except
-inside `Code.parallel`. Each such loop over shared memory has a barrier before and after it.
+A *team* is the threads that work on one lane: a warp, or a single thread. They all run the same
+scalar code on the same values, and so never diverge, except inside `Code.parallel`. Each such loop
+over shared memory has a barrier before and after it.
+
+An array is *private* if each thread has a copy on its stack. Otherwise the team shares it, in a
+GPU's shared memory or in the lane's workspace.
 """
 
 import contextlib
@@ -32,9 +36,11 @@ _ALIGNMENT = 64
 
 
 class Code:
+    """Collects the lines of one lane's function, and allocates its memory."""
+
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
-        self.team = dialect.team  # The threads that are in step here: 1 inside a parallel loop.
+        self.team = dialect.team  # The threads in lockstep here: 1 inside a parallel loop.
         self.constants: list[str] = []
         self.declarations: list[str] = []
         self.statements: list[str] = []
@@ -47,6 +53,7 @@ class Code:
         self._stack_bytes = self._shared_bytes = self._constant_elements = 0
 
     def name(self, prefix: str) -> str:
+        """Returns a C++ identifier that is not yet in use."""
         return f"{prefix}_{next(self._numbers)}"  # A counter named `i32` would hide the type.
 
     def line(self, statement: str) -> None:
@@ -59,10 +66,12 @@ class Code:
         return name
 
     def let_index(self, expression: object) -> Symbol:
+        """Declares a 32-bit integer, and returns it for use in an index."""
         return Symbol(self.let(I32, str(expression)))
 
     @contextlib.contextmanager
     def block(self, header: str, end: str = "}") -> Iterator[None]:
+        """Puts the statements that are written inside it in braces, after `header`."""
         self.line(f"{header} {{".lstrip())
         self._depth += 1
         yield
@@ -105,14 +114,16 @@ class Code:
 
     @contextlib.contextmanager
     def divergent(self) -> Iterator[None]:
-        """Marks code that runs for each element apart, and so can have no shared memory."""
+        """Marks code that threads run on different elements, and so cannot share memory."""
         outer = self.team, self._is_divergent
-        self.team, self._is_divergent = 1, True
+        self.team = 1
+        self._is_divergent = True
         yield
         self.team, self._is_divergent = outer
 
     @contextlib.contextmanager
     def _loop(self, count: int, simd: bool = False) -> Iterator[Int]:
+        """Writes a `for` loop, and yields its counter. A single iteration needs no loop."""
         if count == 1:
             yield 0
             return
@@ -128,14 +139,16 @@ class Code:
         if self._constant_elements > MAX_CONSTANT_ELEMENTS:
             raise Unsupported(f"its constants have more than {MAX_CONSTANT_ELEMENTS:,} elements")
         # Integers compile quickest, and spell every NaN.
-        name, size = self.name("table"), dtype.numpy.itemsize
+        name = self.name("table")
+        size = dtype.numpy.itemsize
         bits = ",".join(f"{x}u" for x in values.ravel().view(f"u{size}").tolist())
         self.constants.append(f"CONSTANT u{8 * size} {name}[] = {{{bits}}};")
         return name
 
     def allocate(self, size: int, dtype: DType, *, private: bool = False) -> Storage:
         """Returns uninitialised memory. A small array is `private` even if that is not asked."""
-        name, size = self.name("a"), max(size, 1)
+        name = self.name("a")
+        size = max(size, 1)
         is_small = size <= self.dialect.private_size and self._stack_bytes < _MAX_STACK_BYTES
         if private or is_small or size == 1:
             # A loop vectorises best if its masks are as wide as its floats.
@@ -151,7 +164,8 @@ class Code:
                 self._free.remove(storage)
                 return storage
         num_bytes = size * dtype.numpy.itemsize
-        if 8 * num_bytes <= self.dialect.shared_bytes >= self._shared_bytes + num_bytes:
+        # No one array may take more than an eighth of the fast memory.
+        if max(8 * num_bytes, self._shared_bytes + num_bytes) <= self.dialect.shared_bytes:
             self._shared_bytes += num_bytes
             self.declarations.append(f"__shared__ {dtype} {name}[{size}];")
         else:
@@ -162,6 +176,6 @@ class Code:
         return Storage(name, dtype, size, is_private=False)
 
     def release(self, storage: Storage) -> None:
-        """Lets later arrays have this one's memory. The C++ compiler sees to private ones."""
+        """Lets later arrays have this one's memory. The C++ compiler reuses private ones."""
         if not storage.is_private:
             self._free.append(storage)

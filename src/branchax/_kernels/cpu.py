@@ -32,12 +32,14 @@ _FLAGS = (
 
 
 def check_available() -> None:
-    _describe(_command())
+    """Raises `Unsupported` unless there is a C++ compiler that runs."""
+    _compiler_macros(_command())
 
 
 def write(
     block: Block, layout: Layout, grid: tuple[int, ...], is_wide: bool | None = None
 ) -> Kernel:
+    """Returns the kernel for a block. `is_wide` matters only on a GPU."""
     kernel = translate(block, layout, len(grid), CPU)
     if kernel.workspace_bytes > MAX_WORKSPACE_BYTES:
         raise Unsupported(f"a lane needs {kernel.workspace_bytes:,} bytes of working memory")
@@ -45,7 +47,7 @@ def write(
 
 
 def build(kernel: Kernel) -> str:
-    """Returns the name of the kernel's target, which is the same in every process."""
+    """Compiles and registers a kernel. Returns its FFI target, which every process names alike."""
     with _REGISTERING:  # XLA refuses a second library under a name that it knows.
         return _register(kernel.source, _command())
 
@@ -56,12 +58,14 @@ def launch(
     args: Sequence[Array],
     types: Sequence[jax.ShapeDtypeStruct],
 ) -> Sequence[Array]:
+    """Runs a kernel on a grid of lanes, and returns its results, which have these `types`."""
     aliases = {1 + argument: result for argument, result in kernel.aliases.items()}
     call = jax.ffi.ffi_call(build(kernel), types, input_output_aliases=aliases)
     return call(np.array([*grid, 0], np.int32), *args)
 
 
 def _command() -> tuple[str, ...]:
+    """Returns the compiler's command, with its flags."""
     if os.name != "posix":
         raise Unsupported("kernels are built only on Linux and macOS")
     try:
@@ -71,6 +75,7 @@ def _command() -> tuple[str, ...]:
 
 
 def _run(command: Sequence[str], source: str) -> str:
+    """Runs the compiler on some source, and returns what it prints."""
     try:
         result = subprocess.run(
             [*command, "-"], input=source, capture_output=True, text=True, errors="replace"
@@ -86,14 +91,15 @@ def _run(command: Sequence[str], source: str) -> str:
 
 
 @functools.cache
-def _describe(command: tuple[str, ...]) -> str:
+def _compiler_macros(command: tuple[str, ...]) -> str:
     """Returns the compiler's own macros, which name its version and this processor's features."""
     return _run([*command, "-E", "-dM"], "")
 
 
 @functools.cache
 def _register(source: str, command: tuple[str, ...]) -> str:
-    key = cache.content_hash(source, *command, _describe(command), jax.lib.__version__)
+    """Loads a kernel's library, from the cache or the compiler, and returns its target's name."""
+    key = cache.content_hash(source, *command, _compiler_macros(command), jax.lib.__version__)
     try:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / f"{key}.so"

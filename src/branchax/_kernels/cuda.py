@@ -3,6 +3,8 @@
 XLA's target for PTX needs no Python at run time and can be part of a CUDA graph, but it is not
 documented. So `check_available` tries it on the card before anything relies on it. `launch` is the
 only function that knows the launcher.
+
+Known gap: none of this has run on a card. The tests compile it for one, and emulate it on a CPU.
 """
 
 import ctypes
@@ -12,7 +14,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -26,12 +28,13 @@ from branchax._kernels.translate import Kernel, Layout, translate
 MAX_WORKSPACE_BYTES = 4 << 30  # Of all lanes together.
 _MAX_BUFFERS = 500  # A launch takes 4 kB of parameters.
 _WIDE = 32  # A lane with a loop this long gets a warp.
-_THREADS_A_BLOCK = 64
+_THREADS_PER_BLOCK = 64
 # The driver compiles PTX of this architecture for every later one.
 _OPTIONS = "--gpu-architecture=compute_75", "--std=c++17", "--device-as-default-execution-space"
 
 
 def check_available() -> None:
+    """Raises `Unsupported` unless NVRTC is installed, and any card passes the trial kernel."""
     _nvrtc()
     if problem := _problem_with_card():
         raise Unsupported(problem)
@@ -40,7 +43,10 @@ def check_available() -> None:
 def write(
     block: Block, layout: Layout, grid: tuple[int, ...], is_wide: bool | None = None
 ) -> Kernel:
-    """A lane gets a warp if it `is_wide`, or by default if one of its loops is."""
+    """Returns the kernel for a block.
+
+    A lane gets a warp if it `is_wide`, or by default if one of its loops is.
+    """
     if len(block.arguments) + len(block.results) > _MAX_BUFFERS:
         raise Unsupported(f"it has more than {_MAX_BUFFERS} arguments and results")
     kernel = translate(block, layout, len(grid), THREAD)
@@ -62,10 +68,12 @@ def launch(
     args: Sequence[Array],
     types: Sequence[jax.ShapeDtypeStruct],
 ) -> Sequence[Array]:
+    """Runs a kernel on a grid of lanes, and returns its results, which have these `types`."""
     num_lanes = math.prod(grid)
     blocks, threads = blocks_and_threads(kernel, num_lanes)
     workspaces = jax.ShapeDtypeStruct((num_lanes, max(kernel.workspace_bytes, 1)), np.uint8)
     first_result = 1 + len(args)
+    # The PTX goes in a string of MLIR, which escapes characters by their hexadecimal codes.
     text = "".join(
         c if c.isprintable() and c not in '"\\' else f"\\{ord(c):02X}" for c in build(kernel)
     )
@@ -91,12 +99,13 @@ def launch(
 def blocks_and_threads(kernel: Kernel, num_lanes: int) -> tuple[int, int]:
     """Returns the number of blocks in a launch, and of threads in each."""
     team = kernel.dialect.team
-    threads = team if team > 1 else _THREADS_A_BLOCK
+    threads = team if team > 1 else _THREADS_PER_BLOCK
     return -(-num_lanes * team // threads), threads
 
 
 @functools.cache
-def _nvrtc() -> Any:
+def _nvrtc() -> ModuleType:
+    """Returns NVRTC's bindings, or raises `Unsupported`."""
     try:
         from cuda.bindings import nvrtc
         from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -114,6 +123,7 @@ def _nvrtc() -> Any:
 
 @functools.cache
 def _ptx(source: str) -> str:
+    """Returns the PTX for some source, from the cache or from NVRTC."""
     _, major, minor = _nvrtc().nvrtcVersion()
     key = cache.content_hash(source, *_OPTIONS, f"{major}.{minor}")
     ptx = cache.cached(key, functools.partial(_compile, source)).decode()
@@ -138,7 +148,7 @@ def _compile(source: str) -> bytes:
     return bytes(output).rstrip(b"\0")
 
 
-def _cards() -> list[Any]:
+def _cards() -> list[jax.Device]:
     try:
         return jax.local_devices(backend="cuda")
     except RuntimeError:  # This program is compiled here to run elsewhere.
@@ -147,6 +157,7 @@ def _cards() -> list[Any]:
 
 @functools.cache
 def _problem_with_card() -> str | None:
+    """Runs the trial kernel, once. If it fails, warns and returns why."""
     cards = _cards()
     if not cards or not (problem := self_check.find_problem(launch, cards[0])):
         return None

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Dialect(NamedTuple):
+    """All that differs between targets in the text of a kernel."""
+
     description: str
     headers: tuple[str, ...]  # In `include/`. They come before the lane's function.
     entry: str  # The header that comes after it, and calls it for each lane.

@@ -7,6 +7,8 @@ import numpy as np
 
 
 class DType(NamedTuple):
+    """An element type. It prints as its name in C++."""
+
     name: str  # In C++.
     numpy: np.dtype
 

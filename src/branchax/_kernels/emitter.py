@@ -31,13 +31,15 @@ class Emitter:
         writable: Iterable[Array] = (),
     ) -> None:
         """`arrays` holds the block's arguments and captures. It may overwrite the `writable`."""
-        self.code, self._rules, self._block = code, rules, block
+        self.code = code
+        self._rules = rules
+        self._block = block
         self._liveness = analysis.liveness(block)
         self._writable = {array.storage for array in writable}
         self._allocated: list[Storage] = []
         self._position = 0
         self._arrays = {
-            value: self._loaded(array) if value in block.arguments else array
+            value: self._load_scalar(array) if value in block.arguments else array
             for value, array in arrays.items()
             if value in self._liveness.last_use
         }
@@ -74,6 +76,7 @@ class Emitter:
     def allocate(
         self, shape: Shape, dtype: DType, *, private: bool = False, row_major: bool = False
     ) -> Array:
+        """Returns an uninitialised array. Unless `row_major`, its vector axis is stored last."""
         storage = self.code.allocate(math.prod(shape), dtype, private=private)
         self._writable.add(storage)
         if not storage.is_private:
@@ -91,6 +94,7 @@ class Emitter:
                 self.code.line(f"{target.place(place(index))} = {source.element(index)};")
 
     def copy(self, array: Array, *, row_major: bool = False) -> Array:
+        """Computes an array into new memory, and returns that."""
         if array.storage is not None and array.storage.is_shared_result:
             raise Unsupported("it copies a result that all lanes write to")
         target = self.allocate(array.shape, array.dtype, row_major=row_major)
@@ -107,7 +111,8 @@ class Emitter:
         It is the value's own if nothing else will read that, and otherwise a copy. Arrays that were
         fetched before the claim are stale.
         """
-        array, op = self[value], self._block.operations[self._position]
+        array = self[value]
+        op = self._block.operations[self._position]
         others = {key: other for key, other in self._arrays.items() if key is not value}
         if (
             not array.is_row_major
@@ -133,6 +138,7 @@ class Emitter:
             self.write(target, source)
 
     def _emit(self, op: Operation) -> None:
+        """Applies an operation's rule, and stores those results that are costly to recompute."""
         if op.name not in self._rules:
             raise Unsupported(f"it uses the operation `{op.name}`")
         if any(value.size for value in op.results):
@@ -145,11 +151,11 @@ class Emitter:
             if value in self._liveness.last_use:
                 is_costly = array.cost > (0 if value in self._liveness.reread else _MAX_FUSED)
                 self._arrays[value] = (
-                    self.copy(array) if is_costly and array.size > 1 else self._loaded(array)
+                    self.copy(array) if is_costly and array.size > 1 else self._load_scalar(array)
                 )
-        self._forget(op)
+        self._drop_dead_values(op)
 
-    def _loaded(self, array: Array) -> Array:
+    def _load_scalar(self, array: Array) -> Array:
         """Puts an array of one element into a variable."""
         if array.size != 1 or not (array.reads or array.cost):
             return array
@@ -157,7 +163,7 @@ class Emitter:
         name = element if element.isidentifier() else self.code.let(array.dtype, element)
         return scalar(name, array.dtype, array.shape)
 
-    def _forget(self, op: Operation) -> None:
+    def _drop_dead_values(self, op: Operation) -> None:
         """Drops the values that die at an operation, and frees the memory that only they read."""
         for value in op.inputs:
             if self._liveness.last_use[value] == self._position:

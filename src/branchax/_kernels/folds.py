@@ -36,7 +36,8 @@ class Fold:
 
     def into(self, values: Sequence[Value], *, along_rows: bool) -> list[Array]:
         """Computes the results. If `along_rows`, one result's terms lie next to each other."""
-        code, shape = self.emitter.code, values[0].shape
+        code = self.emitter.code
+        shape = values[0].shape
         check_accuracy(math.prod(self.term_shape), self.dtypes)
         code.widest_loop = max(code.widest_loop, math.prod(self.term_shape))
         results = [self.emitter.allocate(shape, value.dtype) for value in values]
@@ -49,7 +50,7 @@ class Fold:
             if not is_private and any(result.is_private for result in results):
                 raise Unsupported("its arrays do not fit on a thread's stack")
             with code.parallel(shape, private=is_private) as index:
-                self._store(results, index, self._in_turn(index))
+                self._store(results, index, self._by_loop(index))
         elif along_rows or math.prod(shape) == 1:
             with code.serial(shape) as index:
                 self._store(results, index, self._by_vector(index))
@@ -62,30 +63,36 @@ class Fold:
             self.emitter.code.line(f"{result.place(index)} = {result.dtype}({total});")
 
     def _start(self) -> list[str]:
+        """Declares a running total for each result, at its identity."""
         return list(map(self.emitter.code.let, self.dtypes, self.identities))
 
     def _add(self, totals: Sequence[str], first: Sequence[str], second: Sequence[str]) -> None:
+        """Sets `totals` to the combination of `first` and `second`."""
         for total, new in zip(totals, self.combine(*first, *second)):
             self.emitter.code.line(f"{total} = {new};")
 
     def _merge(self, totals: Sequence[str], first: Sequence[str], second: Sequence[str]) -> None:
         """Combines two partial totals, whose terms were interleaved."""
         if self.order == "by index":
-            let, swap = self.emitter.code.let, f"{second[1]} < {first[1]}"
+            let = self.emitter.code.let
+            swap = f"{second[1]} < {first[1]}"
             first, second = (
                 [let(dtype, f"select({swap}, {y}, {x})") for dtype, x, y in zip(self.dtypes, *pair)]
                 for pair in ((first, second), (second, first))
             )
         self._add(totals, first, second)
 
-    def _in_turn(self, index: Index) -> list[str]:
+    def _by_loop(self, index: Index) -> list[str]:
+        """Returns the totals of one result, by a plain loop over its terms."""
         totals = self._start()
         with self.emitter.code.serial(self.term_shape) as term:
             self._add(totals, totals, self.terms(index, term))
         return totals
 
     def _by_warp(self, index: Index) -> list[str]:
-        code, totals = self.emitter.code, self._start()
+        """Shares one result's terms among a warp, whose totals meet in a butterfly exchange."""
+        code = self.emitter.code
+        totals = self._start()
         with code.parallel(self.term_shape) as term:
             self._add(totals, totals, self.terms(index, term))
         distance = code.name("distance")
@@ -112,11 +119,13 @@ class Fold:
 
     def _by_vector(self, index: Index) -> list[str]:
         """Keeps a vector of partial totals along the last axis, and then halves it."""
-        code, width = self.emitter.code, self.emitter.code.dialect.vector
+        code = self.emitter.code
+        width = code.dialect.vector
         axis = last_long_axis(self.term_shape)
         if axis is None or self.term_shape[axis] < 2 * width or self.order == "fixed":
-            return self._in_turn(index)
-        partials, padding = self._partial_totals(width), [0] * (len(self.term_shape) - axis - 1)
+            return self._by_loop(index)
+        partials = self._partial_totals(width)
+        padding = [0] * (len(self.term_shape) - axis - 1)
         with code.serial(self.term_shape[:axis]) as outer:
             for start, count in self._chunks(self.term_shape[axis], width):
                 with code.parallel((count,)) as slot:
@@ -130,10 +139,12 @@ class Fold:
 
     def _by_columns(self, results: Sequence[Array]) -> None:
         """Keeps the totals of neighbouring results in registers while going through the terms."""
-        code, shape = self.emitter.code, results[0].shape
+        code = self.emitter.code
+        shape = results[0].shape
         axis = last_long_axis(shape)
         assert axis is not None
-        padding, width = [0] * (len(shape) - axis - 1), code.dialect.vector
+        padding = [0] * (len(shape) - axis - 1)
+        width = code.dialect.vector
         with code.serial(shape[:axis]) as outer:
             for start, count in self._chunks(shape[axis], _REGISTERS * width):
                 offsets = range(0, count, width)
@@ -159,5 +170,6 @@ class Fold:
 
 
 def check_accuracy(num_terms: int, dtypes: Sequence[DType]) -> None:
+    """Raises `Unsupported` if a running total of so many terms would be inaccurate."""
     if num_terms > MAX_FLOAT_TERMS and any(dtype.is_float for dtype in dtypes):
         raise Unsupported(f"a lane combines more than {MAX_FLOAT_TERMS:,} floats into one")

@@ -50,13 +50,15 @@ def triangular_solve(
 ) -> Array:
     """Solves by substitution. A kernel has no complex numbers, so nothing is conjugated."""
     if transpose_a == left_side:
-        a, lower = a.mT, not lower
+        a = a.mT
+        lower = not lower
     solve_one = functools.partial(_substitute, lower=lower, unit_diagonal=params["unit_diagonal"])
     solve = jnp.vectorize(solve_one, signature="(n,n),(n,k)->(n,k)")
     return solve(a, b) if left_side else solve(a, b.mT).mT
 
 
 def _substitute(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
+    """Solves `a @ x = b` for a triangular `a`, by forward or back substitution."""
     rows = jnp.arange(len(a))[:, None]
 
     def eliminate(x: Array, k: Array) -> tuple[Array, None]:

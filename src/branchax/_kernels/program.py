@@ -27,6 +27,8 @@ class Unsupported(Exception):
 
 @dataclass(eq=False)
 class Value:
+    """An array in SSA form: an argument of a block, or a result of an operation."""
+
     shape: tuple[int, ...]
     dtype: DType
 
@@ -37,6 +39,8 @@ class Value:
 
 @dataclass(eq=False)
 class Operation:
+    """A StableHLO operation. Its name lacks the dialect's prefix."""
+
     name: str
     operands: list[Value]
     results: list[Value]
@@ -65,6 +69,8 @@ class Operation:
 
 @dataclass(eq=False)
 class Block:
+    """The body of a function, or a region of an operation."""
+
     arguments: list[Value]
     operations: list[Operation] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
@@ -99,6 +105,8 @@ _IDENTITIES = {"optimization_barrier", "sharding_constraint"}
 
 
 class _Reader:
+    """Converts an MLIR module to `Block`s, and raises `Unsupported` at what no kernel can hold."""
+
     def __init__(self, module: Any) -> None:
         self.functions = {
             op.attributes["sym_name"].value: op.regions[0].blocks[0]
@@ -127,6 +135,7 @@ class _Reader:
     def _append(
         self, op: Any, operands: list[Value], known: dict[ir.Value, Value], into: Block
     ) -> list[Value]:
+        """Appends one operation to a block, or inlines it if it is a call. Returns its results."""
         name = op.name.partition(".")[2]
         if name == "composite" and op.attributes["name"].value == "chlo.top_k":
             name = "top_k"  # Its decomposition sorts everything.
@@ -167,6 +176,7 @@ def _hoist_constants(loop: Operation) -> list[Value]:
 
 
 def _substitute(block: Block, replacements: dict[Value, Value]) -> None:
+    """Replaces values wherever a block reads them, in place and at any depth."""
     for op in block.operations:
         op.operands = [replacements.get(value, value) for value in op.operands]
         for region in op.regions:
@@ -194,6 +204,7 @@ _DIMENSION_NUMBERS = {
 
 
 def _attribute(operation: str, key: str, attribute: Any) -> Any:
+    """Returns an MLIR attribute as a plain Python value, or None if it has none."""
     if key.endswith("dimension_numbers"):
         numbers = _DIMENSION_NUMBERS[operation](attribute)
         names = [name for name in dir(numbers) if "_dim" in name or name == "start_index_map"]
@@ -211,7 +222,8 @@ def _attribute(operation: str, key: str, attribute: Any) -> Any:
 
 def _elements(attribute: Any) -> np.ndarray:
     """Returns a constant's elements. If they are all alike, it has no strides."""
-    shape, dtype = attribute.type.shape, DTYPES[str(attribute.type.element_type)]
+    shape = attribute.type.shape
+    dtype = DTYPES[str(attribute.type.element_type)]
     if attribute.is_splat:
         return np.broadcast_to(
             np.array(attribute.get_splat_value().value).astype(dtype.numpy), shape

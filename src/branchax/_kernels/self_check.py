@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,7 @@ def _trial(table: Array, count: Array, weights: Array) -> list[Array]:
     return [lax.fori_loop(0, count, step, table), count + 1]
 
 
-def find_problem(launch: Callable[..., Sequence[Array]], device: Any) -> str | None:
+def find_problem(launch: Callable[..., Sequence[Array]], device: jax.Device) -> str | None:
     """Returns what goes wrong when `launch` runs the trial on a device, or None if nothing does."""
     # The caller may be in the middle of tracing, or inside a mesh. A new thread is in neither.
     with ThreadPoolExecutor(1) as pool:
@@ -35,13 +34,16 @@ def find_problem(launch: Callable[..., Sequence[Array]], device: Any) -> str | N
     return None if trial.result() else "its results differ from JAX's"
 
 
-def _agrees(launch: Callable[..., Sequence[Array]], device: Any) -> bool:
+def _agrees(launch: Callable[..., Sequence[Array]], device: jax.Device) -> bool:
+    """Returns whether the trial gives JAX's results, with a thread and with a warp for a lane."""
     table = np.arange(_LANES * 40, dtype=np.int32).reshape(_LANES, 40)
-    count, weights = np.arange(_LANES, dtype=np.int32) % 7, np.arange(40, dtype=np.int32)
+    count = np.arange(_LANES, dtype=np.int32) % 7
+    weights = np.arange(40, dtype=np.int32)
     types = [
         jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (table, count, table[0], count[0], weights)
     ]
-    block, mapped = lower(_trial, types[2:]), [(True,), (True,), (False,)]
+    block = lower(_trial, types[2:])
+    mapped = [(True,), (True,), (False,)]
 
     def compare(*args: Array) -> Array:
         expected = jax.vmap(_trial, (0, 0, None))(*args)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
@@ -27,7 +28,8 @@ def _elementwise(target: str, x: Array, **params: Any) -> Array:
     return jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
 
 
-def _give_up(*args: Array, result_avals: Any, **params: Any) -> Any:
+def _give_up(*args: Array, result_avals: Sequence[ShapedArray], **params: Any) -> Any:
+    """Stands for a check that raises an error. A kernel cannot raise, so the lane just ends."""
     return jax.ffi.ffi_call("lane.give_up", result_avals)()
 
 
@@ -56,8 +58,10 @@ def substituted(jaxpr: AnyJaxpr, consts: Sequence[Any]) -> Iterator[Callable[...
 
 
 def _with_substitutes(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Returns the jaxpr with its primitives replaced where needed, at any depth."""
+
     def change(eqn: JaxprEqn) -> JaxprEqn:
-        if fun := _substitute_for(eqn) or _written_out(eqn):
+        if fun := _substitute_for(eqn) or _reference_for(eqn):
             types = tuple(var.aval for var in eqn.outvars)
             params = {"fun": functools.partial(fun, **eqn.params), "types": types}
             return eqn.replace(primitive=_substitute_p, params=params)
@@ -68,20 +72,21 @@ def _with_substitutes(jaxpr: AnyJaxpr) -> AnyJaxpr:
 
 
 def _substitute_for(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """Returns the function that stands in for an equation, or None if it needs none."""
     if hides_a_program(eqn):
         return eqn.primitive.impl
     return _give_up if raises_an_error(eqn) else _BY_NAME.get(eqn.primitive.name)
 
 
-def _written_out(eqn: JaxprEqn) -> Callable[..., Any] | None:
-    """One of our own primitives is opened if the programs that it hides need substitutes."""
+def _reference_for(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """Returns the plain JAX form of a primitive of ours, if its inner jaxprs need substitutes."""
     if reference := traits_of(eqn.primitive).reference:
         hidden = (each for inner in inner_jaxprs(eqn) for each in all_eqns(inner))
         return reference if any(map(_substitute_for, hidden)) else None
     return None
 
 
-def _evaluate(*args: Array, fun: Callable[..., Any], types: Any) -> list[Array]:
+def _evaluate(*args: Array, fun: Callable[..., Any], types: Sequence[ShapedArray]) -> list[Array]:
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         # A new object, or JAX would keep this trace for as long as it keeps `fun`.
         jaxpr = in_plain_primitives(jax.make_jaxpr(functools.partial(fun))(*args))

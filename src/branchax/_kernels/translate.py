@@ -34,7 +34,10 @@ Layout = Sequence[Mapped] | WholeArrays
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its buffers are the grid's shape as 32-bit integers, the arguments, and then the results."""
+    """A kernel's source, and what launching it needs.
+
+    Its buffers are the grid's shape as 32-bit integers, the arguments, and then the results.
+    """
 
     source: str
     dialect: Dialect
@@ -45,7 +48,8 @@ class Kernel:
 
 def translate(block: Block, layout: Layout, rank: int, dialect: Dialect) -> Kernel:
     """Returns the kernel that runs `block` on a grid of lanes with `rank` axes."""
-    code, aliases = Code(dialect), {}
+    code = Code(dialect)
+    aliases = {}
     code.declarations.append("const i32* grid = (const i32*)buffers[0];")
     code.declarations.append("const i32 zero = hidden_zero();")
     try:
@@ -81,15 +85,16 @@ def translate(block: Block, layout: Layout, rank: int, dialect: Dialect) -> Kern
 def _write_on_rows(
     code: Code, block: Block, mapped: Sequence[Mapped], rank: int, aliases: dict[int, int]
 ) -> None:
+    """Writes a lane that reads its own row of each argument, and writes one of each result."""
     first_result = 1 + len(block.arguments)
     targets = [
-        _lanes_row(code, first_result + number, value, (True,) * rank)
+        _row_of_lane(code, first_result + number, value, (True,) * rank)
         for number, value in enumerate(block.results)
     ]
     arguments = {
         value: targets[aliases[number]]
         if number in aliases
-        else _lanes_row(code, 1 + number, value, mapped[number])
+        else _row_of_lane(code, 1 + number, value, mapped[number])
         for number, value in enumerate(block.arguments)
     }
     emitter = Emitter(code, RULES, block, arguments, [targets[k] for k in aliases.values()])
@@ -98,11 +103,13 @@ def _write_on_rows(
 
 
 def _write_on_whole_arrays(code: Code, block: Block) -> None:
+    """Writes a lane in the `WholeArrays` layout."""
     lane, *values = block.arguments
     first_result = len(block.arguments) - len(block.results)
     arrays = {lane: scalar("i32(lane)", I32)}
     for buffer, value in enumerate(values, 1):
-        name, dtype = f"p{buffer}", U8 if value.dtype == BOOL else value.dtype
+        name = f"p{buffer}"
+        dtype = U8 if value.dtype == BOOL else value.dtype
         code.declarations.append(f"{dtype}* {name} = ({dtype}*)buffers[{buffer}];")
         storage = Storage(name, dtype, value.size, False, is_shared_result=buffer >= first_result)
         arrays[value] = Array.stored_in(storage, value.shape, value.dtype)
@@ -124,9 +131,10 @@ def _aliases(block: Block, mapped: Sequence[Mapped]) -> dict[int, int]:
     return aliases
 
 
-def _lanes_row(code: Code, buffer: int, value: Value, mapped: Mapped) -> Array:
+def _row_of_lane(code: Code, buffer: int, value: Value, mapped: Mapped) -> Array:
     """Returns the part of a buffer that belongs to the current lane."""
-    name, dtype = f"p{buffer}", U8 if value.dtype == BOOL else value.dtype
+    name = f"p{buffer}"
+    dtype = U8 if value.dtype == BOOL else value.dtype
     axes = sum(is_mapped << axis for axis, is_mapped in enumerate(mapped))
     row = "lane" if all(mapped) else f"row_of(lane, grid, {axes})"
     start = f"({dtype}*)buffers[{buffer}] + {row} * {value.size}"

@@ -19,7 +19,10 @@ def _while(emitter: Emitter, op: Operation) -> list[Array]:
 
 
 def _case(emitter: Emitter, op: Operation) -> list[Array]:
-    """A result that some branch makes by updating an array takes that array's memory."""
+    """Writes a conditional as a chain of `if` and `else`.
+
+    A result that some branch makes by updating an array takes that array's memory.
+    """
     updated = analysis.updated_values(op)
     claimed = {x: emitter.claim(x) for x in updated if x is not None and x.size > 1}
     targets = [

@@ -34,7 +34,8 @@ _RELATIONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">
 
 def _map(emitter: Emitter, op: Operation, formula: Callable[..., str]) -> Array:
     """Applies a formula to the operands' elements. A scalar operand serves every element."""
-    operands, result = [emitter[value] for value in op.operands], op.result
+    operands = [emitter[value] for value in op.operands]
+    result = op.result
 
     def element(index: Index) -> str:
         items = (x.element(index if x.shape else ()) for x in operands)
@@ -45,7 +46,10 @@ def _map(emitter: Emitter, op: Operation, formula: Callable[..., str]) -> Array:
 
 
 def _call(function: str, emitter: Emitter, op: Operation, *constants: object) -> Array:
-    """Half precisions are computed in single precision, and rounded after each operation."""
+    """Applies a C++ function to the operands' elements, followed by any constants.
+
+    Half precisions are computed in single precision, and rounded after each operation.
+    """
 
     def formula(*items: str) -> str:
         if not op.operands[0].dtype.is_half:
@@ -57,7 +61,8 @@ def _call(function: str, emitter: Emitter, op: Operation, *constants: object) ->
 
 
 def _compare(emitter: Emitter, op: Operation) -> Array:
-    relation, dtype = _RELATIONS[op.attributes["comparison_direction"]], op.operands[0].dtype
+    relation = _RELATIONS[op.attributes["comparison_direction"]]
+    dtype = op.operands[0].dtype
     is_total = op.attributes.get("compare_type") == "TOTALORDER" and dtype.is_float
     key = "total_order" if is_total else dtype.arithmetic
     return _map(emitter, op, lambda x, y: f"{key}({x}) {relation} {key}({y})")
@@ -68,7 +73,8 @@ def _select(emitter: Emitter, op: Operation) -> Array:
 
 
 def _convert(emitter: Emitter, op: Operation) -> Array:
-    old, new = op.operands[0].dtype, op.result.dtype
+    old = op.operands[0].dtype
+    new = op.result.dtype
     if old == new:
         return emitter[op.operands[0]]
     if old.is_float and not new.is_float and new != BOOL:
@@ -77,7 +83,8 @@ def _convert(emitter: Emitter, op: Operation) -> Array:
 
 
 def _bitcast_convert(emitter: Emitter, op: Operation) -> Array:
-    (operand,), result = op.operands, op.result
+    (operand,) = op.operands
+    result = op.result
     if BOOL in (operand.dtype, result.dtype):
         raise Unsupported("it casts the bits of booleans")
     if operand.shape == result.shape:

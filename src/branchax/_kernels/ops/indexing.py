@@ -12,12 +12,13 @@ from branchax._kernels.emitter import Emitter, Rule
 from branchax._kernels.program import Operation, Unsupported, Value
 
 
-def _clamped(emitter: Emitter, start: str, most: int) -> Int:
+def _clamp(emitter: Emitter, start: str, most: int) -> Int:
     return emitter.code.let_index(f"clamp_index({start}, {most})") if most else 0
 
 
 def _slice_starts(emitter: Emitter, starts: list[Value], shape: Shape, window: Shape) -> list[Int]:
-    return [_clamped(emitter, emitter[s].first(), n - k) for s, n, k in zip(starts, shape, window)]
+    """Returns the start of a window along each axis, clamped so that the window fits."""
+    return [_clamp(emitter, emitter[s].first(), n - k) for s, n, k in zip(starts, shape, window)]
 
 
 def _dynamic_slice(emitter: Emitter, op: Operation) -> Array:
@@ -42,29 +43,32 @@ def _index_vector(indices: Array, position: Index, vector_axis: int, length: int
     return [indices.element([*before, k, *after]) for k in range(length)]
 
 
-def _paired(position: Index, axes: Sequence[int], vector_axis: int) -> list[Int]:
+def _batch_index(position: Index, axes: Sequence[int], vector_axis: int) -> list[Int]:
     """Returns the part of a position that also indexes the operand's batch axes."""
     return [position[axis - (axis > vector_axis)] for axis in axes]
 
 
 def _gather(emitter: Emitter, op: Operation) -> Array:
-    numbers, window = op.attributes["dimension_numbers"], op.attributes["slice_sizes"]
+    numbers = op.attributes["dimension_numbers"]
+    window = op.attributes["slice_sizes"]
     if 0 in window:
         raise Unsupported("it gathers from an empty array")
     operand, indices = (emitter.rereadable(emitter[value]) for value in op.operands)
-    rank, vector_axis, indexed = len(window), numbers.index_vector_dim, numbers.start_index_map
+    rank = len(window)
+    vector_axis = numbers.index_vector_dim
+    indexed = numbers.start_index_map
     window_axes = other_axes(rank, [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims])
 
     def source(index: Index) -> Index:
         position = [index[axis] for axis in other_axes(len(index), numbers.offset_dims)]
         vector = _index_vector(indices, position, vector_axis, len(indexed))
         starts = [
-            _clamped(emitter, start, operand.shape[axis] - window[axis])
+            _clamp(emitter, start, operand.shape[axis] - window[axis])
             for axis, start in zip(indexed, vector)
         ]
         if indices.size > len(indexed):  # The starts can differ within one vector.
             starts = [x if x == 0 else x + Symbol("zero") for x in starts]
-        batch = _paired(position, numbers.start_indices_batching_dims, vector_axis)
+        batch = _batch_index(position, numbers.start_indices_batching_dims, vector_axis)
         offsets = [index[axis] for axis in numbers.offset_dims]
         inside = assemble(rank, (numbers.operand_batching_dims, batch), (window_axes, offsets))
         return shifted(assemble(rank, (indexed, starts)), inside)
@@ -75,16 +79,21 @@ def _gather(emitter: Emitter, op: Operation) -> Array:
 
 def _scatter(emitter: Emitter, op: Operation) -> list[Array]:
     """Applies the windows one after another, so that repeated indices combine in order."""
-    code, count, numbers = emitter.code, len(op.results), op.attributes["scatter_dimension_numbers"]
+    code = emitter.code
+    count = len(op.results)
+    numbers = op.attributes["scatter_dimension_numbers"]
     results = [emitter.claim(value) for value in op.operands[:count]]
     indices, *updates = (emitter[value] for value in op.operands[count:])
-    shape, update_shape = results[0].shape, updates[0].shape
+    shape = results[0].shape
+    update_shape = updates[0].shape
     if 0 in update_shape:
         return results
     if len({result.is_private for result in results}) > 1:
         raise Unsupported("it scatters into several arrays at once")
-    rank, vector_axis = len(shape), numbers.index_vector_dim
-    indexed, batch_axes = numbers.scattered_dims_to_operand_dims, numbers.input_batching_dims
+    rank = len(shape)
+    vector_axis = numbers.index_vector_dim
+    indexed = numbers.scattered_dims_to_operand_dims
+    batch_axes = numbers.input_batching_dims
     window_axes = other_axes(rank, [*numbers.inserted_window_dims, *batch_axes])
     position_axes = other_axes(len(update_shape), numbers.update_window_dims)
     window = tuple(update_shape[axis] for axis in numbers.update_window_dims)
@@ -95,7 +104,7 @@ def _scatter(emitter: Emitter, op: Operation) -> list[Array]:
         fits = [f"is_in_range({start}, {most[axis]})" for axis, start in zip(indexed, vector)]
         with code.block(f"if ({' && '.join(fits) or 'true'})"):
             starts = assemble(rank, (indexed, [code.let_index(f"i32({x})") for x in vector]))
-            batch = _paired(position, numbers.scatter_indices_batching_dims, vector_axis)
+            batch = _batch_index(position, numbers.scatter_indices_batching_dims, vector_axis)
             with code.parallel(window, private=results[0].is_private) as offsets:
                 place = shifted(starts, assemble(rank, (batch_axes, batch), (window_axes, offsets)))
                 source = assemble(

@@ -10,12 +10,15 @@ from branchax._kernels.folds import Fold, Order
 from branchax._kernels.program import Block, Operation
 
 _COMMUTATIVE = {"add", "and", "maximum", "minimum", "multiply", "or", "xor"}
-_ARGMAX = ["and", *["compare"] * 4, "or", "or", "select", "select"]  # Or `argmin`.
+# The sorted operations in the region that JAX writes for `argmax` and `argmin`.
+_ARGMAX = ["and", *["compare"] * 4, "or", "or", "select", "select"]
 
 
 def _reduce(emitter: Emitter, op: Operation) -> list[Array]:
-    count, axes = len(op.results), sorted(op.attributes["dimensions"])
-    arrays, shape = [emitter[value] for value in op.operands], op.operands[0].shape
+    count = len(op.results)
+    axes = sorted(op.attributes["dimensions"])
+    arrays = [emitter[value] for value in op.operands]
+    shape = op.operands[0].shape
     kept = other_axes(len(shape), axes)
 
     def terms(index: Index, term: Index) -> list[str]:
@@ -33,7 +36,8 @@ def combiner(
     emitter: Emitter, region: Block
 ) -> tuple[Callable[..., list[str]], list[DType], Order]:
     """Returns what writes one step of a reduction, the types of its totals, and their order."""
-    apply, dtypes = functools.partial(emitter.apply, region), [x.dtype for x in region.results]
+    apply = functools.partial(emitter.apply, region)
+    dtypes = [x.dtype for x in region.results]
     names = [op.name for op in region.operations]
     if sorted(names) == _ARGMAX and len(dtypes) == 2 and not dtypes[1].is_float:
         return apply, dtypes, "by index"
@@ -61,7 +65,8 @@ def sum_of_products(
 
 
 def _dot_general(emitter: Emitter, op: Operation) -> list[Array]:
-    numbers, dtype = op.attributes["dot_dimension_numbers"], op.result.dtype.arithmetic
+    numbers = op.attributes["dot_dimension_numbers"]
+    dtype = op.result.dtype.arithmetic
     left, right = (emitter.rereadable(emitter[value]) for value in op.operands)
     left_axes = numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions
     right_axes = numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions
@@ -69,8 +74,9 @@ def _dot_general(emitter: Emitter, op: Operation) -> list[Array]:
     def factor(
         array: Array, axes: tuple[list[int], ...], first: int, index: Index, term: Index
     ) -> str:
-        """The array's free axes are those of the result from `first` on."""
-        (batch, summed), rank = axes, len(array.shape)
+        """Returns one factor of a term. Its free axes are those of the result from `first` on."""
+        batch, summed = axes
+        rank = len(array.shape)
         free = other_axes(rank, [*batch, *summed])
         source = assemble(rank, (batch, index), (summed, term), (free, index[first:]))
         return f"{dtype}({array.element(source)})"

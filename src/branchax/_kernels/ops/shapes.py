@@ -8,7 +8,9 @@ from branchax._kernels.program import Operation
 
 
 def _constant(emitter: Emitter, op: Operation) -> Array:
-    values, shape, dtype = op.attributes["value"], op.result.shape, op.result.dtype
+    values = op.attributes["value"]
+    shape = op.result.shape
+    dtype = op.result.dtype
     if values.size == 1 or not any(values.strides):
         return scalar(dtype.literal(values.flat[0]), dtype, shape)
     table = emitter.code.constant(values, dtype)
@@ -16,12 +18,14 @@ def _constant(emitter: Emitter, op: Operation) -> Array:
 
 
 def _iota(emitter: Emitter, op: Operation) -> Array:
-    axis, dtype = op.attributes["iota_dimension"], op.result.dtype
+    axis = op.attributes["iota_dimension"]
+    dtype = op.result.dtype
     return Array(op.result.shape, dtype, lambda i: f"{dtype}({dtype.arithmetic}({i[axis]}))")
 
 
 def _broadcast_in_dim(emitter: Emitter, op: Operation) -> Array:
-    operand, axes = emitter[op.operands[0]], op.attributes["broadcast_dimensions"]
+    operand = emitter[op.operands[0]]
+    axes = op.attributes["broadcast_dimensions"]
     if operand.size == op.result.size and list(axes) == sorted(axes):
         return _reshape(emitter, op)
     return emitter.rereadable(operand).view(
@@ -30,7 +34,8 @@ def _broadcast_in_dim(emitter: Emitter, op: Operation) -> Array:
 
 
 def _reshape(emitter: Emitter, op: Operation) -> Array:
-    operand, shape = emitter[op.operands[0]], op.result.shape
+    operand = emitter[op.operands[0]]
+    shape = op.result.shape
     old, new = ([axis for axis, n in enumerate(s) if n != 1] for s in (operand.shape, shape))
     if not operand.is_row_major and [operand.shape[a] for a in old] == [shape[a] for a in new]:
         rank = len(operand.shape)
@@ -47,7 +52,8 @@ def _transpose(emitter: Emitter, op: Operation) -> Array:
 
 
 def _reverse(emitter: Emitter, op: Operation) -> Array:
-    axes, shape = op.attributes["dimensions"], op.result.shape
+    axes = op.attributes["dimensions"]
+    shape = op.result.shape
 
     def source(index: Index) -> Index:
         return [shape[axis] - 1 - i if axis in axes else i for axis, i in enumerate(index)]
@@ -56,14 +62,16 @@ def _reverse(emitter: Emitter, op: Operation) -> Array:
 
 
 def _slice(emitter: Emitter, op: Operation) -> Array:
-    starts, strides = op.attributes["start_indices"], op.attributes["strides"]
+    starts = op.attributes["start_indices"]
+    strides = op.attributes["strides"]
     return emitter[op.operands[0]].view(
         op.result.shape, lambda index: [s + i * step for s, i, step in zip(starts, index, strides)]
     )
 
 
 def _concatenate(emitter: Emitter, op: Operation) -> Array:
-    axis, result = op.attributes["dimension"], emitter.allocate(op.result.shape, op.result.dtype)
+    axis = op.attributes["dimension"]
+    result = emitter.allocate(op.result.shape, op.result.dtype)
     start = 0
     for part in op.operands:
         starts = assemble(len(part.shape), ([axis], [start]))

@@ -8,7 +8,7 @@ from branchax._kernels.emitter import Emitter, Rule
 from branchax._kernels.folds import Fold
 from branchax._kernels.program import Operation, Value
 
-_FEW = 8  # Up to this many are found by a pass each, and more by sorting.
+_MAX_PASSES = 8  # `top_k` finds up to this many by a pass each, and more by sorting.
 
 
 def _sorted_rows(
@@ -19,7 +19,8 @@ def _sorted_rows(
     is_less: Callable[[Index, Index], str],
 ) -> list[Array]:
     """Returns the first elements of each row in a stable order, as many as `values` hold."""
-    code, shape = emitter.code, arrays[0].shape
+    code = emitter.code
+    shape = arrays[0].shape
     results = [emitter.allocate(value.shape, value.dtype) for value in values]
     orders = emitter.allocate((2, shape[axis]), I32, row_major=True)
     team = "0, 1" if orders.is_private or code.team == 1 else f"member, {code.team}"
@@ -54,8 +55,12 @@ def _sort(emitter: Emitter, op: Operation) -> list[Array]:
 
 def _top_k(emitter: Emitter, op: Operation) -> list[Array]:
     array = emitter.rereadable(emitter[op.operands[0]])
-    if op.results[0].size <= _FEW and len(array.shape) == 1 and array.dtype.numpy.itemsize <= 4:
-        return _largest_in_turn(emitter, op, array)
+    if (
+        op.results[0].size <= _MAX_PASSES
+        and len(array.shape) == 1
+        and array.dtype.numpy.itemsize <= 4
+    ):
+        return _top_k_by_passes(emitter, op, array)
 
     def is_less(i: Index, j: Index) -> str:
         return f"total_order({array.element(i)}) > total_order({array.element(j)})"
@@ -64,11 +69,15 @@ def _top_k(emitter: Emitter, op: Operation) -> list[Array]:
     return _sorted_rows(emitter, [array, positions], op.results, len(array.shape) - 1, is_less)
 
 
-def _largest_in_turn(emitter: Emitter, op: Operation, array: Array) -> list[Array]:
-    """Ranks by keys that hold an element above its position, so that no two are equal."""
+def _top_k_by_passes(emitter: Emitter, op: Operation, array: Array) -> list[Array]:
+    """Finds the few largest elements by one pass each.
+
+    It ranks by keys that hold an element above its position, so that no two are equal.
+    """
     code = emitter.code
     values, positions = (emitter.allocate(x.shape, x.dtype, private=True) for x in op.results)
-    limit, lowest = code.let(I64, I64.literal(2**63 - 1)), I64.literal(-(2**63))
+    limit = code.let(I64, I64.literal(2**63 - 1))
+    lowest = I64.literal(-(2**63))
 
     def keys_below_limit(_: Index, index: Index) -> list[str]:
         key = code.let(I64, f"rank_key({array.element(index)}, {index[0]})")

@@ -33,7 +33,8 @@ class _Windows:
 
     @classmethod
     def of(cls, op: Operation, shape: Shape, base_key: str, window_key: str) -> "_Windows":
-        ones, get = (1,) * len(shape), op.attributes.get
+        ones = (1,) * len(shape)
+        get = op.attributes.get
         padding = get("padding", np.zeros((len(shape), 2), int)).tolist()
         dilations = get(base_key, ones)
         extents = (
@@ -45,9 +46,11 @@ class _Windows:
 
     def locate(self, window: Index, offset: Index) -> tuple[list[Int], str]:
         """Returns the index at an offset of a window, and C++ for whether it is not padding."""
-        index, tests = [], []
+        index = []
+        tests = []
         for axis, size in enumerate(self.shape):
-            (low, high), dilation = self.padding[axis], self.base_dilations[axis]
+            low, high = self.padding[axis]
+            dilation = self.base_dilations[axis]
             place = (
                 window[axis] * self.strides[axis] + offset[axis] * self.window_dilations[axis] - low
             )
@@ -60,6 +63,7 @@ class _Windows:
 
 
 def _read_or(emitter: Emitter, array: Array, index: Index, test: str, default: str) -> str:
+    """Returns the C++ for an element, which is read only if `test` holds, or else `default`."""
     if test == "true":
         return array.element(index)
     item = emitter.code.let(array.dtype, default)
@@ -69,7 +73,8 @@ def _read_or(emitter: Emitter, array: Array, index: Index, test: str, default: s
 
 
 def _reduce_window(emitter: Emitter, op: Operation) -> list[Array]:
-    count, shape = len(op.results), op.operands[0].shape
+    count = len(op.results)
+    shape = op.operands[0].shape
     windows = _Windows.of(op, shape, "base_dilations", "window_dilations")
     window_shape = op.attributes["window_dimensions"]
     identities = [emitter[value].first() for value in op.operands[count:]]
@@ -89,7 +94,10 @@ def _reduce_window(emitter: Emitter, op: Operation) -> list[Array]:
 
 
 def _cumulative_axis(windows: _Windows, window_shape: Shape) -> int | None:
-    """JAX writes `cumsum` and its kin as windows that are as long as an axis. Returns that axis."""
+    """Returns the axis of a cumulative operation, or None if the windows are not one.
+
+    JAX writes `cumsum` and the like as windows that are as long as an axis.
+    """
     axis = last_long_axis(window_shape)
     steps = *windows.strides, *windows.base_dilations, *windows.window_dilations
     if axis is None or set(steps) != {1} or set(window_shape[:axis]) - {1}:
@@ -101,8 +109,11 @@ def _cumulative_axis(windows: _Windows, window_shape: Shape) -> int | None:
 
 
 def _accumulate(emitter: Emitter, op: Operation, axis: int, identity: str, reverse: bool) -> Array:
-    code, array = emitter.code, emitter[op.operands[0]]
-    length, result = array.shape[axis], emitter.allocate(array.shape, array.dtype)
+    """Writes a cumulative operation as one running total for each row."""
+    code = emitter.code
+    array = emitter[op.operands[0]]
+    length = array.shape[axis]
+    result = emitter.allocate(array.shape, array.dtype)
     combine, (dtype,), _ = combiner(emitter, op.regions[0])
     check_accuracy(length, [dtype])
     rows = *array.shape[:axis], 1, *array.shape[axis + 1 :]
@@ -116,14 +127,17 @@ def _accumulate(emitter: Emitter, op: Operation, axis: int, identity: str, rever
 
 
 def _select_and_scatter(emitter: Emitter, op: Operation) -> Array:
-    code, (select, combine) = emitter.code, op.regions
+    """Writes the derivative of pooling: each window's source goes to the element it selects."""
+    code = emitter.code
+    select, combine = op.regions
     operand, source, initial = (emitter.rereadable(emitter[value]) for value in op.operands)
     windows = _Windows.of(op, operand.shape, "base_dilations", "window_dilations")
     result = emitter.copy(scalar(initial.first(), initial.dtype, operand.shape))
     if not source.size:
         return result
     with code.serial(source.shape) as window:
-        chosen, best = code.let_index(-1), code.let(operand.dtype, operand.dtype.literal(0))
+        chosen = code.let_index(-1)
+        best = code.let(operand.dtype, operand.dtype.literal(0))
         with code.serial(op.attributes["window_dimensions"]) as offset:
             index, test = windows.locate(window, offset)
             with code.block(f"if ({test})"):
@@ -140,9 +154,11 @@ def _select_and_scatter(emitter: Emitter, op: Operation) -> Array:
 
 
 def _convolution(emitter: Emitter, op: Operation) -> list[Array]:
-    numbers, dtype = op.attributes["dimension_numbers"], op.result.dtype.arithmetic
+    numbers = op.attributes["dimension_numbers"]
+    dtype = op.result.dtype.arithmetic
     image, kernel = (emitter.rereadable(emitter[value]) for value in op.operands)
-    rank, image_axes = len(image.shape), numbers.input_spatial_dimensions
+    rank = len(image.shape)
+    image_axes = numbers.input_spatial_dimensions
     windows = _Windows.of(
         op, tuple(image.shape[a] for a in image_axes), "lhs_dilation", "rhs_dilation"
     )
@@ -157,7 +173,8 @@ def _convolution(emitter: Emitter, op: Operation) -> list[Array]:
 
     def product(index: Index, term: Index) -> str:
         *offset, channel = term
-        output, batch_axis = index[numbers.output_feature_dimension], numbers.output_batch_dimension
+        output = index[numbers.output_feature_dimension]
+        batch_axis = numbers.output_batch_dimension
         place, test = windows.locate([index[a] for a in numbers.output_spatial_dimensions], offset)
         batch = group(output, "batch") * op.result.shape[batch_axis] + index[batch_axis]
         feature = group(output, "feature") * num_inputs + channel
