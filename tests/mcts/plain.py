@@ -125,6 +125,8 @@ class Node:
 
     def closed(self):
         closed = self.invalid | (self.by_edge(lambda child: child.is_proven) > 0)
+        if self.kind:
+            closed &= self.edges()[0] * self.started().sum() > 0.99
         return self.invalid if closed.all() else closed
 
     def by_path(self, path=()):
@@ -231,9 +233,12 @@ def with_proofs(node, child, value, max_return):
     node.is_proven = len(proven) == (~node.invalid).sum()
     if node.kind:
         node.length = 1 + max((each.length for each in proven.values()), default=0)
-        others = [(node.edges()[0][i], each) for i, each in proven.items() if each is not child]
-        open_share = 1 - sum(share for share, _ in others)
-        return open_share * value + sum(share * each.returns for share, each in others)
+        priors, draws = node.edges()[0], node.edges()[1].sum() - 1
+        known = [i for i in proven if node.is_proven or priors[i] * draws > 0.99]
+        rest = [each for i, each in node.children.items() if i not in known and each.visits]
+        if rest and not any(each is child for each in rest):
+            value = np.average([x.returns for x in rest], 0, [x.visits for x in rest])
+        return (1 - priors[known].sum()) * value + sum(priors[i] * proven[i].returns for i in known)
     if not (best := best_proven(node)):
         return value
     node.is_proven |= node.own(best.returns) >= max_return
@@ -284,15 +289,24 @@ def new_root(game, state, invalid):
     return Node(state, 0, value, game.logits[0][state], invalid, player, visits=1, value=value)
 
 
+def merits(node, visits, is_root=False):
+    """Yields the nodes below one, each with the visits that decide whether it is kept."""
+    for child in node.children.values():
+        is_needed = child.is_proven and node.is_proven and child.length < node.length
+        yield visits - 1 if is_needed or (is_root and child.is_proven) else child.visits, child
+        yield from merits(child, visits - 1 if is_needed else child.visits)
+
+
 def as_root(node, invalid, room):
     """Cuts off a kept node's invalid children, and all but its most visited nodes."""
-    node.invalid, node.is_proven = invalid, False
+    node.invalid = invalid
     if any(invalid[i] for i in node.children):
         node.children = {i: child for i, child in node.children.items() if not invalid[i]}
         children = node.children.values()
         node.visits = 1 + sum(child.visits for child in children)
         node.value = (node.raw + sum(each.visits * each.returns for each in children)) / node.visits
-    ranked = sorted(node.by_path().values(), key=lambda each: (-each.visits, each.slot))
+    below = sorted(merits(node, node.visits, True), key=lambda pair: (-pair[0], pair[1].slot))
+    ranked, node.is_proven = [node, *(each for _, each in below)], False
     for slot, each in enumerate(sorted(ranked[:room], key=lambda each: each.slot) + ranked[room:]):
         each.slot = slot
     for each in ranked:

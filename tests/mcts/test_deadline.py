@@ -16,7 +16,7 @@ KEY, TABLE = jax.random.key(0), solved.tic_tac_toe()
 
 @jax.jit
 def one_slice(table, states, key, subtree):
-    options = {"max_nodes": 100, "subtree": subtree, "prove": True}
+    options = {"max_nodes": 30, "subtree": subtree, "prove": True}
     return solved.search(solved.POLICIES["PUCT"], 10, table, states, **options)
 
 
@@ -41,6 +41,27 @@ def test_no_slice_starts_that_would_end_late(seconds, slices, monkeypatch):
 
 def test_it_stops_once_every_root_is_proven(monkeypatch):
     assert slices_in(20, TABLE.positions_that_matter()[-2:], monkeypatch) == 1
+
+
+def test_a_full_tree_keeps_its_proofs():
+    """A proven action gets few visits, and a full tree drops the least visited nodes."""
+    q, late, wins = TABLE.qvalues(), np.arange(400, 1000), 0
+    for states in np.int32(late[q[late].max(axis=1) == 1][:200:5].reshape(-1, 2)):
+        output, is_won = mcts.search_for(0, functools.partial(one_slice, TABLE, states), KEY), False
+        for _ in range(40):
+            output = one_slice(TABLE, states, KEY, output.subtree)
+            is_proven = np.asarray(output.search_tree.is_proven)[:, 0]
+            assert (is_proven >= is_won).all()
+            assert (q[states, np.asarray(output.action)] == 1)[is_won := is_proven].all()
+        wins += is_won.sum()
+    assert wins > 20
+
+
+def test_the_best_line_follows_the_proof():
+    state = functools.reduce(lambda state, cell: TABLE.next[state, cell], [0, 3, 1, 8], 0)
+    output = mcts.search_for(1000, functools.partial(one_slice, TABLE, np.int32([state] * 2)), KEY)
+    header, root, last = mcts.principal_variation(output.search_tree).splitlines()
+    assert header.endswith("proven") and root.endswith("yes") and last.startswith("action 2")
 
 
 def test_mistakes_are_named():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from branchax import mcts
+from branchax.mcts._rules.selection import improved_policy_rule
 from tests.mcts.plain import Game
 
 KEY, STATES = jax.random.key(0), np.arange(4)
@@ -70,3 +71,11 @@ def test_parallel_leaves_share_the_models_calls(rule, calls):
     run = functools.partial(Game(actions=4).search, rule, KEY, STATES, 50, loop_fn=loop_fn)
     jax.eval_shape(functools.partial(run, parallel_leaves=8))
     assert counts == [calls]
+
+
+def test_a_parallel_walk_is_not_diverted_to_an_action_that_a_logit_masks():
+    """The first action has had more than its share, and the second's leaf awaits evaluation."""
+    logits, visits = np.float32([0, 0, -1e9]), np.int32([1, 0, 0])
+    numbers = np.int32(2), np.float32(0), np.float32(0), logits, np.float32([0.5, 0.5, 0])
+    node = mcts.Node(*numbers, visits, 0 * logits, None, pending=np.int32([2, 1, 0]))
+    assert jax.jit(improved_policy_rule(mcts.qtransform_completed_by_mix_value).choose)(node) == 0

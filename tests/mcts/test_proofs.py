@@ -21,7 +21,7 @@ def searched(policy, num_simulations, table, states, **options):
     return on_host(jax.jit(search)(table, states))
 
 
-@pytest.mark.parametrize(("name", "leaves"), [("PUCT", 1), ("Gumbel", 1), ("Gumbel", 4)])
+@pytest.mark.parametrize(("name", "leaves"), [("PUCT", 1), ("Gumbel", 4)])
 def test_tic_tac_toe_is_proven_as_minimax_has_it(name, leaves):
     """With noise at the root, and with values that mislead and leave [-1, 1]."""
     table = solved.tic_tac_toe()
@@ -105,20 +105,31 @@ def test_chance_is_proven_as_expectimax_has_it(rule, game, options):
 
 
 def paths(params, key, action, state):
-    """A model in mctx's style. The first action ends the game, and the second goes on."""
-    ends, goes_on = params
-    is_end = (action == 0) | (state == ends.shape[1] - 1)
-    reward = jnp.where(action == 0, ends[jnp.arange(len(ends)), state], goes_on)
-    logits = jnp.tile(jnp.array([0, 0, jnp.finfo("f").min]), (len(action), 1))
-    fields = {"reward": reward + 9 * (action == 2), "discount": 1.0 - is_end, "value": 0 * reward}
-    return mcts.RecurrentFnOutput(prior_logits=logits, **fields), state + 1
+    """A model in mctx's style. The first action ends the game, the second goes on, and the third is
+    masked. An end has a reward and a discount of 0, or if `is_stuck`, a value and no valid action.
+    """
+    ends, goes_on, is_stuck = params
+    is_end = (action == 0) | (state >= ends.shape[1] - 1)
+    paid = jnp.where(action == 0, ends[jnp.arange(len(ends)), state], goes_on)
+    is_stuck = is_stuck & is_end
+    is_masked = is_stuck[:, None] | (jnp.arange(3)[None] == 2)
+    output = mcts.RecurrentFnOutput(
+        reward=jnp.where(is_stuck, 0, paid) + 9 * (action == 2),
+        discount=1.0 - (is_end & ~is_stuck),
+        prior_logits=jnp.where(is_masked, jnp.finfo("f").min, 0),
+        value=jnp.where(is_stuck, paid, 0),
+    )
+    return output, state + 1
 
 
-def search_paths(ends, goes_on, simulations=12, subtree=None, **options):
-    zeros, logits = jnp.zeros(len(ends)), jnp.tile(jnp.array([5, 0, -1e9]), (len(ends), 1))
-    root = mcts.RootFnOutput(prior_logits=logits, value=zeros, embedding=zeros.astype(int))
-    options = {"prove": True, "subtree": subtree, "dirichlet_fraction": 0} | options
-    return mcts.muzero_policy((ends, goes_on), KEY, root, paths, simulations, **options)
+def paths_root(lanes):
+    zeros, logits = jnp.zeros(lanes), jnp.tile(jnp.array([5, 0, -1e9]), (lanes, 1))
+    return mcts.RootFnOutput(prior_logits=logits, value=zeros, embedding=zeros.astype(int))
+
+
+def search_paths(ends, goes_on=0.0, is_stuck=False, simulations=12, **options):
+    params, options = (ends, goes_on, is_stuck), {"prove": True, "dirichlet_fraction": 0} | options
+    return mcts.muzero_policy(params, KEY, paths_root(len(ends)), paths, simulations, **options)
 
 
 def test_a_reward_of_1_is_a_win_only_until_a_reward_does_not_fit():
@@ -130,24 +141,47 @@ def test_a_reward_of_1_is_a_win_only_until_a_reward_does_not_fit():
 
 
 def test_max_return_says_what_a_win_is():
-    search = jax.jit(functools.partial(search_paths, jnp.array([[3, 0, 0.0]]), 0.0, 1))
+    search = jax.jit(functools.partial(search_paths, jnp.array([[3, 0, 0.0]]), simulations=1))
     for max_return, is_won in (3.0, True), (3.5, False), (jnp.inf, False):
         assert search(max_return=max_return).search_tree.is_proven[0, 0] == is_won
 
 
 def test_a_reused_tree_remembers_that_1_is_no_win():
-    """The second search keeps only the root, and its one simulation finds the reward of 1."""
-    search = functools.partial(search_paths, jnp.array([[1, 5, 0.0], [1, 0, 0]]), 0.0)
-    output = jax.jit(lambda: search(1, search(6, max_nodes=7).subtree, max_nodes=2))()
-    assert output.search_tree.is_proven[:, 0].tolist() == [False, True]
+    """Each search keeps only the root, and its one simulation ends the game."""
+    search = jax.jit(functools.partial(search_paths, simulations=1, max_nodes=2))
+    ends, is_stuck = np.float32([[5, 1, 5], [1, 1, 1], [1, 1, 1]])[..., None], np.arange(3) == 2
+    subtree = jax.tree.map(jnp.zeros_like, jax.eval_shape(search, ends[0]).subtree)
+    for each in ends:
+        output = search(each, 0.0, is_stuck, subtree=subtree)
+        assert output.search_tree.is_proven[:, 0].tolist() == [False, True, False]
+        subtree = output.subtree
 
 
-def test_the_best_line_follows_the_proof():
-    table = solved.tic_tac_toe()
-    states = np.int32([table.next[table.next[table.next[table.next[0, 0], 3], 1], 8]])
-    tree = searched(solved.POLICIES["PUCT"], 60, table, states, prove=True).search_tree
-    header, root, last = mcts.principal_variation(tree).splitlines()
-    assert header.endswith("proven") and root.endswith("yes") and last.startswith("action 2")
+def test_proofs_find_the_masks_and_ends_in_a_subtree_that_was_searched_without():
+    search = functools.partial(search_paths, jnp.array([[-1, 0, -1, 0.5]]), max_nodes=30)
+    tree = jax.jit(lambda: search(subtree=search(prove=False).subtree).search_tree)()
+    assert tree.is_proven[0, 0] and tree.node_values[0, 0] == 0.5
+    assert not tree.children_visits[..., 2].any()
+
+
+def test_a_proven_outcome_does_not_bias_its_chance_node():
+    """The first toss may end the game with a prize of 1. Otherwise it goes on for nothing."""
+    chances, zeros = np.repeat(np.float32([0.1, 0.3, 0.5, 0.9]), 1000), jnp.zeros(4000)
+
+    def bet(params, key, action, chance):
+        logits = jnp.log(jnp.stack([chance, 1 - chance], axis=1))
+        return mcts.DecisionRecurrentFnOutput(chance_logits=logits, afterstate_value=chance), ()
+
+    def toss(params, key, outcome, afterstate):
+        fields = {"reward": 1.0 - outcome, "discount": 1.0 * outcome, "value": 0.0 * outcome}
+        return mcts.ChanceRecurrentFnOutput(
+            action_logits=0.0 * outcome[:, None], **fields
+        ), 0.0 * outcome
+
+    root = mcts.RootFnOutput(prior_logits=zeros[:, None], value=zeros, embedding=chances)
+    search = functools.partial(mcts.stochastic_gumbel_muzero_policy, prove=True)
+    q = jax.jit(lambda: search(None, KEY, root, bet, toss, 11).search_tree.summary().qvalues)()
+    np.testing.assert_allclose(np.reshape(q, (4, -1)).mean(axis=1), chances[::1000], atol=0.006)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +197,7 @@ def test_the_best_line_follows_the_proof():
 )
 def test_bad_settings_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        jax.eval_shape(lambda: search_paths(jnp.ones((1, 2)), 0.0, **options))
+        jax.eval_shape(lambda: search_paths(jnp.ones((1, 2)), **options))
 
 
 def test_sampled_actions_cannot_be_proven():

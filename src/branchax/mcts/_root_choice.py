@@ -14,11 +14,11 @@ from branchax.mcts._rules.node import Node
 
 
 class RootChoice(NamedTuple):
-    """What the proofs say of a root's actions. Only the first two sorts may be played."""
+    """What the proofs say of a root's actions. Only sure and open ones may be played."""
 
-    is_sure: Bool[Array, "A"]  # The best proven actions, unless they lose and another may not.
-    is_open: Bool[Array, "A"]  # Unproven, and for all that is known better than those.
-    is_beaten: Bool[Array, "A"]  # Unproven, and no better than those.
+    is_sure: Bool[Array, "A"]  # The best proven actions, unless they give way to an open one.
+    is_open: Bool[Array, "A"]  # Unproven, and untried or better so far than the best proven.
+    is_beaten: Bool[Array, "A"]  # Unproven, and not open.
     is_proven: Bool[Array, "A"]
 
 
@@ -26,15 +26,15 @@ def root_choice(tree: Forest) -> RootChoice:
     """Sorts the actions at the root of one lane's tree."""
     assert tree.lane.max_return is not None
     edges, max_return = edges_of(tree, 0, jnp.int32(0)), tree.lane.max_return
-    is_tried, is_unproven = edges.rows > 0, edges.is_possible & ~edges.is_proven
+    is_tried, is_unproven = edges.visits > 0, edges.is_possible & ~edges.is_proven
     is_best = best_proven(edges)
     sure = jnp.where(is_best, edges.qvalues, -jnp.inf).max()
     is_won, is_lost = sure >= max_return, sure <= -max_return
     is_better = is_unproven & is_tried & (edges.qvalues > sure)
     is_open = is_unproven & (is_better | ~is_tried | is_lost) & ~is_won
-    # A loss may be discounted, or worth 0. So whatever gains nothing yields to what looks better.
-    is_shunned = (is_lost & is_open.any()) | ((sure <= 0) & is_better.any())
-    return RootChoice(is_best & ~is_shunned, is_open, is_unproven & ~is_open, edges.is_proven)
+    # A loss may be discounted, or worth 0. So what gains nothing gives way to what looks better.
+    gives_way = (is_lost & is_open.any()) | ((sure <= 0) & is_better.any())
+    return RootChoice(is_best & ~gives_way, is_open, is_unproven & ~is_open, edges.is_proven)
 
 
 def finalists(root: Node, choice: RootChoice | None) -> Array:

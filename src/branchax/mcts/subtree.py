@@ -32,6 +32,7 @@ class Subtree(Record):
     embedding: Any
     proof_bound: Float[Array, "B N"]  #: A value is exact if no return exceeds this.
     proof_length: Int[Array, "B N"]
+    max_return: Float[Array, "B"]  #: What counted as a win, or 0 without `prove`.
     sampled_actions: Any = None  #: Leaves of [B, N, A, ...].
     offsets: Float[Array, "B N levels"] | None = None  #: Of stratified draws, or else -1.
     player: Int[Array, "B N"] | None = None

@@ -22,26 +22,35 @@ from jaxtyping import Bool, Float, Int
 
 from branchax._lanes.rows import put_rows, take_rows
 from branchax.mcts._engine.forest import Expansion, Forest, Lane, Proofs
+from branchax.mcts._rules.chance import was_due
 from branchax.mcts.subtree import Subtree
 
 T = TypeVar("T")
+Nodes = TypeVar("Nodes", Expansion, Subtree)
 
 _GUESS = 1.0
 # Models written for mctx mask an action with a huge negative logit. This one fits a float16.
 MASKED_LOGIT = -1e4
 
 
-def with_marks(expansion: Expansion) -> Expansion:
+def with_marks(nodes: Nodes) -> Nodes:
     """Adds the masks and ends that a model gives in mctx's way: by a logit, or a discount of 0."""
-    invalid = expansion.logits[0] <= MASKED_LOGIT
-    if expansion.invalid is not None:
-        invalid |= expansion.invalid
-    is_terminal = expansion.discount == 0
+    invalid = nodes.logits[0] <= MASKED_LOGIT
+    if nodes.invalid is not None:
+        invalid |= nodes.invalid
+    is_terminal = nodes.discount == 0
     is_end = is_terminal | invalid.all(axis=-1)
-    if expansion.is_end is not None:
-        is_end |= expansion.is_end
-    value = jnp.where(_like(is_terminal, expansion.value), 0, expansion.value)
-    return expansion._replace(value=value, invalid=invalid, is_end=is_end)
+    if nodes.is_end is not None:
+        is_end |= nodes.is_end
+    marks = {"value": _where(is_terminal, jnp.zeros_like(nodes.value), nodes.value)}
+    marks |= {"invalid": invalid, "is_end": is_end}
+    return nodes.replace(**marks) if isinstance(nodes, Subtree) else nodes._replace(**marks)
+
+
+def with_proven_ends(subtree: Subtree) -> Subtree:
+    """Marks and proves the ends of one lane's subtree, which a search without proofs has not."""
+    subtree = with_marks(subtree)
+    return subtree.replace(proof_bound=jnp.where(subtree.is_end, jnp.inf, subtree.proof_bound))
 
 
 def with_max_return(lanes: Lane, max_return: Array | float | None, dtype: DTypeLike) -> Lane:
@@ -66,19 +75,23 @@ def with_leaf(tree: Forest, row: Array, expansion: Expansion) -> Forest:
         bound=put_rows(tree.proofs.bound, end, jnp.full_like(end, jnp.inf, tree.discount.dtype)),
         length=put_rows(tree.proofs.length, end, jnp.zeros_like(end)),
     )
-    is_refuted = (row < len(tree.visits)) & _refutes_guess(expansion.reward, expansion.is_end)
+    is_refuted = (row < len(tree.visits)) & _refutes_guess(expansion)
     return _without_guess(tree._replace(proofs=proofs), is_refuted)
 
 
 def with_kept_rewards(tree: Forest, subtree: Subtree) -> Forest:
-    """Checks one lane's guessed `max_return` against all the rewards of its last search."""
-    is_refuted = (_refutes_guess(subtree.reward, subtree.is_end) & (subtree.visits > 0)).any()
-    return _without_guess(tree, is_refuted & (subtree.root >= 0))
+    """Checks one lane's guessed `max_return` against all that its earlier searches have met."""
+    is_refuted = (_refutes_guess(subtree) & (subtree.visits > 0)).any()
+    return _without_guess(tree, (is_refuted | (subtree.max_return > _GUESS)) & (subtree.root >= 0))
 
 
-def _refutes_guess(reward: Array, is_end: Array) -> Array:
-    largest = abs(reward).reshape(*is_end.shape, -1).max(axis=-1)
-    return largest > jnp.where(is_end, _GUESS, 0)
+def _refutes_guess(nodes: Expansion | Subtree) -> Array:
+    """Marks the rewards before the end, and the ends that pay more than the guess."""
+    assert nodes.is_end is not None
+    # A state without a valid action is an end that keeps its value.
+    last = nodes.reward + _like(nodes.discount, nodes.value) * nodes.value
+    paid = abs(_where(nodes.is_end, last, nodes.reward)).reshape(*nodes.is_end.shape, -1)
+    return paid.max(axis=-1) > jnp.where(nodes.is_end, _GUESS, 0)
 
 
 def _without_guess(tree: Forest, is_refuted: Array) -> Forest:
@@ -87,21 +100,22 @@ def _without_guess(tree: Forest, is_refuted: Array) -> Forest:
     return tree._replace(lane=tree.lane._replace(max_return=max_return))
 
 
-def to_keep(tree: Forest) -> Proofs:
-    """Returns the proofs that one lane's next search may rely on: at least, those of the ends."""
-    if tree.proofs is None:
-        is_end = jnp.zeros_like(tree.visits, bool) if tree.is_end is None else tree.is_end
-        bound = jnp.where(is_end, jnp.inf, -jnp.inf).astype(tree.discount.dtype)
-        return Proofs(bound, jnp.zeros_like(tree.visits))
-    is_proven = tree.is_proven(jnp.arange(tree.num_nodes, dtype=jnp.int32))
-    return tree.proofs._replace(bound=jnp.where(is_proven, tree.proofs.bound, -jnp.inf))
+def to_keep(tree: Forest) -> dict[str, Array]:
+    """Returns the fields of one lane's `Subtree` that hold its proofs."""
+    bound, length = jnp.full_like(tree.discount, -jnp.inf), jnp.zeros_like(tree.visits)
+    max_return = jnp.zeros_like(tree.discount[0])
+    if tree.proofs is not None and tree.lane.max_return is not None:
+        max_return, length = tree.lane.max_return, tree.proofs.length
+        bound = jnp.where(tree.proofs.bound >= max_return, tree.proofs.bound, bound)
+    return {"proof_bound": bound, "proof_length": length, "max_return": max_return}
 
 
 class ProvenEdges(NamedTuple):
     """What is known of the edges out of a node."""
 
     rows: Int[Array, "width"]  # Of the children. A missing one's is the root's.
-    is_possible: Bool[Array, "width"]
+    visits: Int[Array, "width"]
+    is_possible: Bool[Array, "width"]  # A valid action, or an outcome that has a chance.
     is_proven: Bool[Array, "width"]
     returns: Float[Array, "width *players"]
     qvalues: Float[Array, "width"]  # For the player who moves.
@@ -128,23 +142,26 @@ def settle(
     if tree.num_kinds > 1:
         is_state = tree.kind_at(row, level) == 0
         verdict = _where(is_state, verdict, _at_afterstate(tree, row, child, returns))
-    # A leaf that was proven from below keeps that value, and not the model's estimate.
+    assert tree.lane.max_return is not None
     is_leaf = child == row
-    is_kept = tree.is_proven(row) & ~take_rows(tree.is_end, row)
-    at_leaf = _where(is_kept, take_rows(tree.value, row), returns)
-    target = jnp.where(is_leaf, len(tree.visits), target)
+    # A proof stands where its node is evaluated again, and where reuse has dropped nodes below it.
+    is_lost = verdict.proof.bound < tree.of_lanes(tree.lane.max_return, row)
+    stands = tree.is_proven(row) & ~take_rows(tree.is_end, row) & (is_leaf | is_lost)
+    returns = _where(stands, take_rows(tree.value, row), _where(is_leaf, returns, verdict.returns))
+    target = jnp.where(is_leaf | stands, len(tree.visits), target)
     proofs = jax.tree.map(lambda old, new: put_rows(old, target, new), tree.proofs, verdict.proof)
-    return tree._replace(proofs=proofs), _where(is_leaf, at_leaf, verdict.returns)
+    return tree._replace(proofs=proofs), returns
 
 
 def _at_state(tree: Forest, row: Array, child: Array, returns: Array) -> _Verdict:
+    """A state is worth its best proven action, if that wins or no other is open."""
     assert tree.lane.max_return is not None
     edges = edges_of(tree, 0, row)
     is_best, any_proven = best_proven(edges), edges.is_proven.any(axis=-1)
     is_first = is_best & (jnp.cumsum(is_best, axis=-1) == 1)
 
     def of_best(values: Array) -> Array:
-        return jnp.where(_like(is_first, values), values, 0).sum(row.ndim, dtype=values.dtype)
+        return _sum_where(is_first, values)
 
     sure = of_best(edges.qvalues)
     by_all = jnp.where(edges.is_possible, edges.proofs.bound, jnp.inf).min(axis=-1)
@@ -160,16 +177,27 @@ def _at_state(tree: Forest, row: Array, child: Array, returns: Array) -> _Verdic
 
 
 def _at_afterstate(tree: Forest, row: Array, child: Array, returns: Array) -> _Verdict:
-    """The simulation's return stands for the open outcomes, and the proven ones add their share."""
-    edges = edges_of(tree, 1, row)
-    is_other = edges.is_proven & (edges.rows != child[..., None])
-    shares = _like(take_rows(tree.children[1].priors, row), edges.returns).astype(returns.dtype)
-    gains = shares * (edges.returns - jnp.expand_dims(returns, row.ndim))
+    """The known outcomes count by their probabilities, and the simulation stands for the rest."""
+    edges, priors = edges_of(tree, 1, row), take_rows(tree.children[1].priors, row)
+    are_all_proven = (edges.is_proven == edges.is_possible).all(axis=-1, keepdims=True)
+    earlier_draws = edges.visits.sum(axis=-1) - 1
+    is_known = edges.is_proven & (are_all_proven | was_due(priors, earlier_draws))
+
+    # A simulation through a known outcome says nothing of the rest, so their mean stands in.
+    is_sample = ~is_known & (edges.visits > 0)
+    visits = _like(edges.visits, edges.returns).astype(returns.dtype)
+    total = jnp.maximum(_sum_where(is_sample, visits), 1)
+    mean = _sum_where(is_sample, visits * edges.returns) / total
+    is_child_known = (is_known & (edges.rows == child[..., None])).any(axis=-1)
+    rest = _where(is_child_known & is_sample.any(axis=-1), mean, returns)
+
+    shares = _like(priors, edges.returns).astype(returns.dtype)
+    gains = shares * (edges.returns - jnp.expand_dims(rest, row.ndim))
     proof = Proofs(
         bound=jnp.where(edges.is_possible, edges.proofs.bound, jnp.inf).min(axis=-1),
         length=jnp.where(edges.is_proven, edges.proofs.length, 0).max(axis=-1) + 1,
     )
-    return _Verdict(proof, returns + jnp.where(_like(is_other, gains), gains, 0).sum(row.ndim))
+    return _Verdict(proof, rest + _sum_where(is_known, gains))
 
 
 def edges_of(tree: Forest, kind: int, row: Array) -> ProvenEdges:
@@ -183,6 +211,7 @@ def edges_of(tree: Forest, kind: int, row: Array) -> ProvenEdges:
     bound, length = (take_rows(table, rows) for table in tree.proofs)
     return ProvenEdges(
         rows=rows,
+        visits=jnp.where(nodes < 0, 0, take_rows(tree.visits, rows)),
         is_possible=is_possible,
         is_proven=is_possible & (nodes >= 0) & tree.is_proven(rows),
         returns=returns,
@@ -204,6 +233,11 @@ def best_proven(edges: ProvenEdges) -> Array:
 def _like(array: Array, values: Array) -> Array:
     """Adds to an array the trailing axes that it needs to broadcast against `values`."""
     return lax.expand_dims(array, tuple(range(array.ndim, values.ndim)))
+
+
+def _sum_where(marks: Array, values: Array) -> Array:
+    """Sums the values of the marked edges."""
+    return jnp.where(_like(marks, values), values, 0).sum(marks.ndim - 1, dtype=values.dtype)
 
 
 def _where(mask: Array, on_true: T, on_false: T) -> T:

@@ -34,7 +34,7 @@ def as_subtree(tree: Forest) -> Subtree:
         shape = tree.num_nodes, num_offsets(tree.children[1].nodes.shape[1])
         undrawn = varying_like(jnp.full(shape, -1, jnp.float32), tree.visits)
         tables["offsets"] = undrawn if tree.offsets is None else tree.offsets
-    tables["proof_bound"], tables["proof_length"] = proofs.to_keep(tree)
+    tables |= proofs.to_keep(tree)
     # A root that was never searched may be a placeholder, whose value and samples must not last.
     root = -(tree.visits[0] <= 1).astype(jnp.int32)
     return Subtree(root=root, logits=tuple(table.logits for table in tree.children), **tables)
@@ -44,7 +44,8 @@ def with_subtree(tree: Forest, subtree: Subtree, count: int, max_depth: Any) -> 
     """Copies a subtree's `count` most visited nodes into a tree that has only its root."""
     subtree = _pruned(subtree, tree.lane.invalid_actions != 0, max_depth)
     # A node is younger than its parent and has fewer visits: so roots come first, and no orphans.
-    is_chosen = _most_visited(subtree.visits, count)
+    visits = subtree.visits if tree.proofs is None else _visits_with_proofs(subtree)
+    is_chosen = _most_visited(visits, count)
     slots = jnp.where(is_chosen, _running_count(is_chosen) - 1, count)
     nodes = jnp.arange(count, dtype=jnp.int32)
     sources = put_rows(jnp.full_like(nodes, -1), slots, jnp.arange(len(slots), dtype=jnp.int32))
@@ -95,6 +96,21 @@ def with_subtree(tree: Forest, subtree: Subtree, count: int, max_depth: Any) -> 
             map(linked, tree.children, map(read, subtree.logits), (0, tree.num_actions))
         ),
     )
+
+
+def _visits_with_proofs(subtree: Subtree) -> Array:
+    """Returns the visits to rank nodes by, so that a proven one is not dropped for having few.
+
+    It is credited with one fewer than its parent, if that is the root or has a proof that needs it.
+    """
+    nodes, parent = jnp.arange(len(subtree.visits), dtype=jnp.int32), subtree.parent
+    is_proven = (subtree.proof_bound > -jnp.inf) & (subtree.visits > 0)
+    is_shorter = subtree.proof_length < take_rows(subtree.proof_length, parent)
+    is_needed = is_proven & take_rows(is_proven, parent) & is_shorter
+    top, depth = _tops(jnp.where(is_needed, parent, nodes))
+    is_at_root = is_proven & (parent == subtree.root) & (nodes != subtree.root)
+    top, depth = jnp.where(is_at_root, parent, top), jnp.where(is_at_root, 1, depth)
+    return take_rows(subtree.visits, top) - depth
 
 
 def _most_visited(visits: Array, count: int) -> Array:

@@ -59,9 +59,11 @@ def first_tree(request: Request, rules: Rules, start: Start) -> Forest:
     if request.prove:
         tree = proofs.with_tables(tree)
     if start.subtree is not None:
-        tree = reuse.with_subtree(tree, start.subtree, request.num_kept, rules.max_depth)
+        subtree = start.subtree
         if request.prove:
-            tree = proofs.with_kept_rewards(tree, start.subtree)
+            subtree = proofs.with_proven_ends(subtree)
+            tree = proofs.with_kept_rewards(tree, subtree)
+        tree = reuse.with_subtree(tree, subtree, request.num_kept, rules.max_depth)
     if request.max_nodes and (gumbel := tree.lane.extra_data):
         kept_visits = tree.edges_to(tree.children[0].nodes[0]).visits
         tree = tree._replace(

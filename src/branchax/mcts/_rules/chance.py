@@ -8,11 +8,21 @@ from branchax._lanes.rows import take_rows
 from branchax.mcts._rules.node import Node, best_action, started_visits
 
 
+def was_due(probabilities: Array, draws: Array) -> Array:
+    """Marks the outcomes whose share of the draws so far is at least one, up to rounding.
+
+    A proven outcome leaves the draws, and counts by its probability, only from then on. Otherwise
+    a node that drew it early would count it in full and then again, which biases the node's value.
+    """
+    return probabilities.astype(jnp.float32) * draws[..., None] > 0.99
+
+
 def open_probabilities(node: Node) -> Array:
-    """Returns the probabilities given that the outcome is not a proven one, unless all are."""
+    """Returns the probabilities of the next draw, without the proven outcomes that were due."""
     if node.proven is None:
         return node.priors
-    priors = jnp.where(node.proven, 0, node.priors)
+    is_known = node.proven & was_due(node.priors, started_visits(node).sum())
+    priors = jnp.where(is_known, 0, node.priors)
     return jnp.where(priors.sum() > 0, priors / priors.sum(), node.priors)
 
 

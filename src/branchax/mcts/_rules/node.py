@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float, Int
 from branchax._base import checks
 from branchax.mcts.tree import Tree
 
-# An action this unlikely may be one that the model masks by its logit. A collision is better.
+# No walk is diverted to an action this unlikely: the model may be masking it by its logit.
 _NEGLIGIBLE_PRIOR = 1e-6
 
 
@@ -58,8 +58,9 @@ def avoided_actions(node: Node) -> Array | None:
     if node.pending is None:
         return closed
     closed = jnp.zeros(node.priors.shape, bool) if closed is None else closed
-    avoided = closed | ((node.pending > 0) & (node.child_visits == 0))
-    return jnp.where((~avoided & (node.priors > _NEGLIGIBLE_PRIOR)).any(), avoided, closed)
+    is_waiting = (node.pending > 0) & (node.child_visits == 0)
+    avoided = closed | is_waiting | (node.priors <= _NEGLIGIBLE_PRIOR)
+    return jnp.where(is_waiting.any() & ~avoided.all(), avoided, closed)
 
 
 def node_at(tree: Tree, index: Array) -> Node:
