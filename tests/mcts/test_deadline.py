@@ -52,7 +52,8 @@ def test_a_full_tree_keeps_its_proofs():
             output = one_slice(TABLE, states, KEY, output.subtree)
             is_proven = np.asarray(output.search_tree.is_proven)[:, 0]
             assert (is_proven >= is_won).all()
-            assert (q[states, np.asarray(output.action)] == 1)[is_won := is_proven].all()
+            assert (q[states, np.asarray(output.action)] == 1)[is_proven].all()
+            is_won = is_proven
         wins += is_won.sum()
     assert wins > 20
 
