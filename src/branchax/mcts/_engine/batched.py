@@ -17,7 +17,9 @@ from branchax._lanes.rows import put_rows, take_rows
 from branchax._tracing.platform import expected_platform
 from branchax.mcts._engine import lane
 from branchax.mcts._engine.choices import Rules, renew_choices, root_action
-from branchax.mcts._engine.forest import Forest, Leaf, varying_like
+from branchax.mcts._engine.forest import Forest
+from branchax.mcts._engine.leaves import Leaf
+from branchax.mcts._engine.sharding import varying_like
 
 _STRIDE = 4  # The levels that an iteration climbs or descends.
 # In a tree this small, most paths have one node to renew, and a larger chunk would be padding.
@@ -64,7 +66,7 @@ def simulate(forest: Forest, rules: Rules) -> Leaf:
             node, depth = step(node, take_rows(forest.successor, roots + node), depth)
         return node, depth, steps + _STRIDE
 
-    child = forest.unless_end(forest.child(0, roots, top.action), roots)
+    child = forest.passable(forest.child(0, roots, top.action), roots)
     start = *step(top.parent, jnp.maximum(child, 0), top.depth), jnp.int32(1)
     # A lane that has moved at every step is one level deeper than the number of steps.
     node, depth, _ = lax.while_loop(lambda walk: largest(walk[1]) > walk[2], descend, start)

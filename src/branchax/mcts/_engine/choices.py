@@ -95,7 +95,7 @@ def _renew(
 
     def keep(kept: Kept, rows: Array, real: Array, choice: Array) -> Kept:
         root_rows = forest.root_row(rows)
-        child = forest.unless_end(forest.child(kind, rows, choice), root_rows)
+        child = forest.passable(forest.child(kind, rows, choice), root_rows)
         successor = jnp.where(child < 0, rows - root_rows, child)
         if forest.kind is not None:
             real &= take_rows(forest.kind, rows) == kind

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, Shaped
 
 from branchax._lanes.rows import put_rows, take_rows
-from branchax._tracing.sharding import vary, varying_axes
+from branchax.mcts._engine.leaves import Leaf
 from branchax.mcts._rules.node import Node
 from branchax.mcts.records import RootFnOutput
 from branchax.mcts.tree import Tree
@@ -49,40 +49,6 @@ class Lane(NamedTuple):
     # With proofs: the return that counts as a win, and whether that is only a guess.
     max_return: Float[Array, ""] | None = None
     is_guess: Bool[Array, ""] | None = None
-
-
-class Leaf(NamedTuple):
-    """Where a walk ended: the edge to evaluate next."""
-
-    parent: Int[Array, ""]
-    action: Int[Array, ""]  # Counted among the parent's own kind of edges.
-    depth: Int[Array, ""]  # Of the node that the edge leads to, or `IDLE`.
-    kind: Int[Array, ""]  # Of the parent.
-
-
-IDLE = -1  # The depth of a leaf that only fills a batch of parallel leaves, and changes no tree.
-
-
-class Expansion(NamedTuple):
-    """What the model says about a leaf."""
-
-    reward: Float[Array, " *players"]
-    discount: Float[Array, ""]
-    value: Float[Array, " *players"]
-    logits: tuple[Float[Array, "width"], ...]  # For each kind of edge.
-    embedding: Any
-    invalid: Bool[Array, "A"] | None = None
-    is_end: Bool[Array, ""] | None = None
-    player: Int[Array, ""] | None = None
-    kind: Int[Array, ""] | None = None  # If an action can lead straight to a state.
-
-
-MARKS = "invalid", "is_end"  # The tables that are None unless the model fills them.
-
-
-def unmarked_by(expansion: Expansion) -> list[str]:
-    """Returns the `MARKS` that a model does not give."""
-    return [name for name in MARKS if getattr(expansion, name) is None]
 
 
 class Proofs(NamedTuple):
@@ -239,10 +205,11 @@ class Forest(NamedTuple):
         needed = jnp.where(is_checking, jnp.inf, self.lane.max_return)
         return take_rows(self.proofs.bound, rows) >= self.of_lanes(needed, rows)
 
-    def unless_end(self, nodes: Array, root_rows: Array | int = 0) -> Array:
-        """Hides the nodes that a walk must stop before, so that it evaluates their edge again.
+    def passable(self, nodes: Array, root_rows: Array | int = 0) -> Array:
+        """Returns the nodes that a walk may enter, and -1 for the others.
 
-        Those are the ends, the settled nodes, and the parallel leaves that await evaluation.
+        A walk stops before an end, a settled node, or a parallel leaf that awaits evaluation, and
+        evaluates the edge into it again.
         """
         rows = root_rows + jnp.maximum(nodes, 0)
         if self.is_end is not None:
@@ -327,12 +294,6 @@ class Forest(NamedTuple):
             return self
         counts = self.pending.at[rows].get(mode="clip", wrap_negative_indices=False) + change
         return self._replace(pending=put_rows(self.pending, rows, counts))
-
-
-def varying_like(carry: Any, source: Any) -> Any:
-    """Under `jax.shard_map`, a loop's carry must start out as varying as it will become."""
-    axes = varying_axes(jax.tree.leaves(source))
-    return jax.tree.map(lambda leaf: vary(leaf, axes), carry)
 
 
 def _take_cells(table: Array, rows: Array, columns: Array) -> Array:

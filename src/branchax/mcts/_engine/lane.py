@@ -21,7 +21,9 @@ from branchax.mcts._engine.choices import (
     renew_choices,
     root_action,
 )
-from branchax.mcts._engine.forest import IDLE, Children, Expansion, Forest, Leaf, varying_like
+from branchax.mcts._engine.forest import Children, Forest
+from branchax.mcts._engine.leaves import IDLE, Expansion, Leaf
+from branchax.mcts._engine.sharding import varying_like
 
 Carry = TypeVar("Carry")
 
@@ -32,7 +34,7 @@ def simulate(tree: Forest, rules: Rules) -> Leaf:
     """Walks from the root to an edge that is new, leads to an end, or is at the depth limit."""
     root = jnp.int32(0)
     action = root_action(rules, tree.lane, tree.nodes(0, root), tree.num_nodes)
-    child = tree.unless_end(tree.child(0, root, action))
+    child = tree.passable(tree.child(0, root, action))
 
     def goes_on(walk: tuple[Array, Array, Array]) -> Array:
         node, successor, depth = walk

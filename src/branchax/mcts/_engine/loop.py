@@ -18,9 +18,7 @@ from branchax._lanes.lane_function import lane_map
 from branchax._lanes.notes import Step, note
 from branchax.mcts._engine import lane
 from branchax.mcts._engine.choices import Rules, queue_kept_nodes
-from branchax.mcts._engine.forest import (
-    Forest,
-)
+from branchax.mcts._engine.forest import Forest
 from branchax.mcts._engine.parallel import search_in_batches
 from branchax.mcts._engine.request import Request
 from branchax.mcts._engine.small_model import LaneModel, as_lane_model

@@ -21,8 +21,10 @@ from branchax._lanes.lane_function import lane_map
 from branchax._lanes.rows import take_rows
 from branchax.mcts._engine import batched, lane
 from branchax.mcts._engine.choices import Rules, queue_kept_nodes
-from branchax.mcts._engine.forest import IDLE, Expansion, Forest, Leaf, unmarked_by, varying_like
+from branchax.mcts._engine.forest import Forest
+from branchax.mcts._engine.leaves import IDLE, Expansion, Leaf, unmarked_by
 from branchax.mcts._engine.request import Request
+from branchax.mcts._engine.sharding import varying_like
 from branchax.mcts._engine.start import Start, first_tree
 from branchax.mcts._engine.stepwise import SearchState
 
@@ -45,23 +47,24 @@ def search_in_batches(
     batch_sizes = varying_like(batch_sizes, start)
     first_nodes = request.num_kept + jnp.cumsum(batch_sizes, axis=1, dtype=jnp.int32) - batch_sizes
 
+    gather, store = functools.partial(_gather, rules, width), functools.partial(_store, rules)
+
     def evaluate(key: Array, leaf: Leaf, embedding: Any) -> Expansion:
         return request.marked(request.model.expand(key, leaf, embedding))
 
-    def batch(index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
+    def step(index: Array, carry: tuple[Array, SearchState]) -> tuple[Array, SearchState]:
         nonlocal unmarked
         key, state = carry
         key, _, model_key = jax.random.split(key, 3)
-        flat, leaves = _gather(
-            state.forest, rules, first_nodes[:, index], batch_sizes[:, index], width
-        )
+        batch = first_nodes[:, index], batch_sizes[:, index]
+        flat, leaves = _in_each_lane("gathering leaves", gather, state.forest, *batch)
         rows = flat.root_rows[:, None] + leaves.parent
         embeddings = jax.tree.map(lambda table: take_rows(table, rows), flat.embedding)
         # Under `vmap`, the model sees the lanes that it would see otherwise, and XLA one batch.
         keys = jax.random.split(model_key, width)
         expansions = jax.vmap(evaluate, (0, 1, 1), 1)(keys, leaves, embeddings)
         unmarked = unmarked_by(expansions)
-        forest = _store(flat.without(unmarked), rules, leaves, expansions)
+        forest = _in_each_lane("storing leaves", store, flat.without(unmarked), leaves, expansions)
         forest = forest._replace(**{name: getattr(flat, name) for name in unmarked})
         return key, SearchState(forest, None, state.show_embedding)
 
@@ -70,41 +73,23 @@ def search_in_batches(
         flat, bounds = queue_kept_nodes(flat)
         flat = batched.renew(flat, rules, bounds)
     state = SearchState(flat, None, request.model.show)
-    _, state = request.loop_fn(0, batch_sizes.shape[1], batch, (key, state))
+    _, state = request.loop_fn(0, batch_sizes.shape[1], step, (key, state))
     return batched.unflattened(state.forest).without(unmarked)
 
 
-def _gather(
-    forest: Forest, rules: Rules, first_node: Array, count: Array, width: int
-) -> tuple[Forest, Leaf]:
-    """Finds `count` leaves in each lane, and gives them the nodes from `first_node` on.
-
-    Returns the forest, and leaves of `[B, width]`. Those beyond a lane's count are idle.
-    """
-    return _in_each_lane(
-        "gathering leaves",
-        functools.partial(_gather_leaves, rules, width),
-        forest,
-        first_node,
-        count,
-    )
-
-
-def _store(forest: Forest, rules: Rules, leaves: Leaf, expansions: Expansion) -> Forest:
-    """Stores the gathered leaves, and turns their pending visits into real ones."""
-    return _in_each_lane(
-        "storing leaves", functools.partial(_store_leaves, rules), forest, leaves, expansions
-    )
-
-
 def _in_each_lane(name: str, fun: Callable[..., Any], *args: Any) -> Any:
+    """Runs a function that takes one lane or all: as a kernel if it can, or else on all."""
     request = KernelRequest(name, current_mode())
     return lane_map(fun, *varying_like(args, args), plain=fun, request=request)
 
 
-def _gather_leaves(
+def _gather(
     rules: Rules, width: int, tree: Forest, first_node: Array, count: Array
 ) -> tuple[Forest, Leaf]:
+    """Finds `count` leaves in one lane or in each, and gives them the nodes from `first_node` on.
+
+    Returns the tree, and `width` leaves for each lane. Those beyond its count are idle.
+    """
     path = batched if count.ndim else lane
 
     def mark(tree: Forest, row: Array, target: Array, level: Array, _: None) -> tuple[Forest, None]:
@@ -121,7 +106,8 @@ def _gather_leaves(
     return tree, jax.tree.map(jnp.transpose, leaves)
 
 
-def _store_leaves(rules: Rules, tree: Forest, leaves: Leaf, expansions: Expansion) -> Forest:
+def _store(rules: Rules, tree: Forest, leaves: Leaf, expansions: Expansion) -> Forest:
+    """Stores the gathered leaves, and turns their pending visits into real ones."""
     axis = leaves.depth.ndim - 1
     path = batched if axis else lane
 

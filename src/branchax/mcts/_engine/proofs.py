@@ -21,7 +21,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from branchax._lanes.rows import put_rows, take_rows
-from branchax.mcts._engine.forest import Expansion, Forest, Lane, Proofs
+from branchax.mcts._engine.forest import Forest, Lane, Proofs
+from branchax.mcts._engine.leaves import Expansion
 from branchax.mcts._rules.chance import was_due
 from branchax.mcts.subtree import Subtree
 
@@ -79,7 +80,7 @@ def with_leaf(tree: Forest, row: Array, expansion: Expansion) -> Forest:
     return _without_guess(tree._replace(proofs=proofs), is_refuted)
 
 
-def with_kept_rewards(tree: Forest, subtree: Subtree) -> Forest:
+def with_guess_checked(tree: Forest, subtree: Subtree) -> Forest:
     """Checks one lane's guessed `max_return` against all that its earlier searches have met."""
     is_refuted = (_refutes_guess(subtree) & (subtree.visits > 0)).any()
     return _without_guess(tree, (is_refuted | (subtree.max_return > _GUESS)) & (subtree.root >= 0))

@@ -8,7 +8,8 @@ from jax import Array
 
 from branchax._base import checks
 from branchax._lanes.one_lane import TracedBatch
-from branchax.mcts._engine.forest import Expansion, Forest, Leaf
+from branchax.mcts._engine.forest import Forest
+from branchax.mcts._engine.leaves import Expansion, Leaf
 from branchax.mcts._engine.proofs import MASKED_LOGIT, with_marks
 from branchax.mcts.records import LoopFn, RootFnOutput
 from branchax.mcts.subtree import Subtree

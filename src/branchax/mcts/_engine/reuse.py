@@ -14,7 +14,8 @@ from branchax._base import checks
 from branchax._lanes.loops import largest
 from branchax._lanes.rows import put_rows, take_rows, where_rows
 from branchax.mcts._engine import proofs
-from branchax.mcts._engine.forest import Children, Forest, Proofs, varying_like
+from branchax.mcts._engine.forest import Children, Forest, Proofs
+from branchax.mcts._engine.sharding import varying_like
 from branchax.mcts._rules.chance import num_offsets
 from branchax.mcts.subtree import Subtree
 

@@ -10,7 +10,7 @@ from branchax._lanes.kernel_choice import current_mode
 from branchax._lanes.notes import Step, note
 from branchax._tracing.cost import duration
 from branchax.mcts._engine.choices import Rules
-from branchax.mcts._engine.forest import Expansion, Leaf, unmarked_by
+from branchax.mcts._engine.leaves import Expansion, Leaf, unmarked_by
 from branchax.mcts._engine.request import Request
 
 # In nanoseconds a lane. A kernel reads all the weights for each lane, where XLA reads them once for

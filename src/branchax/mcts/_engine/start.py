@@ -8,12 +8,9 @@ from jax import Array
 
 from branchax.mcts._engine import proofs, reuse
 from branchax.mcts._engine.choices import Rules, with_offsets, with_shortlists
-from branchax.mcts._engine.forest import (
-    Forest,
-    Lane,
-    varying_like,
-)
+from branchax.mcts._engine.forest import Forest, Lane
 from branchax.mcts._engine.request import Request
+from branchax.mcts._engine.sharding import varying_like
 from branchax.mcts.records import RootFnOutput
 from branchax.mcts.subtree import Subtree
 
@@ -62,7 +59,7 @@ def first_tree(request: Request, rules: Rules, start: Start) -> Forest:
         subtree = start.subtree
         if request.prove:
             subtree = proofs.with_proven_ends(subtree)
-            tree = proofs.with_kept_rewards(tree, subtree)
+            tree = proofs.with_guess_checked(tree, subtree)
         tree = reuse.with_subtree(tree, subtree, request.num_kept, rules.max_depth)
     if request.max_nodes and (gumbel := tree.lane.extra_data):
         kept_visits = tree.edges_to(tree.children[0].nodes[0]).visits

@@ -18,16 +18,11 @@ from branchax._lanes.lane_function import in_place_of, lane_map
 from branchax._lanes.rows import take_rows
 from branchax.mcts._engine import batched, lane
 from branchax.mcts._engine.choices import Rules, queue_kept_nodes
-from branchax.mcts._engine.forest import (
-    MARKS,
-    Expansion,
-    Forest,
-    Leaf,
-    unmarked_by,
-    varying_like,
-)
+from branchax.mcts._engine.forest import Forest
 from branchax.mcts._engine.layout import as_tree, as_trees
+from branchax.mcts._engine.leaves import MARKS, Expansion, Leaf, unmarked_by
 from branchax.mcts._engine.request import Request
+from branchax.mcts._engine.sharding import varying_like
 from branchax.mcts._engine.start import Start, first_tree
 from branchax.mcts._engine.walk import ask_at_every_level
 

@@ -6,7 +6,9 @@ from jax import Array, lax
 
 from branchax._lanes.rows import take_rows
 from branchax.mcts._engine.choices import Rules
-from branchax.mcts._engine.forest import Forest, Leaf, varying_like
+from branchax.mcts._engine.forest import Forest
+from branchax.mcts._engine.leaves import Leaf
+from branchax.mcts._engine.sharding import varying_like
 from branchax.mcts._rules.node import checked_action, valid_action
 from branchax.mcts.tree import Tree
 
@@ -18,7 +20,7 @@ def ask_at_every_level(tree: Forest, rules: Rules, shown: Tree, key: Array) -> L
 
     def goes_on(state: _Walk) -> Array:
         _, leaf = state
-        child = tree.unless_end(tree.child_along(leaf))
+        child = tree.passable(tree.child_along(leaf))
         return (child >= 0) & (rules.max_depth is None or leaf.depth < rules.max_depth)
 
     def descend(state: _Walk) -> _Walk:

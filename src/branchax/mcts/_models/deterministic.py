@@ -12,7 +12,9 @@ from jax import Array
 from branchax._base import checks
 from branchax._lanes.one_lane import TracedBatch
 from branchax._lanes.rows import where_rows
-from branchax.mcts._engine.forest import Expansion, Forest, Leaf, varying_like
+from branchax.mcts._engine.forest import Forest
+from branchax.mcts._engine.leaves import Expansion, Leaf
+from branchax.mcts._engine.sharding import varying_like
 from branchax.mcts.records import (
     ChanceRecurrentFnOutput,
     Record,

@@ -18,7 +18,8 @@ from branchax._lanes.plan import STRATEGIES, machine_for
 from branchax._lanes.rows import where_rows
 from branchax._lanes.switch.api import bind_switch
 from branchax._tracing.platform import expected_platform
-from branchax.mcts._engine.forest import Expansion, Forest, Leaf
+from branchax.mcts._engine.forest import Forest
+from branchax.mcts._engine.leaves import Expansion, Leaf
 from branchax.mcts._models.deterministic import (
     checked_step,
     example_operands,
