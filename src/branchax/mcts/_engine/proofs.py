@@ -12,7 +12,7 @@ looks for such a reward below them.
 The functions take one lane's tree or a flattened forest, as `lane.expand` does.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +43,8 @@ def with_marks(nodes: Nodes) -> Nodes:
     is_end = is_terminal | invalid.all(axis=-1)
     if nodes.is_end is not None:
         is_end |= nodes.is_end
-    marks = {"value": _where(is_terminal, jnp.zeros_like(nodes.value), nodes.value)}
-    marks |= {"invalid": invalid, "is_end": is_end}
+    value = _where(is_terminal, jnp.zeros_like(nodes.value), nodes.value)
+    marks: dict[str, Any] = {"value": value, "invalid": invalid, "is_end": is_end}
     return nodes.replace(**marks) if isinstance(nodes, Subtree) else nodes._replace(**marks)
 
 
