@@ -65,6 +65,15 @@ def test_the_best_line_follows_the_proof():
     assert header.endswith("proven") and root.endswith("yes") and last.startswith("action 2")
 
 
+def test_the_lanes_may_be_split_over_devices():
+    mesh, lanes = jax.make_mesh((2,), ("lanes",)), jax.P("lanes")
+    search = functools.partial(one_slice, TABLE, TABLE.positions_that_matter()[-2:])
+    output = jax.device_put(mcts.search_for(0, search, KEY), jax.NamedSharding(mesh, lanes))
+    echo = jax.shard_map(lambda output, subtree: output, mesh=mesh, in_specs=lanes, out_specs=lanes)
+    again = mcts.search_for(1000, jax.jit(lambda key, subtree: echo(output, subtree)), KEY)
+    np.testing.assert_array_equal(again.action, output.action)
+
+
 def test_mistakes_are_named():
     search = functools.partial(one_slice, TABLE, np.int32([0, 0]))
     with pytest.raises(ValueError, match="seconds must be"):

@@ -39,9 +39,8 @@ def search_for(
     """
     deadline = time.monotonic() + checks.check_number("seconds", seconds, 0)
     key = checks.check_key("rng_key", rng_key)
-    if subtree is None:  # An empty one, so that the first slice is the same program as the others.
-        shapes = _subtree_of(jax.eval_shape(search, key, None))
-        subtree = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    if subtree is None:
+        subtree = _empty_like(_subtree_of(jax.eval_shape(search, key, None)))
     while True:
         key, slice_key = jax.random.split(key)
         started = time.monotonic()
@@ -52,6 +51,16 @@ def search_for(
         is_proven = output.search_tree.is_proven
         if now + (now - started) > deadline or (is_proven is not None and is_proven[:, 0].all()):
             return output
+
+
+def _empty_like(shapes: Subtree) -> Subtree | None:
+    """Returns a subtree that keeps nothing, so that the first slice is the others' program too.
+
+    Returns None if the lanes lie along an explicit mesh axis, whose devices a shape does not name.
+    """
+    if any(getattr(shapes.root.sharding, "spec", ())):
+        return None
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
 def _subtree_of(output: PolicyOutput) -> Subtree:
