@@ -1,16 +1,16 @@
-"""Puts what the benchmarks printed into docs/figures.md, and draws the README's chart from that.
+"""Puts what the benchmarks printed into RESULTS.md, and makes the figures page and chart from that.
 
-In the page, each table follows a comment: `<!-- its title | a column -->`. The column, if one is
-named, is repeated from the run on the oldest JAX. A table that was not printed stays as it is.
+In RESULTS.md, each table follows its title: `**its title** <!-- a column -->`. The column, if one
+is named, is repeated from the run on the oldest JAX. A table that was not printed stays as it is.
 """
 
 import argparse
 import re
 from pathlib import Path
 
-DOCS = Path(__file__).parent.parent / "docs"
-ROWS = r"((?:\|.*\n)+)"
-SLOT = re.compile(rf"<!-- (.+?)(?: \| (.+))? -->\n\n{ROWS}")
+from benchmarks import summary
+from benchmarks.results import DOCS, RESULTS, ROWS, SLOT, cells, number
+
 # For each bar: its label, the row's first cells, and the column.
 PANELS = {
     "Search, against mctx": [
@@ -34,10 +34,6 @@ PANELS = {
         ("log_prob, 180 variables", "dna | `log_prob`, against `torch.compile`", "speed-up"),
     ],
 }
-
-
-def cells(row):
-    return [cell.strip() for cell in row[1:-1].split("|")]
 
 
 def printed_tables(output):
@@ -90,7 +86,7 @@ def ratio_in(page, start, column):
         for row in rows
         if column in cells(header) and row.startswith(f"| {start} |")
     )
-    return float(cell.removesuffix("x").replace(",", ""))
+    return number(cell)
 
 
 def draw(page, path):
@@ -105,8 +101,8 @@ def draw(page, path):
     every_ratio = [ratio for bars in panels.values() for ratio in bars.values()]
     figure = Figure((8, 3.2), layout="constrained")
     grid = figure.subplots(2, 2, sharex=True, height_ratios=[2, 1])
-    for number, (axes, (title, bars)) in enumerate(zip(grid.flat, panels.items())):
-        drawn = axes.barh(list(bars), [x - 1 for x in bars.values()], left=1, color=f"C{number}")
+    for index, (axes, (title, bars)) in enumerate(zip(grid.flat, panels.items())):
+        drawn = axes.barh(list(bars), [x - 1 for x in bars.values()], left=1, color=f"C{index}")
         axes.bar_label(drawn, [f"{x:.{int(x < 10)}f}x" for x in bars.values()], padding=3)
         axes.set_title(title, loc="right", fontweight="bold", fontsize=9)
         axes.set(xscale="log", xticks=[1, 10, 100], xticklabels=[1, 10, 100])
@@ -122,7 +118,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("newest", type=Path, help="the output on the newest JAX")
     parser.add_argument("oldest", type=Path, help="the output on the oldest JAX")
-    path, options = DOCS / "figures.md", parser.parse_args()
-    page = updated(*(x.read_text(encoding="utf-8") for x in (path, options.newest, options.oldest)))
-    path.write_text(page, encoding="utf-8")
+    options = parser.parse_args()
+    page = updated(*(x.read_text("utf-8") for x in (RESULTS, options.newest, options.oldest)))
+    RESULTS.write_text(page, encoding="utf-8")
+    (DOCS / "figures.md").write_text(summary.page(page), encoding="utf-8")
     draw(page, DOCS / "headline.svg")

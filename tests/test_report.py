@@ -1,10 +1,10 @@
-"""The figures page takes whole runs only, and the chart reads the page."""
+"""The results take whole runs only, and the figures page and the chart show the results."""
 
 import pytest
 
-from benchmarks import report
+from benchmarks import report, results, summary
 
-PAGE = "Text.\n\n<!-- Race | gain -->\n\n| work | gain |\n| --- | --- |\n| a | 1x |\n\nMore.\n"
+PAGE = "Text.\n\n**Race** <!-- gain -->\n\n| work | gain |\n| --- | --- |\n| a | 1x |\n\nMore.\n"
 
 
 def run(version, *rows):
@@ -34,10 +34,13 @@ def test_a_partial_run_is_refused(newest, oldest, message):
         report.updated(PAGE, newest, oldest)
 
 
-def test_the_chart_shows_the_figures_of_the_page():
-    page, chart = (
-        (report.DOCS / name).read_text("utf-8") for name in ("figures.md", "headline.svg")
-    )
+def test_the_figures_page_is_that_of_the_results():
+    page = summary.page(results.RESULTS.read_text("utf-8"))
+    assert page == (results.DOCS / "figures.md").read_text("utf-8")
+
+
+def test_the_chart_shows_the_results():
+    page, chart = (x.read_text("utf-8") for x in (results.RESULTS, results.DOCS / "headline.svg"))
     for bars in report.PANELS.values():
         for label, *where in bars:
             ratio = report.ratio_in(page, *where)
