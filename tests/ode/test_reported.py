@@ -120,6 +120,60 @@ def test_brief_infusions_in_float32(sensitivity):
         assert status == ode.Status.NON_FINITE and np.isnan(gradient).all()
 
 
+@pytest.mark.parametrize(
+    ("x64", "sensitivity"),
+    [
+        (False, "forward"),
+        (True, "forward"),
+        pytest.param(False, "adjoint", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_crossings_within_a_brief_infusion(x64, sensitivity):
+    """An event fires a third of the way in. The rate of decay switches at one of its ends."""
+
+    def ours(duration, share):
+        def f(t, y, _):
+            return [0.0, -jnp.where(t > 1 + share * duration, 0.1, 0.3) * y[1]]
+
+        doses = ode.Doses([1.0], [jnp.array([3.0])] * 2, duration)
+        event = ode.Event(lambda t, y, _: y[0] - 1, lambda t, y, _: [y[0], y[1] + t], direction=1)
+        options = {"doses": doses, "events": event, "max_events": 2, "sensitivity": sensitivity}
+        solution = ode.solve(f, [0.0, 1.0], [0, 3], **options)
+        return solution.ys[1][-1] + solution.events.ts[0]
+
+    def exact(duration, share):
+        """To first order in the duration."""
+        switch, fired = 1 + share * duration, 1 + duration / 3
+
+        def left(t):
+            return jnp.exp(-0.3 * jnp.maximum(switch - t, 0) - 0.1 * (3 - jnp.maximum(t, switch)))
+
+        return left(0) + 3 * left(1 + duration / 2) + fired * left(fired) + fired
+
+    cases = [(duration, share) for duration in (1e-5, 1e-7) for share in (0.0, 1.0, -1e4)]
+    expected = [float(jax.grad(exact)(*case)) for case in cases]
+    if not x64:  # In one rounding of the time, `f` cannot tell the start from the end.
+        expected[3:5] = np.nan, np.nan
+    with jax.enable_x64(x64):
+        slope = jax.jit(jax.grad(ours))
+        np.testing.assert_allclose([slope(*case) for case in cases], expected, 1e-4)
+
+
+@pytest.mark.parametrize("x64", [pytest.param(False, marks=pytest.mark.exhaustive), True])
+def test_a_second_derivative_in_a_brief_duration_is_right_or_fails(x64):
+    def ours(duration):
+        doses = ode.Doses([1.0], [3.0], duration)
+        solution = ode.solve(lambda t, y, _: -t * y, 0.0, [0, 2], doses=doses)
+        return solution.ys[-1], solution.status
+
+    with jax.enable_x64(x64):
+        curvature = jax.jit(jax.jacfwd(jax.jacfwd(ours, has_aux=True), has_aux=True))
+        # The amount left is 3 times the mean of exp(t^2 / 2 - 2) over the infusion.
+        assert curvature(1e-4)[0] == pytest.approx(2 * np.exp(-1.5), 2e-3)
+        found, status = curvature(1e-7)
+        assert np.isnan(found) and status == ode.Status.NON_FINITE
+
+
 @jax.enable_x64(False)
 def test_a_brief_infusion_at_a_late_time_gives_its_whole_amount_and_spares_a_slow_one():
     def amount(duration):

@@ -137,6 +137,7 @@ class Backward:
 
     def _through_crossing(self, point: Point, crossing: Crossing, to: _Cotangents) -> _Cotangents:
         solver, state = self._solver, self._solver.state_of(point)
+        crossing = crossing._replace(remainder=point.t.remainder)
         crossed = across(solver.system, solver.inputs, point.t.value, state, crossing)
 
         def in_moving(moving: Arrays, state: State) -> State:

@@ -1,8 +1,12 @@
-"""Turns the outputs that a solve did not reach into NaN, without harm to a loss that skips them."""
+"""Sets to NaN the outputs that a solve did not reach, and the derivatives that it cannot give.
+
+A loss that skips those outputs is not harmed.
+"""
 
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
@@ -16,6 +20,24 @@ def nan_where(failed: Array, x: Array) -> Array:
     """Returns `x` with NaN where `failed`. So too for tangents, and for cotangents unless zero."""
     failed = vary(jnp.broadcast_to(failed, x.shape), varying_axes([x]))
     return _nan_where_p.bind(failed, x, spare_zeros=False)
+
+
+@jax.custom_jvp
+def zero_with_nan_derivative(x: Array, where: Array) -> Array:
+    """Returns zeros like `x`. Their derivative in `x` is NaN `where` that is true, and else 0."""
+    return jnp.zeros_like(x)
+
+
+@jax.custom_jvp
+def zero_with_nan_second_derivative(x: Array, where: Array) -> Array:
+    """As `zero_with_nan_derivative`, but the first derivative is 0 everywhere."""
+    return jnp.zeros_like(x)
+
+
+zero_with_nan_derivative.defjvps(lambda dx, _, x, where: jnp.where(where, jnp.nan, 0) * dx, None)
+zero_with_nan_second_derivative.defjvps(
+    lambda dx, _, x, where: zero_with_nan_derivative(x, where) * dx, None
+)
 
 
 def _with_nan(failed: Array, x: Array, *, spare_zeros: bool) -> Array:

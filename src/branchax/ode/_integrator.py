@@ -225,6 +225,10 @@ class Integrator:
             walk = walk._replace(scales=walk.scales._replace(focus=focus))
             y = self.partway(point.y, trial, size, location.fraction)
             end = choose(location.fraction < 1, point.t.plus(location.fraction * size), end)
+            if len(self.breaks) and len(y) > self.size and end.remainder is None:
+                # In a brief infusion the sensitivities change much within the rounding of `end`.
+                rounding = (point.t.until(end) / size - location.fraction).astype(y.dtype)
+                y += jnp.where(jnp.arange(len(y)) < self.size, 0, rounding * (trial.y - point.y))
         if self.problem.findings.has_roots:
             needs_check = is_live & (error <= 1) & (location.fraction > 0)
             t = clipped(end.value, self.t0, self.end)
@@ -335,7 +339,9 @@ class Integrator:
         crossing = self.problem.crossing(
             inputs, t, state.y[0], point.phase, at.level, at.side, at.rounding
         )
-        y, latest = self.system.cross(inputs, t, state, crossing)
+        y, latest = self.system.cross(
+            inputs, t, state, crossing._replace(remainder=point.t.remainder)
+        )
         return Point(point.t, pack(y), pack(latest), crossing.after), crossing
 
     def _once(self, fun: Callable[..., Any], *examples: Any) -> Callable[..., Any]:

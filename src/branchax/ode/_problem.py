@@ -45,6 +45,7 @@ class Crossing(NamedTuple):
     fires: Bool[Array, ""]  # Whether it is an event's, in a direction that counts.
     before: Phase
     after: Phase
+    remainder: Float[Array, ""] | None = None  # Of its `Time`, where derivatives are taken.
 
 
 class State(NamedTuple):
@@ -147,7 +148,8 @@ class Problem:
         def of_level() -> Array:
             is_due = _events.is_due(crossing.before.sides)
             is_due = jnp.pad(is_due, (self.findings.num_switches, 0))
-            return jnp.where(is_due, 0, self.levels(inputs, t, y, crossing.before))[crossing.level]
+            levels = self.levels(inputs, self._unrounded(inputs, t, crossing), y, crossing.before)
+            return jnp.where(is_due, 0, levels)[crossing.level]
 
         if self.num_levels and len(breaks):
             return lax.cond(crossing.level == BREAK, of_break, of_level)
@@ -176,15 +178,22 @@ class Problem:
         """Returns the state just after a crossing. At a break `t` is the real time."""
         real = t
         if self.clock is not None:
-            real = jnp.where(crossing.level == BREAK, t, self.real_time(inputs, t, crossing.before))
+            real = jnp.where(crossing.level == BREAK, t, self.real_time(inputs, t, crossing))
             t = jnp.where(self.are_tied(inputs, crossing)[1], lax.stop_gradient(t), t)
         y = self._jumped(inputs, real, state.y[0], crossing)
         return State([self._consistent(inputs, t, y, crossing.after)], self._note(real, state.y[0]))
 
-    def real_time(self, inputs: Inputs, t: Array, phase: Phase) -> Array:
-        return (
-            t if self.clock is None else Clock(*self.clock(inputs, phase.next_break)).real_time(t)
-        )
+    def real_time(self, inputs: Inputs, t: Array, crossing: Crossing) -> Array:
+        """Returns the real time of a crossing that is at the solver's time `t`."""
+        if self.clock is None:
+            return t
+        clock = Clock(*self.clock(inputs, crossing.before.next_break))
+        return clock.real_time(self._unrounded(inputs, t, crossing))
+
+    def is_time_frozen(self, inputs: Inputs, phase: Phase) -> Array:
+        """Whether a phase is so few roundings long that `f` sees one time all through it."""
+        low, high = self._time_bounds(inputs, phase.next_break)
+        return low == high
 
     def are_tied(self, inputs: Inputs, crossing: Crossing) -> list[Array]:
         """Tells for the phases before and after a crossing whether their clock moves with it."""
@@ -240,6 +249,13 @@ class Problem:
         """Returns the number of the event that fires, or -1."""
         return jnp.where(crossing.fires, crossing.level - self.findings.num_switches, -1)
 
+    def _unrounded(self, inputs: Inputs, t: Array, crossing: Crossing) -> Array:
+        """Returns `t`, with the derivative that its remainder has in a stretched phase."""
+        if self.clock is None or crossing.remainder is None:
+            return t
+        clock = Clock(*self.clock(inputs, crossing.before.next_break))
+        return t + clock.stretch * crossing.remainder
+
     def _jumped(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> Array:
         which_break = jnp.where(crossing.level == BREAK, crossing.before.next_break, -1)
         dosed = lambda t, y: self.dose(inputs, which_break, y)  # noqa: E731
@@ -282,15 +298,21 @@ class Problem:
         return [*(inputs[place] for place in self.dynamics.places), next_break, t, y]
 
     def _within_phase(self, inputs: Inputs, t: Array, next_break: Array) -> Array:
-        """Keeps to the near side of each break. Of breaks at one time, the first passes it."""
-        t0, breaks = lax.stop_gradient(self.times(inputs))
-        if not len(breaks):
+        """Returns the time that `f` sees at the solver's time `t`."""
+        if not self.times.jaxpr.outvars[1].aval.size:  # There are no breaks.
             return t
+        if self.clock is not None:
+            t = Clock(*self.clock(inputs, next_break)).real_time(t)
+        return clipped(t, *self._time_bounds(inputs, next_break))
+
+    def _time_bounds(self, inputs: Inputs, next_break: Array) -> tuple[Array, Array]:
+        """Returns times just inside a phase. Of breaks at one time, the first passes it."""
+        t0, breaks = lax.stop_gradient(self.times(inputs))
         first = jnp.where((breaks == t0).any(), t0 + nudge(t0), t0)
         lows = jnp.maximum(jnp.append(first, breaks + nudge(breaks)), first)
         highs = jnp.maximum(jnp.append(breaks - nudge(breaks), jnp.inf), lows)
         low, high = row(jnp.stack([lows, highs], 1), next_break)
-        return clipped(t, low, high)
+        return low, high
 
     @functools.cached_property
     def _has_reverse_rules(self) -> bool:

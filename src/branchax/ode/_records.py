@@ -99,7 +99,10 @@ _MESSAGES = {
         "The step became too small to move the time. The solution may blow up there. If it does "
         "not, the tolerance is beyond the precision: loosen it, or go from float32 to float64."
     ),
-    Status.NON_FINITE: "The state, its slope or a derivative of them became NaN or infinite.",
+    Status.NON_FINITE: (
+        "The state, its slope or a derivative of them became NaN or infinite. So does a derivative "
+        "in the time or duration of an infusion that is too brief for the precision."
+    ),
     Status.BAD_INPUT: (
         "The times are out of order or infinite, a tolerance or a duration is out of range, or a "
         "dose comes before the first output and t0 is not given."

@@ -6,7 +6,6 @@ output times NaN, which the integrator reports as `Status.BAD_INPUT`.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,12 +13,14 @@ from jax import Array, lax
 from branchax._base import checks
 from branchax.ode._arguments import concrete, real_array
 from branchax.ode._clock import Clock
+from branchax.ode._failure import zero_with_nan_derivative, zero_with_nan_second_derivative
 from branchax.ode._records import Doses
 
 _MOST_ROUNDING = 1e-3  # Of a time, as a share of the whole span.
 # The terms of an infusion's derivatives cancel by about its share of the span.
 _BRIEF = 4  # Times the root of the precision's epsilon: the share below which that shows.
 _TOO_BRIEF = 256  # Times that epsilon: the share below which too little is left.
+_TOO_BRIEF_FOR_SECOND = 1e-6  # The same share for a duration's second derivative, in float64.
 
 
 class Schedule:
@@ -85,8 +86,12 @@ class Schedule:
     def times(self) -> list[Array]:
         """Returns the start, and the sorted breaks."""
         breaks = self._breaks()
-        if self._is_too_brief is not None:
-            breaks = _with_nan_derivative(breaks, self._is_too_brief)
+        if self._is_too_brief is not None and self.durations is not None:
+            breaks += zero_with_nan_derivative(breaks, self._is_too_brief)
+            durations = jnp.broadcast_to(self.durations.astype(self.dtype), self.dose_times.shape)
+            breaks += zero_with_nan_second_derivative(
+                self.for_breaks(durations, durations), self._is_too_brief_for_second
+            )
         return [self.direction * self.t0.astype(self.dtype), breaks]
 
     def clock(self) -> Clock | None:
@@ -153,7 +158,10 @@ class Schedule:
             return
         is_too_brief = is_met & (shares < _TOO_BRIEF * eps)
         self._is_too_brief = self.for_breaks(is_too_brief, is_too_brief)
-        if state_dtype != jnp.float64:
+        if state_dtype == jnp.float64:
+            is_too_brief = is_met & (shares < _TOO_BRIEF_FOR_SECOND)
+            self._is_too_brief_for_second = self.for_breaks(is_too_brief, is_too_brief)
+        else:
             numbers = jnp.where(self.is_brief, jnp.arange(1, len(first) + 1), 0)
             numbers = self.for_breaks(numbers, numbers)
             # One inside another is not tied, since their rates are summed.
@@ -161,7 +169,13 @@ class Schedule:
             is_alone = jnp.abs(jnp.cumsum(self.for_breaks(steps, -steps)))[:-1] == 1
             is_whole = (numbers[:-1] == numbers[1:]) & (numbers[1:] > 0)
             self.is_tied = jnp.pad(is_whole & is_alone, 1)
-            self._is_too_brief &= ~(self.is_tied[:-1] | self.is_tied[1:])
+            is_untied = ~(self.is_tied[:-1] | self.is_tied[1:])
+            self._is_too_brief &= is_untied
+            # When tied, the second derivative still needs `f` at many times within the infusion.
+            rounding = jnp.finfo(self.dtype).eps * jnp.abs(first)
+            is_coarse = self.is_brief & (self.infusion_lengths() < _TOO_BRIEF * rounding)
+            self._is_too_brief_for_second = self.for_breaks(is_coarse, is_coarse)
+            self._is_too_brief_for_second |= (numbers > 0) & is_untied
 
     def _breaks(self) -> Array:
         return self._unsorted()[self.order]
@@ -196,14 +210,6 @@ class Schedule:
             order = jnp.argsort(2 * runs + ~self.troughs, stable=True)
             self.ts, self.troughs = self.ts[order], self.troughs[order]
             self._places = jnp.argsort(order)
-
-
-@jax.custom_jvp
-def _with_nan_derivative(x: Array, where: Array) -> Array:
-    return x
-
-
-_with_nan_derivative.defjvps(lambda dx, _, x, where: jnp.where(where, jnp.nan, 1) * dx, None)
 
 
 def _without_gaps(ts: Array, otherwise: Any) -> Array:

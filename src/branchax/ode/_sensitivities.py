@@ -19,7 +19,9 @@ from jax import Array
 
 from branchax._tracing import jacobians
 from branchax._tracing.masks import fill, pick
-from branchax.ode._problem import Blocks, Crossing, Inputs, Phase, Problem, State
+from branchax.ode._clock import Clock
+from branchax.ode._failure import zero_with_nan_derivative
+from branchax.ode._problem import BREAK, Blocks, Crossing, Inputs, Phase, Problem, State
 from branchax.ode._time import nudge
 
 
@@ -57,7 +59,8 @@ def across(
             [jnp.where(is_tied, 0, block) for block in rate]
             for is_tied, rate in zip(problem.are_tied(inputs, crossing), (before, after))
         )
-    real_time = problem.real_time(inputs, t, crossing.before)
+        is_unplaced = _is_unplaced(problem, inputs, t, state.y[0], crossing)
+    real_time = problem.real_time(inputs, t, crossing)
 
     def crossed(inputs: Inputs, state: State) -> State:
         moves = jnp.abs(speed) > 0
@@ -69,13 +72,29 @@ def across(
             follows = jnp.abs(t - latest[0]) <= 4 * nudge(latest[0])
             shared = state.latest[0][0] - latest[0]
             if problem.clock is not None:
-                shared -= problem.real_time(inputs, t, crossing.before) - real_time
+                shared -= problem.real_time(inputs, t, crossing) - real_time
             delay = jnp.where(moves, delay, jnp.where(follows, shared, 0))
+        if problem.clock is not None and problem.num_levels:
+            stretch = Clock(*problem.clock(inputs, crossing.before.next_break)).stretch
+            delay += zero_with_nan_derivative(stretch, is_unplaced)
         late = state._replace(y=_moved(state.y, before, delay))
         state = system.cross(inputs, t + delay.astype(t.dtype), late, crossing)
         return state._replace(y=_moved(state.y, after, -delay))
 
     return crossed
+
+
+def _is_unplaced(problem: Problem, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> Array:
+    """Whether a level that reads the time crosses in a tied phase whose ends `f` cannot tell apart.
+
+    It may belong at either end, and its derivative depends on which.
+    """
+    if problem.clock is None or not problem.num_levels:
+        return jnp.array(False)
+    guard = problem.in_forward_mode(lambda t: problem.guard(inputs, t, y, crossing))
+    reads_time = (crossing.level != BREAK) & (jax.jvp(guard, (t,), (jnp.ones_like(t),))[1] != 0)
+    is_tied = Clock(*problem.clock(inputs, crossing.before.next_break)).is_tied
+    return reads_time & is_tied & problem.is_time_frozen(inputs, crossing.before)
 
 
 def _moved(y: Blocks, rate: Blocks, duration: Array) -> Blocks:

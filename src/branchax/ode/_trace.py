@@ -52,9 +52,6 @@ def trace_problem(
         return fun(schedule.direction * t, layout.unflatten(mass.to_user(w)), args)
 
     def dynamics(next_break: Array, t: Array, w: Array) -> list[Array]:
-        if (clock := schedule.clock()) is not None:
-            clock = clock.during(next_break)
-            t = clock.real_time(t)
         try:
             dy = call(f, t, w)
         except (ConcretizationTypeError, TracerArrayConversionError) as error:
@@ -64,8 +61,8 @@ def trace_problem(
             error.add_note(_HOW_F_IS_CALLED)
             raise
         slope = schedule.direction.astype(w.dtype) * mass.slope(layout.flatten("f(t, y, args)", dy))
-        if clock is not None:
-            slope *= 1 + clock.stretch.astype(w.dtype)
+        if (clock := schedule.clock()) is not None:
+            slope *= 1 + clock.during(next_break).stretch.astype(w.dtype)
         if dosing and schedule.durations is not None:
             slope += mass.inflow(dosing.inflow(next_break, w))
         conditions = [_condition(i, call(event.condition, t, w)) for i, event in enumerate(events)]
