@@ -140,7 +140,7 @@ def test_the_adjoint_replays_laps():
 
     gradients = jax.jit(jax.vmap(jax.grad(lambda *x: ours(*x).sum()), (None, 0)))
     expected = jax.jit(jax.jacfwd(exact))(-1.0).sum()
-    # Laps of 15 moves: the sizes of step make the count fall on both sides of a multiple.
+    # Segments of 15 moves: the step sizes make the count fall on both sides of a multiple.
     for count in np.arange(80.0, 100):
         np.testing.assert_allclose(gradients(-1.0, 6 / np.array([count, 40])), expected, 1e-6)
 

@@ -35,7 +35,11 @@ def test_order(method, h, order, dense_order):
     @jax.jit
     def step(h):
         trial = method().attempt(f, t, h, y, f(t, y), lambda error, _: abs(error).max())
-        return interpolate(method().bends, y, h, trial, jnp.array(0.3)), trial.y, trial.error
+        return (
+            interpolate(method().dense_weights, y, h, trial, jnp.array(0.3)),
+            trial.y,
+            trial.error,
+        )
 
     def errors(h):
         inside, end, estimate = step(h)

@@ -35,6 +35,28 @@ class Circuit:
     NaN, None and an absent column are missing, and so is a negative number in a column of codes.
     An infinite cell or a code that is out of range raises a `ValueError`; under `jit`, its row's
     result is NaN, or -1 for integers.
+
+    Build one with `hidden_chow_liu`, `rat_spn`, `dense_regions` or `from_graph`.
+
+    >>> from branchax.circuits import Categorical, Product, Sum, from_graph
+    >>> low = Product([Categorical(0, [1, 0]), Categorical(1, [0.5, 0.5])])
+    >>> high = Product([Categorical(0, [0, 1]), Categorical(1, [0, 1])])
+    >>> circuit = from_graph(Sum([low, high], [0.6, 0.4]))
+    >>> print(np.exp(circuit.log_prob([[0, 1], [-1, 1]])).round(2))
+    [0.3 0.7]
+    >>> print(np.exp(circuit.log_prob([-1, 1], given=[0, -1])).round(2))
+    0.5
+    >>> print(np.round(circuit.posterior([-1, 1]).probs[0].tolist(), 2))
+    [0.43 0.57]
+    >>> print(circuit.mpe([-1, -1]), circuit.impute([1, -1], key=jax.random.key(0)))
+    [1 1] [1 1]
+    >>> circuit.sample(5, key=jax.random.key(0)).shape
+    (5, 2)
+
+    Attributes:
+        leaves: The leaves' weights, in groups of one kind and shape. `to_graph` makes them legible.
+        stacks: The sums' weights and children, in stacks of layers of one shape.
+        columns: How each column is read. Index it by name or position.
     """
 
     leaves: tuple[Leaves, ...]
@@ -53,13 +75,24 @@ class Circuit:
 
     @property
     def dtype(self) -> Any:
+        """The dtype of the weights, in which queries are computed."""
         return self.stacks[0].logits.dtype
 
     def log_prob(self, x: Any, *, given: Any = None) -> Float[Array, "*rows"]:
         """Returns the log-probability, or log-density, of the observed cells of each row.
 
-        With `given`, which broadcasts against `x`, it is conditional on the cells observed there:
-        -inf where the two disagree, and NaN where `given` is impossible.
+        Args:
+            x: `[..., V]` rows. Their gaps are summed out, so any marginal can be asked for.
+            given: `[..., V]` rows that broadcast against `x`. The result is conditional on their
+                observed cells.
+
+        Returns:
+            `[...]`. It is -inf for a row that is impossible or disagrees with `given`, and NaN
+            where `given` is impossible.
+
+        Raises:
+            ValueError: If `x` or `given` does not match the columns or has an invalid cell, or if
+                they do not broadcast.
         """
         cells = self._read("x", x).cells
         if given is None:
@@ -76,7 +109,18 @@ class Circuit:
         return self._run(_conditional, [self._encode(cells), self._encode(known), factors])
 
     def posterior(self, x: Any) -> Posterior:
-        """Returns every variable's distribution given its row; NaN if the row is impossible."""
+        """Computes each variable's distribution, given the observed cells of its row.
+
+        Args:
+            x: `[..., V]` rows, which may have gaps.
+
+        Returns:
+            A `Posterior`, with `probs` of `[..., V, C]` for at most C categories, and `mean` and
+            `variance` of `[..., V]`. All are NaN for a row that is impossible.
+
+        Raises:
+            ValueError: If `x` does not match the columns, or has an invalid cell.
+        """
         cells, columns = self._read("x", x).cells, self.columns
         shown = None
         if not columns.is_encoded:
@@ -86,28 +130,52 @@ class Circuit:
         return self._run(_posterior, [self._encode(cells), shown], *tables)
 
     def mpe(self, x: Any) -> Any:
-        """Returns `x` with its gaps filled by max-product, as `impute` returns it.
+        """Fills the gaps of each row by max-product, for the most probable explanation.
 
-        That gives the most probable completion if at most one input of each sum is nonzero for
-        any complete row. Otherwise it is the best completion together with the hidden choices.
+        That is the most probable completion if at most one child of each sum is nonzero for any
+        complete row. Otherwise it is the best completion together with the hidden choices.
+
+        Args:
+            x: `[..., V]` rows, which may have gaps.
+
+        Returns:
+            `x` with its gaps filled, of the type that `impute` returns.
+
+        Raises:
+            ValueError: If `x` does not match the columns, or has an invalid cell.
         """
         return self._fill(x, None)
 
     def impute(self, x: Any, *, key: Array) -> Any:
         """Draws the gaps of each row jointly, given its other cells.
 
+        Args:
+            x: `[..., V]` rows, which may have gaps.
+            key: A JAX random key.
+
         Returns:
             `x` with every observed cell as it came: a data frame of the same library and dtypes,
-            with any absent columns added; a JAX array for a JAX array; and else a NumPy array.
+            with any absent columns added; a JAX array for a JAX array; and else a NumPy array. A
+            row that is impossible keeps its gaps.
+
+        Raises:
+            ValueError: If `x` does not match the columns, or has an invalid cell.
         """
         return self._fill(x, checks.check_key("key", key))
 
     def sample(self, n: int, *, key: Array) -> Any:
-        """Draws `n` rows.
+        """Draws whole rows from the circuit's distribution.
+
+        Args:
+            n: The number of rows. It is static under `jit`.
+            key: A JAX random key.
 
         Returns:
             A data frame like the one that the circuit was built from. If there was none, or under
             `jit`, an `[n, V]` array: of integers if every variable is categorical.
+
+        Raises:
+            ValueError: If `n` is negative.
         """
         shape = checks.check_count("n", n), len(self.columns)
         key, table = checks.check_key("key", key), _matching.blank_table(self.columns, shape[0])
@@ -189,7 +257,7 @@ def _is_stacked(circuit: Circuit) -> bool:
     return circuit.stacks[0].logits.ndim != 3
 
 
-def _ask(query: Callable, circuit: Circuit, cells: Array, key: Array | None = None) -> Any:
+def _map_query(query: Callable, circuit: Circuit, cells: Array, key: Array | None = None) -> Any:
     """Runs `query(network, x, key)` on rows of any leading shape, and blanks the invalid ones."""
     if _is_stacked(circuit):
         raise ValueError("These are several circuits stacked together. Query them under jax.vmap.")
@@ -204,14 +272,18 @@ def _ask(query: Callable, circuit: Circuit, cells: Array, key: Array | None = No
 
 
 def _given_factors(columns: Columns, factors: Any, cells: Any, known: Any) -> Any:
-    """A given cell's factor cancels. One that disagrees gets -inf, even if its label is unseen."""
+    """Returns the log-factors of a conditional.
+
+    A given cell's factor cancels. One that disagrees gets -inf, even if its label is unseen.
+    """
     xp = np if isinstance(cells, np.ndarray) and isinstance(known, np.ndarray) else jnp
     factors, cells, known = xp.broadcast_arrays(factors, cells, known)
     agrees = columns.gaps(cells) | (cells == known)
     return xp.where(columns.gaps(known), factors, xp.where(agrees, 0, -np.inf))
 
 
-def _times(log_probs: Array, log_factors: Array | None) -> Array:
+def _add_log_factors(log_probs: Array, log_factors: Array | None) -> Array:
+    """Adds each row's log-Jacobian. A result that is not finite gets no derivative."""
     if log_factors is None:
         return log_probs
     result = log_probs + log_factors.sum(-1).astype(log_probs.dtype)
@@ -223,7 +295,7 @@ def _log_prob(circuit: Circuit, cells: Array, log_factors: Array | None) -> Arra
     def query(network: Network, x: Array, _: None) -> Array:
         return jnp.where(_queries.has_data(x), _queries.log_prob(network, x), 0)
 
-    return _times(_ask(query, circuit, cells), log_factors)
+    return _add_log_factors(_map_query(query, circuit, cells), log_factors)
 
 
 @jax.jit
@@ -234,26 +306,28 @@ def _conditional(circuit: Circuit, cells: Array, given: Array, log_factors: Arra
 
     columns = circuit.columns
     x, known = jnp.broadcast_arrays(columns.encode(cells), columns.encode(given))
-    joint, offsets = _ask(query, circuit, jnp.where(jnp.isnan(x), known, x))
-    evidence = jnp.broadcast_to(_ask(query, circuit, given)[0], joint.shape)
+    joint, offsets = _map_query(query, circuit, jnp.where(jnp.isnan(x), known, x))
+    evidence = jnp.broadcast_to(_map_query(query, circuit, given)[0], joint.shape)
     # The offsets of the given cells are in both terms, so they cancel without being added.
     result = joint - evidence + jnp.where(jnp.isnan(known), offsets, 0).sum(-1)
     result += jnp.where(((x < known) | (x > known)).any(-1), -jnp.inf, 0)
     is_invalid = columns.invalid(cells.reshape(-1, len(columns))).reshape(cells.shape)
     result = jnp.where(is_invalid.any(-1), jnp.nan, result)
-    return _times(jnp.where(jnp.isfinite(result), result, lax.stop_gradient(result)), log_factors)
+    return _add_log_factors(
+        jnp.where(jnp.isfinite(result), result, lax.stop_gradient(result)), log_factors
+    )
 
 
 @jax.jit
 def _posterior(
     circuit: Circuit, cells: Array, shown: Array | None, category_cells: Array, scales: Scale | None
 ) -> Posterior:
-    """`shown` has the cells before they were encoded, with NaN for the gaps alone."""
+    """Returns the posterior. `shown` holds the cells before encoding, with NaN only for gaps."""
 
     def query(network: Network, x: Array, _: None) -> Posterior:
         return _queries.posterior(network, x, circuit.columns.counts, category_cells, scales)
 
-    probs, mean, variance = result = _ask(query, circuit, cells)
+    probs, mean, variance = result = _map_query(query, circuit, cells)
     if shown is None:
         return result
     is_known = jnp.isnan(shown) | ~jnp.isnan(cells)  # False for an unseen label.
@@ -263,7 +337,7 @@ def _posterior(
 
 @jax.jit
 def _complete(circuit: Circuit, cells: Array, key: Array | None) -> Array:
-    return _ask(_queries.complete, circuit, cells, key)
+    return _map_query(_queries.complete, circuit, cells, key)
 
 
 @functools.partial(jax.jit, static_argnums=0)

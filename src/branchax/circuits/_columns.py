@@ -83,7 +83,7 @@ class Quantity:
 Column = Codes | Categories | Quantity
 
 
-def _on_either_side(method: Callable) -> Callable:
+def _on_host_or_device(method: Callable) -> Callable:
     """Runs a method of `Columns` in NumPy on host data, and else as one compiled function."""
 
     def on_rows(columns: "Columns", *arrays: Any) -> Any:
@@ -213,12 +213,12 @@ class Columns:
         is_infinite = xp.abs(rows) > np.finfo(jnp.result_type(float)).max
         return is_infinite | (self._has_codes & not_a_code)
 
-    @_on_either_side
+    @_on_host_or_device
     def gaps(self, cells: Any) -> Any:
         """Whether each cell is missing."""
         return (cells != cells) | ((self._has_codes | self.may_be_codes) & (cells < 0))
 
-    @_on_either_side
+    @_on_host_or_device
     def encode(self, cells: Any) -> Any:
         """Returns floats for the leaves, with NaN for a gap or an unseen label."""
         xp, values = cells.__array_namespace__(), self._floats(cells)
@@ -229,7 +229,7 @@ class Columns:
         is_gap = self.gaps(cells) & ~(self._has_codes & (xp.floor(values) < values))
         return xp.where(is_gap, np.nan, values)
 
-    @_on_either_side
+    @_on_host_or_device
     def log_factors(self, cells: Any) -> Any:
         """Returns what each cell adds to the log-probability that the leaves give."""
         xp, values = cells.__array_namespace__(), self._floats(cells)
@@ -241,7 +241,7 @@ class Columns:
             factors += xp.where(xp.isnan(self._look_up(values)), log_unseen, 0)
         return xp.where(self.gaps(cells), 0, factors)
 
-    @_on_either_side
+    @_on_host_or_device
     def decode(self, encoded: Any) -> Any:
         """The inverse of `encode`. Quantities are rounded and clipped to what they can be."""
         xp, values = encoded.__array_namespace__(), self._floats(encoded)

@@ -26,7 +26,25 @@ from branchax.circuits._static import Indices
 
 
 def save(path: store.StrPath, circuit: Circuit) -> None:
-    """Writes one safetensors file, whole or not at all. It replaces any file at `path`."""
+    """Writes one safetensors file, whole or not at all. It replaces any file at `path`.
+
+    >>> import pathlib, tempfile
+    >>> from branchax.circuits import Categorical, from_graph
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "coin.safetensors")
+    ...     save(path, from_graph(Categorical(0, [0.25, 0.75])))
+    ...     print(load(path).num_values)
+    (2,)
+
+    Args:
+        path: The file to write.
+        circuit: One circuit, outside of any JAX transformation.
+
+    Raises:
+        TypeError: If `circuit` is not a `Circuit`, or its weights are traced.
+        ValueError: If it is not valid, as when a weight is NaN.
+        OSError: If the file cannot be written.
+    """
     check_circuit("circuit", circuit)
     _check(circuit)
     arrays = {}
@@ -46,9 +64,16 @@ def save(path: store.StrPath, circuit: Circuit) -> None:
 
 
 def load(path: store.StrPath) -> Circuit:
-    """Returns the circuit in a file, checked as a hand-built one is.
+    """Reads a circuit, and checks it as a hand-built one is checked. `save` has an example.
+
+    Args:
+        path: A file that `save` wrote, in this release or an earlier one.
+
+    Returns:
+        The circuit. Its weights are float64 only if they were saved so and `jax_enable_x64` is set.
 
     Raises:
+        FileNotFoundError: If there is no such file.
         ValueError: If the file is cut short, foreign, damaged, newer, or not a valid circuit.
     """
     version, arrays, details = store.read(path, "circuit")
@@ -123,7 +148,7 @@ def _stack(logits: Any, input_widths: np.ndarray, **indices: np.ndarray) -> Laye
 
 
 def _check(circuit: Circuit) -> None:
-    """The passes trust every index and size, so each is held against the arrays themselves."""
+    """Raises unless every index and size fits the arrays, since the passes trust them."""
     for name, weights in checks.named_leaves("circuit", circuit):
         _require(
             weights.size > 0 and (np.asarray(weights) < np.inf).all(),

@@ -34,11 +34,17 @@ _VARIANCE_RATIOS = (1.1, 1.2, 1.35, 1.5)
 
 
 class History(NamedTuple):
-    """Mean log-likelihoods of a row, one for each epoch that was run."""
+    """How a `fit` went: the mean log-likelihood of a row, for each epoch that was run.
 
-    train: np.ndarray  #: Of each batch, just before it was learned from.
-    validation: np.ndarray | None  #: After the epoch.
-    best_epoch: int  #: After which the fit did best. It is -1 if none beat the start.
+    Attributes:
+        train: `[epochs]`, on each batch just before it was learned from.
+        validation: `[epochs]`, on the held-out rows after the epoch. None if there were none.
+        best_epoch: The epoch, from 0, after which the fit did best. -1 if none beat the start.
+    """
+
+    train: np.ndarray
+    validation: np.ndarray | None
+    best_epoch: int
 
 
 def fit(
@@ -135,10 +141,10 @@ def fit(
     fitted, history = loop.run(start, train, held_out, checks.check_count("epochs", epochs))
     if history.best_epoch < 0:
         return circuit, history
-    ratio = _best_ratio(fitted, held_out) if calibrates and held_out is not None else 1
+    ratio = _best_variance_ratio(fitted, held_out) if calibrates and held_out is not None else 1
     if len(train) < 0.95 * len(rows):
         fitted, _ = loop.run(start, rows, None, history.best_epoch + 1)
-    return dataclasses.replace(_widened(fitted, ratio), columns=columns), history
+    return dataclasses.replace(_scale_variances(fitted, ratio), columns=columns), history
 
 
 def most_epochs(num_rows: int) -> int:
@@ -191,14 +197,16 @@ class _Loop:
         return circuit, History(np.array(train), validation, best_epoch)
 
 
-def _best_ratio(circuit: Circuit, held_out: Rows) -> float:
-    """Variances that are fitted to few rows are too small for others. Returns by how much."""
+def _best_variance_ratio(circuit: Circuit, held_out: Rows) -> float:
+    """Returns the best factor for the variances, which come out too small on few rows."""
     if circuit.columns.counts.all():
         return 1
-    return max((1, *_VARIANCE_RATIOS), key=lambda ratio: held_out.score(_widened(circuit, ratio)))
+    return max(
+        (1, *_VARIANCE_RATIOS), key=lambda ratio: held_out.score(_scale_variances(circuit, ratio))
+    )
 
 
-def _widened(circuit: Circuit, ratio: float) -> Circuit:
+def _scale_variances(circuit: Circuit, ratio: float) -> Circuit:
     leaves = (g if isinstance(g, CategoricalLeaves) else g.widened(ratio) for g in circuit.leaves)
     return circuit if ratio == 1 else dataclasses.replace(circuit, leaves=tuple(leaves))
 
@@ -206,6 +214,7 @@ def _widened(circuit: Circuit, ratio: float) -> Circuit:
 def _update(
     method: Any, rows: Rows, step_size: Any, smoothing: Any, shrinkage: Any, min_std: Any
 ) -> Update:
+    """Checks the settings of a method, and returns its update rule."""
     if hasattr(method, "init") and hasattr(method, "update"):
         for_em = {"step_size": step_size, "smoothing": smoothing, "shrinkage": shrinkage}
         for name, value in for_em.items():
@@ -227,6 +236,7 @@ def _update(
 
 
 def _rates(step_size: Any, num_batches: int) -> Iterator[float]:
+    """Yields EM's step size for each step."""
     for step in itertools.count():
         if step_size is None:  # It decays, until the average reaches back over a whole epoch.
             yield max((1.5 + step / 100) ** -0.8, 1 / num_batches)

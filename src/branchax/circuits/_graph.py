@@ -21,7 +21,19 @@ from branchax.circuits._scopes import check_scopes
 
 @dataclasses.dataclass(eq=False)
 class Categorical:
-    """A leaf: `variable` takes the value `c` with probability `probs[c]`."""
+    """A leaf: `variable` takes the value `c` with probability `probs[c]`.
+
+    >>> from_graph(Categorical(0, [0.2, 0.3, 0.5])).num_values
+    (3,)
+
+    Args:
+        variable: The position of its column, from 0.
+        probs: `[C]` probabilities that sum to 1. A zero stays zero in `fit`.
+        name: What error messages call this node.
+
+    Raises:
+        ValueError: If `variable` is negative, or `probs` is not a distribution.
+    """
 
     variable: int
     probs: Any
@@ -39,7 +51,22 @@ class Categorical:
 
 @dataclasses.dataclass(eq=False)
 class Gaussian:
-    """A leaf: `variable` is normally distributed, or with a `scale`, its score on that is."""
+    """A leaf: `variable` is normally distributed, or with a `scale`, its score on that is.
+
+    >>> print(from_graph(Gaussian(0, mean=3, std=2)).log_prob([3.0]).round(2))
+    -1.61
+
+    Args:
+        variable: The position of its column, from 0.
+        mean: The mean.
+        std: The standard deviation.
+        scale: The map from the column's values to standard scores, which `to_graph` sets for a
+            circuit that was built from data. In one graph, all Gaussians have one or none does.
+        name: What error messages call this node.
+
+    Raises:
+        ValueError: If `variable` is negative, `mean` is NaN, or `std` is not positive.
+    """
 
     variable: int
     mean: float = 0.0
@@ -62,11 +89,27 @@ class Gaussian:
 
 @dataclasses.dataclass(eq=False)
 class MultivariateGaussian:
-    """A leaf: D `variables` are jointly normal, or with `scales`, their scores on those are."""
+    """A leaf: D `variables` are jointly normal, or with `scales`, their scores on those are.
+
+    >>> pair = from_graph(MultivariateGaussian([0, 1], [0, 0], [[1, 0.5], [0.5, 1]]))
+    >>> print(pair.posterior([2.0, np.nan]).mean.round(2))
+    [2. 1.]
+
+    Args:
+        variables: `[D]` distinct positions of columns.
+        mean: `[D]`.
+        covariance: `[D, D]`, symmetric and positive definite.
+        scales: A `scale` for each variable, as in `Gaussian`.
+        name: What error messages call this node.
+
+    Raises:
+        ValueError: If a variable repeats, the shapes disagree, or a number is not finite, or if
+            `covariance` is not symmetric and positive definite.
+    """
 
     variables: Sequence[int]
-    mean: Any  #: `[D]`
-    covariance: Any  #: `[D, D]`
+    mean: Any
+    covariance: Any
     scales: Sequence[Scale] | None = dataclasses.field(default=None, kw_only=True, repr=False)
     name: str | None = dataclasses.field(default=None, kw_only=True)
     children: ClassVar[tuple[()]] = ()
@@ -89,7 +132,19 @@ class MultivariateGaussian:
 
 @dataclasses.dataclass(eq=False)
 class Product:
-    """Independent parts. The children must share no variable."""
+    """A product node, whose children are independent.
+
+    >>> from_graph(Product([Categorical(0, [0.5, 0.5]), Gaussian(1)])).num_values
+    (2, None)
+
+    Args:
+        children: One or more nodes. They must share no variable, which `from_graph` checks.
+        name: What error messages call this node.
+
+    Raises:
+        TypeError: If a child is not a node.
+        ValueError: If there are no children.
+    """
 
     children: Sequence["Node"] = dataclasses.field(repr=False)
     name: str | None = dataclasses.field(default=None, kw_only=True)
@@ -104,7 +159,20 @@ class Product:
 
 @dataclasses.dataclass(eq=False)
 class Sum:
-    """A mixture, with equal weights by default. The children must have the same variables."""
+    """A sum node: a mixture of its children.
+
+    >>> print(Sum([Gaussian(0, mean=-1), Gaussian(0, mean=1)]).weights)
+    [0.5 0.5]
+
+    Args:
+        children: N nodes. They must have the same variables, which `from_graph` checks.
+        weights: `[N]` probabilities that sum to 1; equal by default.
+        name: What error messages call this node.
+
+    Raises:
+        TypeError: If a child is not a node.
+        ValueError: If there are no children, or `weights` is not a distribution over them.
+    """
 
     children: Sequence["Node"] = dataclasses.field(repr=False)
     weights: Any = None
@@ -168,6 +236,17 @@ def from_graph(root: Node) -> Circuit:
     >>> a, b = Categorical(0, [0.5, 0.5]), Categorical(1, [0.75, 0.25])
     >>> print(np.exp(from_graph(Product([a, b])).log_prob([[1, 1], [-1, 0]])).round(3))
     [0.125 0.75 ]
+
+    Args:
+        root: A `Sum`, a `Product` or a leaf.
+
+    Returns:
+        The circuit with that distribution.
+
+    Raises:
+        TypeError: If `root` is not a node.
+        ValueError: If a sum's children have different variables, a product's children share one, a
+            variable has no leaf or leaves of different kinds, or the graph has a cycle.
     """
     _check_node("root", root)
     nodes = bottom_up(root, _checked_children)
@@ -209,7 +288,7 @@ def _product(factors: list[Part]) -> Region:
 
 
 def _describe(nodes: list[Node], node: Node) -> str:
-    """By its name, or else by the way to it."""
+    """Names a node for an error message: by its `name`, or else by its path from the root."""
     if node.name is not None:
         return _label(node)
     parents = {child: (up, i) for up in nodes for i, child in enumerate(up.children)}
@@ -258,6 +337,21 @@ def to_graph(circuit: Circuit) -> Node:
 
     If the circuit was built from data, its Gaussians are over standard scores, and each holds its
     `scale`. `scale.to_values(np.array(leaf.mean))` is the median in the column's own units.
+
+    >>> root = to_graph(from_graph(Sum([Gaussian(0, -1), Gaussian(0, 1)], [0.25, 0.75])))
+    >>> print(root.weights.round(2))
+    [0.25 0.75]
+
+    Args:
+        circuit: One circuit, outside of any JAX transformation.
+
+    Returns:
+        The root of a graph with the same distribution. It has a node for every unit and term, so
+        that of a large circuit is very large.
+
+    Raises:
+        TypeError: If `circuit` is not a `Circuit`, or its weights are traced.
+        ValueError: If it is several circuits stacked together.
     """
     check_circuit("circuit", circuit)
     scales: list[Any] = [getattr(kind, "scale", None) for kind in circuit.columns]

@@ -101,9 +101,9 @@ class _Gaps(NamedTuple):
         """Replaces the zeros at the gaps by their conditional means."""
         if self.places.shape[-1] == 0:
             return residuals
-        pulls = _einsum("lkbd,lkde->lkbe", residuals, precision)
-        pulls = jnp.take_along_axis(pulls, self.places[:, None], -1)
-        return residuals - _einsum("lkbm,lbmd->lkbd", self.blocks.solve(pulls), self.picks)
+        gradients = _einsum("lkbd,lkde->lkbe", residuals, precision)
+        gradients = jnp.take_along_axis(gradients, self.places[:, None], -1)
+        return residuals - _einsum("lkbm,lbmd->lkbd", self.blocks.solve(gradients), self.picks)
 
     def covariances(self) -> Float[Array, "L K B M M"]:
         return self.blocks.inverses()

@@ -105,11 +105,12 @@ def _padded(table: Array, axis: int, size: int) -> Array:
 class Flows(NamedTuple, Generic[Kept]):
     """For each row, the posterior probability that it passed through each unit and each edge.
 
-    In a layer, that of edge (k, j) is `pulls[k] * weights.ratios[k, j] * terms[j]`.
+    In a layer, that of edge (k, j) is `cotangents[k] * weights.ratios[k, j] * terms[j]`, where a
+    unit's cotangent is its flow divided by its sum.
     """
 
     leaves: list[Units]
-    edges: list[Kept]  # For each stack, what was kept of its layers' pulls and terms.
+    edges: list[Kept]  # For each stack, what was kept of its layers' cotangents and terms.
 
 
 def flows(
@@ -121,7 +122,7 @@ def flows(
 ) -> Flows[Kept]:
     """Shares out the flow at the root. Each sum is redone, so that its shares add up to 1.
 
-    `keep` gets each layer's pulls `[K, B]` and terms `[J, B]`, while they are in the cache.
+    `keep` gets each layer's cotangents `[K, B]` and terms `[J, B]`, while they are in the cache.
     """
 
     def share_out(weights: Weights, inputs: list, before: Any, continues: Any, flow: Array) -> Any:
@@ -132,12 +133,12 @@ def flows(
             odds = jnp.where(continues & (flow != 0), log_sums - arithmetic.log(before), jnp.inf)
             earlier = flow * jax.nn.sigmoid(-odds)
             flow *= jax.nn.sigmoid(odds)
-        pulls = flow / jnp.where(sums == 0, 1, sums)
+        cotangents = flow / jnp.where(sums == 0, 1, sums)
         widths = [len(jax.tree.leaves(value)[0]) for value in inputs]
-        shares = (matmul(weights.ratios.T, pulls) * terms).reshape(*widths, -1)
+        shares = (matmul(weights.ratios.T, cotangents) * terms).reshape(*widths, -1)
         axes = set(range(len(widths)))
         parts = [shares.sum(tuple(axes - {axis})) for axis in sorted(axes)]
-        return earlier, parts, keep(pulls, terms)
+        return earlier, parts, keep(cotangents, terms)
 
     def step(slots: Array, layers: Layer | Wave) -> tuple[Array, Any]:
         inputs, before = layers.inputs(arithmetic, values), layers.previous(values)

@@ -1,4 +1,9 @@
-"""What the passes are used for. `x` is `[B, V]`, valid, with NaN where missing."""
+"""The queries of a circuit, built from its passes. `x` is `[B, V]`, valid, with NaN where missing.
+
+The upward pass gives a row's probability. The downward pass gives its flows: the posterior
+probability of each unit and edge, from which come the gradient, EM's statistics and every marginal
+(Darwiche, "A Differential Approach to Inference in Bayesian Networks", 2003).
+"""
 
 import functools
 import math
@@ -32,7 +37,7 @@ def padded_size(num_rows: int) -> int:
 
 
 def chunk_rows(network: Network) -> int:
-    """Enough rows to hide the cost of a loop's turn, and few enough to stay in the cache."""
+    """Returns a chunk's rows: enough to hide a loop's overhead, and few enough to stay in cache."""
     terms = sum(math.prod(stack.logits.shape[::2]) for stack in network.stacks)
     factors = sum(group.factor.size for group in network.leaves if isinstance(group, JointLeaves))
     cells = max(network.starts[-1] * network.width, terms, factors)
@@ -59,7 +64,9 @@ def map_rows(query: Callable, network: Network, x: Array, key: Array | None = No
     return jax.tree.map(lambda result: lax.collapse(result, 0, 2)[: len(x)], results)
 
 
-def _exactly(network: Network, compute: Callable[[Logs], tuple[Array, Any]]) -> tuple[Array, Any]:
+def _scaled_or_in_logs(
+    network: Network, compute: Callable[[Logs], tuple[Array, Any]]
+) -> tuple[Array, Any]:
     """Tries scaled arithmetic, and redoes the chunk in logs if the first result has a NaN."""
     factors = max(np.diff(stack.bounds.array).max() for stack in network.stacks)
     is_categorical = all(isinstance(group, CategoricalLeaves) for group in network.leaves)
@@ -80,36 +87,38 @@ def _flows(
 
 @jax.custom_jvp
 def log_prob(network: Network, x: Array) -> Float[Array, "B"]:
-    return _exactly(network, lambda way: (_passes.upward(way, network, x)[0], None))[0]
+    return _scaled_or_in_logs(
+        network, lambda arithmetic: (_passes.upward(arithmetic, network, x)[0], None)
+    )[0]
 
 
 @log_prob.defjvp
 def _log_prob_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The derivative in a log-weight is its edge's flow. JAX's own would copy all slots a layer."""
+    """Uses flows as the derivatives in log-weights. JAX's own rule would copy all slots a layer."""
     (network, x), (changes, x_change) = primals, tangents
-    by_row = functools.partial(_flows, network, x, 1, lambda pulls, terms: (pulls, terms))
-    result, flows = _exactly(network, by_row)
+    by_row = functools.partial(_flows, network, x, 1, lambda cotangents, terms: (cotangents, terms))
+    result, flows = _scaled_or_in_logs(network, by_row)
     change = jnp.zeros_like(result)
     for group, group_change, flow in zip(network.leaves, changes.leaves, flows.leaves):
         _, units = jax.jvp(type(group).log_likelihoods, (group, x), (group_change, x_change))
         change += (flow * units).sum((0, 1))
-    for weights, (pulls, terms) in zip(changes.weights, flows.edges):
-        change += (pulls * matmul(weights.ratios, terms)).sum((0, 1))
+    for weights, (cotangents, terms) in zip(changes.weights, flows.edges):
+        change += (cotangents * matmul(weights.ratios, terms)).sum((0, 1))
     return result, change
 
 
 def expected_statistics(network: Network, x: Array) -> tuple[Float[Array, "B"], list[Array]]:
     """The log-probabilities, and EM's statistics for each group of leaves, then each stack."""
 
-    def sum_over_rows(pulls: Array, terms: Array) -> Array:
-        return matmul(pulls, terms.T)
+    def sum_over_rows(cotangents: Array, terms: Array) -> Array:
+        return matmul(cotangents, terms.T)
 
     def compute(arithmetic: Logs) -> tuple[Array, list[Array]]:
         result, flows = _flows(network, x, has_data(x), sum_over_rows, arithmetic)
         leaves = [group.statistics(x, flow) for group, flow in zip(network.leaves, flows.leaves)]
         return result, leaves + [w.ratios * sums for w, sums in zip(network.weights, flows.edges)]
 
-    return _exactly(network, compute)
+    return _scaled_or_in_logs(network, compute)
 
 
 def hard_statistics(network: Network, x: Array) -> tuple[Float[Array, "B"], list[Array]]:
@@ -157,9 +166,14 @@ class Posterior(NamedTuple):
 
     The variables are in the circuit's order, and each one's categories in that of its `labels`.
     A category that is text counts as its position there, and a time as its seconds.
+
+    Attributes:
+        probs: `[..., V, C]`. It is 0 past a variable's last category, and for a quantity.
+        mean: `[..., V]`. That of an observed cell is its value.
+        variance: `[..., V]`. That of an observed cell is 0.
     """
 
-    probs: Float[Array, "*rows V C"]  #: 0 past a variable's last category, and for a quantity.
+    probs: Float[Array, "*rows V C"]
     mean: Float[Array, "*rows V"]
     variance: Float[Array, "*rows V"]
 
@@ -171,9 +185,11 @@ def posterior(
     category_cells: Float[Array, "V C"],
     scales: Scale | None,
 ) -> Posterior:
-    """The moments of a gap are those of its cell. The mean of any other is left as in `x`."""
+    """Returns each variable's distribution. An observed cell's mean is left encoded, as in `x`."""
     network = network.centred_on(x)
-    result, flows = _exactly(network, functools.partial(_flows, network, x, 1, lambda *_: None))
+    result, flows = _scaled_or_in_logs(
+        network, functools.partial(_flows, network, x, 1, lambda *_: None)
+    )
     probs = jnp.zeros((x.shape[1], num_values.max(), len(x)), x.dtype)
     units = []  # For each group of quantities: variables, means, variances and flows.
     for group, flow in zip(network.leaves, flows.leaves):
@@ -213,6 +229,8 @@ def posterior(
 
 
 def blank_unless(is_good: Array, results: Any) -> Any:
+    """Sets to NaN the rows of `results` where `is_good`, which is `[B]`, is false."""
+
     def blank(result: Array) -> Array:
         return jnp.where(lax.broadcast_in_dim(is_good, result.shape, (0,)), result, jnp.nan)
 

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-Bend = tuple[float, float]  # A centre and a width.
+Warp = tuple[float, float]  # A centre and a width.
 
 _LINEAR_WIDTH = 20  # In standard deviations. Within three of them, that bends by 0.4%.
-_LEAST_GAIN = 0.1  # Nats a cell. Bending spoils linear relations, so it must gain this much.
+_LEAST_GAIN = 0.1  # Nats a cell. Warping distorts linear relations, so it must gain this much.
 _LARGEST_ARGUMENT = 30  # The square of sinh(30) still fits in float32.
 _MOST_GROWTH = 1.05  # Of the mean distance from the median, in a normal on a bent scale.
 _NORMAL_QUANTILES = ndtri((np.arange(2000) + 0.5) / 2000)
@@ -93,45 +93,45 @@ def fit_scale(values: np.ndarray, low: float, high: float, step: float) -> Scale
         width = _LINEAR_WIDTH * max(abs(centre), 1)
         return Scale(centre, width, 0.0, 1 / _LINEAR_WIDTH, low, high, step=step)
     linear = float(np.median(values)), _LINEAR_WIDTH * float(values.std())
-    centre, width = _best_bend(values, linear, low, high, step)
+    centre, width = _best_warp(values, linear, low, high, step)
     if (centre, width) != linear:
         # The way back is exponential, so an odd row would get values far beyond any that were seen.
         span = most - least
         unit = step if step > 1 else 10.0 ** math.floor(math.log10(span))
         low = low if math.isfinite(low) else unit * math.floor((least - span) / unit)
         high = high if math.isfinite(high) else unit * math.ceil((most + span) / unit)
-    bent = np.asinh((values - centre) / width)
-    scale = Scale(centre, width, float(bent.mean()), float(bent.std()), low, high, step=step)
+    warped = np.asinh((values - centre) / width)
+    scale = Scale(centre, width, float(warped.mean()), float(warped.std()), low, high, step=step)
     scores = scale.to_scores(values)
     return scale._replace(
         below=_overshoot(scores, values == low), above=_overshoot(-scores, values == high)
     )
 
 
-def _best_bend(values: np.ndarray, linear: Bend, low: float, high: float, step: float) -> Bend:
-    """Returns the likeliest bend from a small grid, of those that keep the column's size."""
+def _best_warp(values: np.ndarray, linear: Warp, low: float, high: float, step: float) -> Warp:
+    """Returns the likeliest warp from a small grid, of those that keep the column's size."""
     values = values[(low < values) & (values < high)]
     if len(np.unique(values)) < 8:
         return linear
 
-    def likelihood(bend: Bend) -> float:
-        offsets, width = values - bend[0], bend[1]
+    def likelihood(warp: Warp) -> float:
+        offsets, width = values - warp[0], warp[1]
         spread = np.asinh(offsets / width).std()
         return -np.log(spread) - np.log(np.hypot(width, offsets)).mean()
 
-    def keeps_size(bend: Bend) -> bool:
+    def keeps_size(warp: Warp) -> bool:
         """A logarithm suits many tiny values, but its tail can raise the mean a hundredfold."""
-        bent = np.asinh((values - bend[0]) / bend[1])
-        draws = Scale(*bend, bent.mean(), bent.std(), low, high).to_values(_NORMAL_QUANTILES)
+        warped = np.asinh((values - warp[0]) / warp[1])
+        draws = Scale(*warp, warped.mean(), warped.std(), low, high).to_values(_NORMAL_QUANTILES)
         return abs(draws - median).mean() <= _MOST_GROWTH * abs(values - median).mean()
 
     least, lower, median, upper, most = np.quantile(values, [0, 0.25, 0.5, 0.75, 1]).tolist()
     spread = (upper - lower) / 1.35 or float(np.median(abs(np.unique(values) - median)))
-    bends = [(c, spread * w) for c in (median, least, most) for w in (4, 2, 1, 0.5, 0.25)]
+    warps = [(c, spread * w) for c in (median, least, most) for w in (4, 2, 1, 0.5, 0.25)]
     if least > 0 or most < 0:  # These are close to a logarithm.
-        bends += [(0.0, width) for width in np.quantile(abs(values), [0.01, 0.25]).tolist()]
-    bends = [(centre, max(width, step)) for centre, width in bends]
-    best = max(filter(keeps_size, bends), key=likelihood, default=linear)
+        warps += [(0.0, width) for width in np.quantile(abs(values), [0.01, 0.25]).tolist()]
+    warps = [(centre, max(width, step)) for centre, width in warps]
+    best = max(filter(keeps_size, warps), key=likelihood, default=linear)
     gain = likelihood(best) - likelihood(linear)
     return best if gain > _LEAST_GAIN + 3 / len(values) else linear
 

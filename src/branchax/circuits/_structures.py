@@ -35,12 +35,18 @@ def rat_spn(
     num_sums: int = 8,
     num_leaves: int = 8,
 ) -> Circuit:
-    """A mixture of random balanced binary trees, whose tips are products of leaves.
+    """Builds a mixture of random balanced binary trees, whose tips are products of leaves.
+
+    >>> import jax
+    >>> rat_spn(num_values=[2, 3, None], key=jax.random.key(0), num_repetitions=2).num_values
+    (2, 3, None)
 
     Args:
-        data: A table, for its columns' kinds, names and scales. Without it, give `num_values`.
+        data: `[rows, V]`, for its columns' kinds, names and scales. Without it, give `num_values`.
         key: Draws the splits and the weights.
-        kinds, num_values: As in `hidden_chow_liu`.
+        kinds: How to read some columns of `data`, as in `hidden_chow_liu`.
+        num_values: Declares columns of codes, as in `hidden_chow_liu`. Without `data`, it is a list
+            with each variable's number of values, or None for a quantity.
         depth: How many times the variables are halved, if there are enough of them.
         num_repetitions: The number of trees.
         num_sums: Sums in each inner region.
@@ -48,6 +54,10 @@ def rat_spn(
 
     Returns:
         A circuit whose weights are a start for `fit`.
+
+    Raises:
+        TypeError: If neither `data` nor a list of `num_values` is given.
+        ValueError: If a count is too small, or a column is empty or could be read in two ways.
     """
     depth, num_repetitions, num_sums, num_leaves = _counts(
         depth=depth, num_repetitions=num_repetitions, num_sums=num_sums, num_leaves=num_leaves
@@ -81,10 +91,18 @@ def dense_regions(
     num_sums: int = 8,
     num_leaves: int = 8,
 ) -> Circuit:
-    """LibSPN's dense generator: every region is split in several ways, down to single variables.
+    """Builds LibSPN's dense random region graph, whose regions are split down to single variables.
+
+    >>> import jax
+    >>> dense_regions(num_values=[2, 3, None], key=jax.random.key(0), num_sums=2).num_values
+    (2, 3, None)
 
     Args:
-        data, key, kinds, num_values: As in `rat_spn`.
+        data: `[rows, V]`, for its columns' kinds, names and scales. Without it, give `num_values`.
+        key: Draws the splits and the weights.
+        kinds: How to read some columns of `data`, as in `hidden_chow_liu`.
+        num_values: Declares columns of codes, as in `hidden_chow_liu`. Without `data`, it is a list
+            with each variable's number of values, or None for a quantity.
         num_decompositions: The ways to split each region. With 2, the size grows as V squared.
         num_subsets: The parts in a split. A sum has `num_sums ** num_subsets` terms for each.
         num_sums: Sums in each region. Regions of the same variables are shared.
@@ -92,6 +110,11 @@ def dense_regions(
 
     Returns:
         A circuit whose weights are a start for `fit`.
+
+    Raises:
+        TypeError: If neither `data` nor a list of `num_values` is given.
+        ValueError: If a count is too small, or a column is empty or could be read in two ways.
+            Also if the circuit would have over a million layers or a billion weights.
     """
     num_decompositions, num_sums, num_leaves = _counts(
         num_decompositions=num_decompositions, num_sums=num_sums, num_leaves=num_leaves
@@ -147,11 +170,24 @@ def _start(data: Any, kinds: Kinds, num_values: Any, key: Array) -> Start:
 
 
 def mixture(components: Sequence[Circuit], weights: Any = None) -> Circuit:
-    """Returns one circuit that is a weighted sum of several; equal by default.
+    """Joins several circuits into their weighted sum.
+
+    >>> from branchax.circuits import Categorical, from_graph
+    >>> coins = [from_graph(Categorical(0, probs)) for probs in ([1, 0], [0.5, 0.5])]
+    >>> print(np.exp(mixture(coins, [0.2, 0.8]).log_prob([1])).round(2))
+    0.4
+
+    Args:
+        components: N circuits over the same columns.
+        weights: `[N]` probabilities that sum to 1; equal by default.
+
+    Returns:
+        One circuit, which can be queried and fitted like any other.
 
     Raises:
-        ValueError: If they read their columns differently. To build one on other rows than the
-            first, pass it `kinds=first.columns`.
+        TypeError: If `components` is not a list of one or more circuits.
+        ValueError: If the weights are not a distribution, or the circuits read their columns
+            differently. To build one on other rows than the first, pass it `kinds=first.columns`.
     """
     if not isinstance(components, Sequence) or not components:
         raise TypeError(f"components must be a list of one or more circuits, got {components!r}.")

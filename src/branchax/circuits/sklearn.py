@@ -122,7 +122,8 @@ class CircuitImputer(base.OneToOneFeatureMixin, base.TransformerMixin, _Ensemble
 
     Args:
         num_circuits: How many circuits are averaged.
-        num_latents, kinds: As in `hidden_chow_liu`.
+        num_latents: The states of each latent variable; by default, from the number of rows.
+        kinds: As in `hidden_chow_liu`.
         sample_posterior: Whether each `transform` returns a new draw, and not the best guesses.
         random_state: Seeds the fits and the draws.
 
@@ -148,13 +149,35 @@ class CircuitImputer(base.OneToOneFeatureMixin, base.TransformerMixin, _Ensemble
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Learns from the observed cells of `X`, which is `[rows, V]`. Returns the imputer."""
+        """Learns from the observed cells.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+            y: Ignored.
+
+        Returns:
+            This imputer.
+
+        Raises:
+            ValueError: If a setting is out of range, or a column is empty or ambiguous.
+        """
         self._fit_circuits(self._learn_columns(X))
         self.random_state_ = check_random_state(self.random_state)
         return self
 
     def transform(self, X: Any) -> Any:
-        """Returns `X` with each quantity's gaps at their means, and each category's at its mode."""
+        """Fills a quantity's gaps with their means, and a category's with their modes.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+
+        Returns:
+            A copy of `X` without gaps. With `sample_posterior`, they hold one joint draw instead.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` does not have the columns of the fit.
+        """
         if self.sample_posterior:
             return self.draw(X, 1)[0]
         table, guesses = self._match(X), []
@@ -170,14 +193,36 @@ class CircuitImputer(base.OneToOneFeatureMixin, base.TransformerMixin, _Ensemble
         return _matching.fill(table, columns, np.concatenate(guesses))
 
     def posterior(self, X: Any) -> Posterior:
-        """Returns each cell's distribution given its row, as `Circuit.posterior` does."""
+        """Computes each cell's distribution given its row, averaged over the circuits.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+
+        Returns:
+            A `Posterior` as from `Circuit.posterior`, of float64 NumPy arrays.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` does not have the columns of the fit.
+        """
         blocks = self._posteriors(self._match(X).cells)
         return jax.tree.map(lambda *fields: np.concatenate(fields), *blocks)
 
     def draw(self, X: Any, num_draws: int = 5) -> list[Any]:
-        """Returns copies of `X` whose gaps are drawn jointly in each row.
+        """Draws the gaps of each row jointly, several times, for multiple imputation.
 
-        The circuits take turns, so the copies differ by what is unsure in the model too.
+        Successive copies use different circuits, so they reflect the model's uncertainty too.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+            num_draws: The number of copies.
+
+        Returns:
+            A list of `num_draws` copies of `X` without gaps. Each call gives new ones.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` does not have the columns of the fit.
         """
         table, rng = self._match(X), self.random_state_
         count, first = checks.check_count("num_draws", num_draws, 1), rng.randint(2**16)
@@ -224,7 +269,19 @@ class CircuitClassifier(base.ClassifierMixin, _Ensemble):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Learns from `X`, which is `[rows, V]`, and `y`, `[rows]`. Returns the classifier."""
+        """Learns the classes from the observed cells.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+            y: `[rows]` labels.
+
+        Returns:
+            This classifier.
+
+        Raises:
+            ValueError: If a setting is out of range, or a column is empty or ambiguous.
+                Also if `y` does not hold a label for each row.
+        """
         features = self._learn_columns(X).cells
         y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
         check_consistent_length(features, y)
@@ -251,7 +308,18 @@ class CircuitClassifier(base.ClassifierMixin, _Ensemble):
         return fit(circuit, train, key=tuning_key, epochs=min(most, 10), **options)[0]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Returns `[rows, classes]`: each class's probability given the row's observed cells."""
+        """Computes each class's probability, given the observed cells of a row.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+
+        Returns:
+            `[rows, classes]`, in the order of `classes_`.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` does not have the columns of the fit.
+        """
         features = self._match(X).cells
         cells = np.column_stack([features, np.full(len(features), np.nan)])
         blocks = (block.probs[:, -1, : len(self.classes_)] for block in self._posteriors(cells))
@@ -259,7 +327,18 @@ class CircuitClassifier(base.ClassifierMixin, _Ensemble):
         return probs / probs.sum(1, keepdims=True)  # To float64's precision.
 
     def predict(self, X: Any) -> np.ndarray:
-        """Returns `[rows]`: the most probable classes."""
+        """Finds the most probable class of each row.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+
+        Returns:
+            `[rows]` labels from `classes_`.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` does not have the columns of the fit.
+        """
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
@@ -287,7 +366,8 @@ class CircuitDensity(base.OutlierMixin, _Ensemble):
 
     Args:
         num_circuits: How many circuits are averaged.
-        num_latents, kinds: As in `hidden_chow_liu`.
+        num_latents: The states of each latent variable; by default, from the number of rows.
+        kinds: As in `hidden_chow_liu`.
         contamination: The share of the training rows that count as outliers, up to 0.5.
         random_state: Seeds the fits.
 
@@ -315,7 +395,18 @@ class CircuitDensity(base.OutlierMixin, _Ensemble):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Learns from the observed cells of `X`, which is `[rows, V]`. Returns the estimator."""
+        """Learns the density from the observed cells, and sets the threshold for outliers.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+            y: Ignored.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            ValueError: If a setting is out of range, or a column is empty or ambiguous.
+        """
         share = checks.check_number("contamination", self.contamination, 0, 0.5)
         table = self._learn_columns(X)
         self._fit_circuits(table)
@@ -325,22 +416,66 @@ class CircuitDensity(base.OutlierMixin, _Ensemble):
         return self
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """Returns `[rows]`: the log-density of each row's observed cells."""
+        """Computes the log-density of each row's observed cells.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+
+        Returns:
+            `[rows]` log-densities.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` does not have the columns of the fit.
+        """
         return self._log_probs(self._match(X).cells)
 
     def score(self, X: Any, y: Any = None) -> float:
-        """Returns the mean log-density of the rows."""
+        """Scores the model on a table, as for cross-validation.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+            y: Ignored.
+
+        Returns:
+            The mean log-density of the rows.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` does not have the columns of the fit.
+        """
         return float(self.score_samples(X).mean())
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Returns `[rows]`: the log-density less `offset_`, which is negative for an outlier.
+        """Measures how usual each row is.
 
         A gap counts as a usual cell of its column, so that gaps alone make no row an outlier.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+
+        Returns:
+            `[rows]`: the log-density minus `offset_`, which is negative for an outlier.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` does not have the columns of the fit.
         """
         return self._completed_scores(self._match(X).cells) - self.offset_
 
     def predict(self, X: Any) -> np.ndarray:
-        """Returns `[rows]`: -1 for an outlier, and else 1."""
+        """Tells which rows are outliers.
+
+        Args:
+            X: `[rows, V]`, which may have gaps.
+
+        Returns:
+            `[rows]`: -1 for an outlier, and else 1.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` does not have the columns of the fit.
+        """
         return np.where(self.decision_function(X) < 0, -1, 1)
 
     def _log_probs(self, cells: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ class _Pass(SolverProgram):
 
 
 @dataclass(frozen=True)
-class _Taped(_Pass):
+class _ForwardPass(_Pass):
     """Gives the solve's results, then the tape."""
 
     def run_as_written(self, *args: Array) -> list[Array]:
@@ -57,12 +57,12 @@ class _Taped(_Pass):
         if any(self.perturbed):
             solve = replace(solve, system=WithProbe(solve.system, self.perturbed))
         integrator = solve.integrator(*args)
-        walk, tape = record(integrator)
-        return jax.tree.leaves((self.solve.results(integrator, walk), tape))
+        carry, tape = record(integrator)
+        return jax.tree.leaves((self.solve.results(integrator, carry), tape))
 
 
 @dataclass(frozen=True)
-class _Swept(_Pass):
+class _BackwardPass(_Pass):
     """Takes the solve's arguments, the tape, two counts of its results, and their cotangents."""
 
     def run_as_written(self, *args: Array) -> list[Array]:
@@ -73,10 +73,10 @@ class _Swept(_Pass):
         count = NUM_SETTINGS + len(self.perturbed)
         integrator = self.solve.integrator(*args[:count])
         layout = blank_tape(integrator), 0, 0, 0, 0 if integrator.problem.events else None
-        tape, reached, num_firings, *to = jax.tree.unflatten(
+        tape, reached, num_firings, *cts = jax.tree.unflatten(
             jax.tree.structure(layout), args[count:]
         )
-        return Backward(integrator, self.perturbed, tape, *to)(reached, num_firings)
+        return Backward(integrator, self.perturbed, tape, *cts)(reached, num_firings)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -87,37 +87,40 @@ def _call(solve: Solve, *args: Array) -> Results:
 @standard_promotion()
 def _forward(solve: Solve, *primals: Any) -> tuple[Results, Any]:
     args, inputs = [primal.value for primal in primals], primals[NUM_SETTINGS:]
-    moving = [x.value if x.perturbed and jnp.size(x.value) else None for x in inputs]
+    perturbed_inputs = [x.value if x.perturbed and jnp.size(x.value) else None for x in inputs]
     solve = replace(solve, num_orders=1 + primals[0].perturbed)
     blank = jax.make_jaxpr(lambda *xs: blank_tape(solve.integrator(*xs)))(*_plain_types(args))
-    taped = _Taped(
-        solve, _are_given(moving), (*solve.out_avals, *blank.out_avals), request=solve.request
+    taped = _ForwardPass(
+        solve,
+        _are_given(perturbed_inputs),
+        (*solve.out_avals, *blank.out_avals),
+        request=solve.request,
     )
     leaves, count = call_per_lane(taped, *args), len(solve.out_avals)
     results = solve.unflatten(leaves[:count])
-    residuals = args, moving, leaves[count:], results.counts, results.ys[1:]
+    residuals = args, perturbed_inputs, leaves[count:], results.counts, results.ys[1:]
     return results._replace(ys=results.ys[:1]), residuals
 
 
 @standard_promotion()
 def _backward(solve: Solve, residuals: Any, cotangents: Results) -> tuple[Any, ...]:
-    args, moving, tape, counts, time_derivatives = residuals
-    to_ys, *to_firings = (
+    args, perturbed_inputs, tape, counts, time_derivatives = residuals
+    ys_ct, *firings_ct = (
         jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x
         for x in (*cotangents.ys[0], *cotangents.firings)
     )
-    perturbed, to_inputs, to_ts = _are_given(moving), [], None
+    perturbed, inputs_ct, ts_ct = _are_given(perturbed_inputs), [], None
     if any(perturbed):
-        sweep = _Swept(
-            solve, perturbed, _plain_types(pick(perturbed, moving)), request=solve.request
+        sweep = _BackwardPass(
+            solve, perturbed, _plain_types(pick(perturbed, perturbed_inputs)), request=solve.request
         )
         fired = (
             jnp.int32(0) if counts.events is None else jnp.sum(counts.events >= 0, dtype="int32")
         )
-        to_inputs = call_per_lane(sweep, *args, *tape, counts.reached, fired, to_ys, *to_firings)
+        inputs_ct = call_per_lane(sweep, *args, *tape, counts.reached, fired, ys_ct, *firings_ct)
     for (slopes,) in time_derivatives:
-        to_ts = jnp.sum(slopes * to_ys, axis=1).astype(args[0].dtype)
-    return to_ts, *[None] * (NUM_SETTINGS - 1), *fill(perturbed, to_inputs)
+        ts_ct = jnp.sum(slopes * ys_ct, axis=1).astype(args[0].dtype)
+    return ts_ct, *[None] * (NUM_SETTINGS - 1), *fill(perturbed, inputs_ct)
 
 
 def _are_given(values: list[Any]) -> tuple[bool, ...]:

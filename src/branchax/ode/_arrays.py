@@ -32,19 +32,19 @@ def blank_rows(count: int, like: T) -> T:
     return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), like)
 
 
-def choose(condition: Array, on_true: T, on_false: T) -> T:
+def tree_where(condition: Array, on_true: T, on_false: T) -> T:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), on_true, on_false)
 
 
-def rarely(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
+def compute_if(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     """Returns `compute()` if `condition`. A batch computes it only if some lane needs it."""
     return lax.cond(
         any_lane(condition),
-        lambda: choose(condition, compute(), otherwise),
+        lambda: tree_where(condition, compute(), otherwise),
         lambda: otherwise,
     )
 
 
-def uneven(like: Array) -> np.ndarray:
+def uneven_weights(like: Array) -> np.ndarray:
     """Returns weights near 1 for a perturbation, which no difference of two components cancels."""
     return (1 + np.cos(2.4 * np.arange(len(like))) / 2).astype(like.dtype)

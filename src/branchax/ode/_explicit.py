@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from branchax.ode._method import Field, Norm, Trial, Vector, tainted, weighted
+from branchax.ode._method import Field, Norm, Trial, Vector, nan_unless_finite, weighted_sum
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,19 +22,22 @@ class RungeKutta:
     result: int  # The stage that is taken at the new state. Later ones serve the dense output.
     errors: Sequence[Sequence[float]]  # The estimate, and maybe a cruder one that sharpens it.
     error_order: int
-    bends: np.ndarray
+    dense_weights: np.ndarray
 
     def attempt(self, f: Field, t: Array, h: Array, y: Vector, slope: Vector, norm: Norm) -> Trial:
         size, points, stages = h.astype(y.dtype), [y], [slope]
         for row in self.rows:
-            points.append(y + size * weighted(row, stages))
+            points.append(y + size * weighted_sum(row, stages))
             stages.append(f(t + round(float(sum(row)), 15) * h, points[-1]))
         new, late = points[self.result], stages[self.result :]
-        errors = [norm(tainted(size * weighted(e, stages), new, *late), new) for e in self.errors]
-        return Trial(new, late[0], stages, _sharpened(*errors))
+        errors = [
+            norm(nan_unless_finite(size * weighted_sum(e, stages), new, *late), new)
+            for e in self.errors
+        ]
+        return Trial(new, late[0], stages, _combine_estimates(*errors))
 
 
-def _sharpened(error: Array, crude: Array | None = None) -> Array:
+def _combine_estimates(error: Array, crude: Array | None = None) -> Array:
     if crude is None:
         return error
     return jnp.where(error == 0, 0, error * (error / jnp.hypot(error, 0.1 * crude)))
@@ -60,8 +63,8 @@ def tsit5() -> RungeKutta:
     cubes = [2.9132554618219126, -0.2234, -5.941033872131505, 30.33818863028232,
              -88.1789048947664, 65.09189467479366, -4.0]
     # fmt: on
-    off_the_chord = np.eye(7)[0] - [*rows[-1], 0]
-    return RungeKutta(rows, 6, [error], 5, np.cumsum([off_the_chord, squares, cubes], axis=0))
+    linear_terms = np.eye(7)[0] - [*rows[-1], 0]
+    return RungeKutta(rows, 6, [error], 5, np.cumsum([linear_terms, squares, cubes], axis=0))
 
 
 @functools.cache

@@ -26,7 +26,7 @@ from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jaxprs import holds_tracers
 from branchax._tracing.masks import pick
 from branchax._tracing.sharding import with_axes
-from branchax.ode._integrator import Integrator, Options, Walk
+from branchax.ode._integrator import Integrator, Options, SolverState
 from branchax.ode._method import pack, unpack
 from branchax.ode._plan import weigh_kernel, with_full_precision
 from branchax.ode._problem import Blocks, Inputs, Problem
@@ -132,25 +132,25 @@ class Solve(SolverProgram):
 
     def run_as_written(self, *args: Array) -> list[Array]:
         integrator = self.integrator(*args)
-        walk = while_live(
-            integrator.is_live, lambda walk: integrator.advance(walk)[0], integrator.start()
+        carry = while_live(
+            integrator.is_live, lambda carry: integrator.advance(carry)[0], integrator.start()
         )
-        return jax.tree.leaves(self.results(integrator, walk))
+        return jax.tree.leaves(self.results(integrator, carry))
 
-    def results(self, integrator: Integrator, walk: Walk) -> Results:
+    def results(self, integrator: Integrator, carry: SolverState) -> Results:
         """Leaves out any blocks that the integrator has and this solve has not."""
-        (packed, phases, reached), status = integrator.finish(walk)
+        (packed, phases, reached), status = integrator.finish(carry)
         ys = [unpack(packed, integrator.shapes)[: len(self.blocks)]]
         if self.num_orders > 1:
             at_output = functools.partial(self._time_derivatives, integrator.inputs)
             ys += jax.vmap(at_output)(integrator.times.ts, ys[0], phases)
-            ys, reached, status = _while_finite(ys, reached, status)
-        if walk.firings is None:
-            return Results(ys, [], Counts(reached, None, status, walk.stats))
-        is_used = jnp.arange(self.options.max_events) < walk.firings.filled
-        notes = jnp.where(is_used[:, None], walk.firings.notes[:-1], 0)
+            ys, reached, status = _truncate_at_nan(ys, reached, status)
+        if carry.firings is None:
+            return Results(ys, [], Counts(reached, None, status, carry.stats))
+        is_used = jnp.arange(self.options.max_events) < carry.firings.filled
+        notes = jnp.where(is_used[:, None], carry.firings.notes[:-1], 0)
         counts = Counts(
-            reached, jnp.where(is_used, walk.firings.events[:-1], -1), status, walk.stats
+            reached, jnp.where(is_used, carry.firings.events[:-1], -1), status, carry.stats
         )
         return Results(ys, unpack(notes, integrator.note_shapes)[: len(self.blocks)], counts)
 
@@ -180,18 +180,20 @@ class Solve(SolverProgram):
 
     def _with_sensitivities(self, args: list[Array], perturbed: tuple[bool, ...]) -> "Solve":
         inputs = [with_axes(jax.typeof(x), frozenset()) for x in args[NUM_SETTINGS:]]
-        moving = pick(perturbed, inputs)
+        perturbed_inputs = pick(perturbed, inputs)
         outputs = [*self.blocks, *self.shapes.firings]
-        jacobians.check_size("This solve", moving, outputs, self.max_jacobian_size, _ADJOINT)
+        jacobians.check_size(
+            "This solve", perturbed_inputs, outputs, self.max_jacobian_size, _ADJOINT
+        )
         system = WithSensitivities(_differentiable(self.system), perturbed)
         with jacobians.forward_mode_only(f"A solve {jacobians.ALWAYS_FORWARD}", _ADJOINT):
-            rehearsal = jax.make_jaxpr(functools.partial(_rehearse, system))(inputs)
-        if holds_tracers(rehearsal):
+            traced = jax.make_jaxpr(functools.partial(_trace_user_functions, system))(inputs)
+        if holds_tracers(traced):
             raise TypeError(
                 "A jax.custom_jvp rule in this solve closes over a traced value, which will be "
                 "gone when the solve is compiled. Make that value an argument of its function."
             )
-        width = jacobians.count_columns(moving)
+        width = jacobians.count_columns(perturbed_inputs)
         widened = [ShapedArray((*block.shape, width), block.dtype) for block in self.blocks]
         return replace(self, system=system, blocks=(*self.blocks, *widened))
 
@@ -208,14 +210,14 @@ class Solve(SolverProgram):
 
 
 def _differentiable(system: System) -> System:
-    """Where `f` has a kink, the slope of its sensitivities jumps. So that must be a switch."""
+    """Makes each kink of `f` a switch, if needed: there the slope of the sensitivities jumps."""
     if isinstance(system, WithSensitivities) and isinstance(system.inner, Problem):
         return replace(system, inner=replace(system.inner, holds_kinks=True))
     return system
 
 
-def _rehearse(system: WithSensitivities, inputs: Inputs) -> Any:
-    """Meets the errors in the user's functions now, instead of when the solve is compiled."""
+def _trace_user_functions(system: WithSensitivities, inputs: Inputs) -> Any:
+    """Differentiates the user's functions once, so that their errors come before compiling."""
 
     def call_all(*inputs: Array) -> list[list[Array]]:
         problem, none = system.problem, jnp.int32(-1)
@@ -227,11 +229,11 @@ def _rehearse(system: WithSensitivities, inputs: Inputs) -> Any:
 
     fun, inner = call_all, system
     while isinstance(inner, WithSensitivities):
-        fun, inner = _pushed(fun, inner.perturbed), inner.inner  # type: ignore[assignment]
+        fun, inner = _with_jacobian(fun, inner.perturbed), inner.inner  # type: ignore[assignment]
     return fun(*inputs)
 
 
-def _pushed(fun: Any, perturbed: tuple[bool, ...]) -> Any:
+def _with_jacobian(fun: Any, perturbed: tuple[bool, ...]) -> Any:
     def moved(*inputs: Array) -> Any:
         seeds = jacobians.identity(inputs, perturbed)
         return jacobians.push(lambda *xs: jax.tree.leaves(fun(*xs)), inputs, seeds)
@@ -239,8 +241,8 @@ def _pushed(fun: Any, perturbed: tuple[bool, ...]) -> Any:
     return moved
 
 
-def _while_finite(ys: list[Blocks], reached: Array, status: Array) -> tuple[Any, Array, Array]:
-    """Fails from the first time with a NaN, which would spoil even a zero cotangent."""
+def _truncate_at_nan(ys: list[Blocks], reached: Array, status: Array) -> tuple[Any, Array, Array]:
+    """Fails from the first time with a NaN, which would give NaN even with a zero cotangent."""
     blocks, structure = jax.tree.flatten(ys)
     index = jnp.arange(len(blocks[0]), dtype=reached.dtype)
     is_finite = jax.vmap(lambda row: jnp.isfinite(pack(row)).all())(blocks)

@@ -52,14 +52,14 @@ def _by_its_rule(eqn: Any) -> Callable[..., list[Array]]:
     call = jax.custom_jvp(lambda *args: apply_eqn(eqn, args))
 
     def jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-        moving = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
-        direction = jacobians.coordinates(pick(moving, tangents))
-        results, pull = jax.vjp(
-            lambda *xs: apply_eqn(eqn, fill(moving, xs, primals)), *pick(moving, primals)
+        perturbed = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
+        direction = jacobians.coordinates(pick(perturbed, tangents))
+        results, vjp = jax.vjp(
+            lambda *xs: apply_eqn(eqn, fill(perturbed, xs, primals)), *pick(perturbed, primals)
         )
 
         def row(seed: Array) -> Array:
-            return jacobians.coordinates(pull(jacobians.from_coordinates(seed, results)))
+            return jacobians.coordinates(vjp(jacobians.from_coordinates(seed, results)))
 
         seeds = jnp.eye(jacobians.count_columns(results), dtype=direction.dtype)
         moved = jacobians.contract(lax.map(row, seeds), direction)

@@ -13,16 +13,16 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from branchax._tracing.invariants import split_invariants
-from branchax.ode._arrays import blank_rows, choose, rarely, row
-from branchax.ode._control import Pace, first_pace, next_pace
-from branchax.ode._locate import Location, Survey
+from branchax.ode._arrays import blank_rows, compute_if, row, tree_where
+from branchax.ode._control import ControllerState, init_controller, update_controller
+from branchax.ode._locate import LevelSamples, Location
 from branchax.ode._method import Field, Method, Trial, Vector, interpolate, pack, unpack
-from branchax.ode._outputs import Notes, Outputs, OutputTimes
+from branchax.ode._outputs import EventLog, Outputs, OutputTimes
 from branchax.ode._problem import BREAK, Blocks, Crossing, Inputs, Phase, State
 from branchax.ode._records import Stats, Status
 from branchax.ode._roots import is_out_of_domain
 from branchax.ode._sensitivities import System, WithProbe
-from branchax.ode._status import after_stalls, are_in_order, ended, final_status
+from branchax.ode._status import after_stalls, are_in_order, end_if, final_status
 from branchax.ode._time import Time, clipped
 from branchax.ode._tolerance import Limits, Scales, Tolerance, norm
 
@@ -54,15 +54,17 @@ class Step(NamedTuple):
     holds: Bool[Array, ""] | None
 
 
-class Walk(NamedTuple):
+class SolverState(NamedTuple):
+    """What the loop carries from one iteration to the next."""
+
     point: Point
     slope: Vector
-    pace: Pace
+    controller: ControllerState
     scales: Scales
     holds: Bool[Array, ""] | None  # False after a step on which holding the outcomes gave NaN.
     stalls: Int[Array, ""] | None  # Crossings in a row that made no progress.
     outputs: Outputs
-    firings: Notes | None
+    firings: EventLog | None
     status: Int[Array, ""]
     stats: Stats
 
@@ -110,12 +112,14 @@ class Integrator:
             self.end - self.t0,
         )
         if problem.num_levels:
-            self._survey = self._once(self._measure, self.t0, state.y[0], phase)
+            self._read_levels = self._hoist_invariants(self._measure, self.t0, state.y[0], phase)
         if problem.findings.has_roots:
-            self._plain_slope = self._once(problem.plain_slope, self.t0, state.y[0], phase)
+            self._plain_slope = self._hoist_invariants(
+                problem.plain_slope, self.t0, state.y[0], phase
+            )
         self._nowhere = Location.nowhere(problem.num_levels, self.t0.dtype)
         if self.has_crossings:
-            self._cross = self._once(self._crossed, self.origin, self._nowhere)
+            self._cross = self._hoist_invariants(self._cross_at, self.origin, self._nowhere)
 
     @property
     def has_crossings(self) -> bool:
@@ -135,56 +139,59 @@ class Integrator:
     def state_of(self, point: Point) -> State:
         return State(unpack(point.y, self.shapes), unpack(point.latest, self.note_shapes))
 
-    def start(self) -> Walk:
+    def start(self) -> SolverState:
         point, zero = self.origin, jnp.int32(0)
         status = jnp.where(self._is_consistent(), Status.OK, Status.INCONSISTENT)
         firings = blank_rows(self.options.max_events + 1, (point.latest, zero))
-        return Walk(
+        return SolverState(
             point,
-            *self._set_out(point),
+            *self._restart(point),
             self._tolerance.first_scales(self.problem.findings.has_curved_levels),
             self._holds,
             zero if self.problem.num_levels else None,
             self.times.start(point.t, point.y, point.phase if self.options.keeps_phases else None),
-            Notes(*firings, zero) if self.problem.events else None,
+            EventLog(*firings, zero) if self.problem.events else None,
             jnp.where(self.is_valid, status, Status.BAD_INPUT).astype(jnp.int32),
             Stats(zero, zero),
         )
 
-    def is_live(self, walk: Walk) -> Array:
-        may_step = (walk.point.t.until(self.end) > 0) & (sum(walk.stats) < self.options.max_steps)
-        return (walk.status == Status.OK) & (may_step | self._is_at_break(walk.point))
+    def is_live(self, carry: SolverState) -> Array:
+        may_step = (carry.point.t.until(self.end) > 0) & (sum(carry.stats) < self.options.max_steps)
+        return (carry.status == Status.OK) & (may_step | self._is_at_break(carry.point))
 
-    def advance(self, walk: Walk) -> tuple[Walk, Move]:
-        walk, step, location = self._step(walk)
-        point = walk.point
+    def advance(self, carry: SolverState) -> tuple[SolverState, Move]:
+        """Runs one iteration: tries a step, then makes the crossing at its end, if any."""
+        carry, step, location = self._step(carry)
+        point = carry.point
         idle = Crossing(location.level, jnp.array(False), point.phase, point.phase)
         if not self.has_crossings:
-            return walk, Move(step, jnp.array(False), idle)
+            return carry, Move(step, jnp.array(False), idle)
 
-        def cross(point: Point, _: Vector, pace: Pace, __: Crossing) -> tuple[Any, ...]:
+        def cross(
+            point: Point, _: Vector, controller: ControllerState, __: Crossing
+        ) -> tuple[Any, ...]:
             point, crossing = self._cross(point, location)
             if not len(self.breaks):
-                return point, self._slope_at(point, self._holds), pace, crossing
-            slope, fresh = self._set_out(point)
-            return point, slope, choose(location.level == BREAK, fresh, pace), crossing
+                return point, self._slope_at(point, self._holds), controller, crossing
+            slope, fresh = self._restart(point)
+            return point, slope, tree_where(location.level == BREAK, fresh, controller), crossing
 
-        crosses = (walk.status == Status.OK) & (
+        crosses = (carry.status == Status.OK) & (
             (location.level != BREAK) | self._is_at_break(point)
         )
-        point, slope, pace, crossing = lax.cond(
-            crosses, cross, lambda *same: same, point, walk.slope, walk.pace, idle
+        point, slope, controller, crossing = lax.cond(
+            crosses, cross, lambda *same: same, point, carry.slope, carry.controller, idle
         )
-        walk = walk._replace(point=point, slope=slope, pace=pace)
-        return self._with_firing(walk, crossing), Move(step, crosses, crossing)
+        carry = carry._replace(point=point, slope=slope, controller=controller)
+        return self._with_firing(carry, crossing), Move(step, crosses, crossing)
 
-    def finish(self, walk: Walk) -> tuple[Outputs, Array]:
+    def finish(self, carry: SolverState) -> tuple[Outputs, Array]:
         """Returns the outputs and the status."""
-        t, y, _, phase = walk.point
+        t, y, _, phase = carry.point
         is_finite = jnp.isfinite(y).all()
-        has_started = self.is_valid & (walk.status != Status.INCONSISTENT)
-        outputs = walk.outputs._replace(filled=walk.outputs.filled * has_started)
-        status = final_status(walk.status, t, self.end, walk.pace.step, is_finite)
+        has_started = self.is_valid & (carry.status != Status.INCONSISTENT)
+        outputs = carry.outputs._replace(filled=carry.outputs.filled * has_started)
+        status = final_status(carry.status, t, self.end, carry.controller.step, is_finite)
         return self.times.finish(outputs, t, y, phase, has_started & is_finite), status
 
     def attempt(
@@ -201,30 +208,34 @@ class Integrator:
 
     def partway(self, y: Vector, trial: Trial, size: Array, fraction: Array) -> Vector:
         """Returns the state at a fraction of a step from `y`, which is exact at both ends."""
-        inside = interpolate(self.options.method.bends, y, size, trial, fraction)
+        inside = interpolate(self.options.method.dense_weights, y, size, trial, fraction)
         return jnp.where(fraction == 0, y, jnp.where(fraction == 1, trial.y, inside))
 
     def output(self, point: Point, trial: Trial, size: Array, t: Array) -> Vector:
-        return interpolate(self.options.method.bends, point.y, size, trial, point.t.until(t) / size)
+        return interpolate(
+            self.options.method.dense_weights, point.y, size, trial, point.t.until(t) / size
+        )
 
-    def _step(self, walk: Walk) -> tuple[Walk, Step, Location]:
-        point, stop = walk.point, self._stop(walk.point.phase)
+    def _step(self, carry: SolverState) -> tuple[SolverState, Step, Location]:
+        point, stop = carry.point, self._stop(carry.point.phase)
         room, floor = point.t.until(stop), point.t.smallest_step()
-        is_live = self.is_live(walk) & (room > 0)
-        wanted = jnp.fmax(jnp.minimum(walk.pace.step, self.limits.max_step_size), floor)
-        end = choose(1.01 * wanted >= room, Time.at(stop), point.t.plus(wanted))
+        is_live = self.is_live(carry) & (room > 0)
+        wanted = jnp.fmax(jnp.minimum(carry.controller.step, self.limits.max_step_size), floor)
+        end = tree_where(1.01 * wanted >= room, Time.at(stop), point.t.plus(wanted))
         size, age, is_least = point.t.until(end), point.t.value - self.t0, wanted <= floor
-        tolerance = self._tolerance.for_step(walk.scales, point.y, walk.slope, age, size, is_least)
+        tolerance = self._tolerance.for_step(
+            carry.scales, point.y, carry.slope, age, size, is_least
+        )
         trial = self.attempt(
-            self.field(point.phase, walk.holds), point, walk.slope, size, tolerance
+            self.field(point.phase, carry.holds), point, carry.slope, size, tolerance
         )
 
         error, y, location = trial.error, trial.y, self._nowhere
         if self.problem.num_levels:
-            error, location, focus = self._locate(walk, trial, size, tolerance(point.y), is_live)
-            walk = walk._replace(scales=walk.scales._replace(focus=focus))
+            error, location, focus = self._locate(carry, trial, size, tolerance(point.y), is_live)
+            carry = carry._replace(scales=carry.scales._replace(focus=focus))
             y = self.partway(point.y, trial, size, location.fraction)
-            end = choose(location.fraction < 1, point.t.plus(location.fraction * size), end)
+            end = tree_where(location.fraction < 1, point.t.plus(location.fraction * size), end)
             if len(self.breaks) and len(y) > self.size and end.remainder is None:
                 # In a brief infusion the sensitivities change much within the rounding of `end`.
                 rounding = (point.t.until(end) / size - location.fraction).astype(y.dtype)
@@ -242,34 +253,40 @@ class Integrator:
 
         accepted, rejected = is_live & (error <= 1), is_live & ~(error <= 1)
         location = location._replace(level=jnp.where(accepted, location.level, BREAK))
-        pace = next_pace(walk.pace, size, error, self.options.method.error_order)
+        controller = update_controller(
+            carry.controller, size, error, self.options.method.error_order
+        )
         if self.problem.num_levels:  # The part of a step beyond a crossing is no reason to grow.
             most = size * jnp.maximum(10 * location.fraction, 1)
-            pace = pace._replace(step=jnp.minimum(pace.step, most))
-            pace = choose(accepted & (location.fraction == 0), walk.pace, pace)
+            controller = controller._replace(step=jnp.minimum(controller.step, most))
+            controller = tree_where(
+                accepted & (location.fraction == 0), carry.controller, controller
+            )
         failure = jnp.where(jnp.isnan(error), Status.NON_FINITE, Status.STEP_TOO_SMALL)
         state_at = functools.partial(self.output, point, trial, size)
-        stepped = walk._replace(
-            point=choose(accepted, point._replace(t=end, y=y), point),
-            slope=jnp.where(accepted, trial.slope, walk.slope),
-            pace=choose(is_live, pace, walk.pace),
-            scales=choose(
-                accepted, self._tolerance.after_step(walk.scales, point.y, y), walk.scales
+        stepped = carry._replace(
+            point=tree_where(accepted, point._replace(t=end, y=y), point),
+            slope=jnp.where(accepted, trial.slope, carry.slope),
+            controller=tree_where(is_live, controller, carry.controller),
+            scales=tree_where(
+                accepted, self._tolerance.after_step(carry.scales, point.y, y), carry.scales
             ),
-            outputs=self.times.write(walk.outputs, state_at, point.phase, end, accepted),
-            status=jnp.where(rejected & is_least, failure, walk.status).astype(jnp.int32),
-            stats=Stats(walk.stats.accepted_steps + accepted, walk.stats.rejected_steps + rejected),
+            outputs=self.times.write(carry.outputs, state_at, point.phase, end, accepted),
+            status=jnp.where(rejected & is_least, failure, carry.status).astype(jnp.int32),
+            stats=Stats(
+                carry.stats.accepted_steps + accepted, carry.stats.rejected_steps + rejected
+            ),
         )
         stepped = self._after_rejection(stepped, rejected, jnp.isnan(error))
-        step = Step(stepped.point.t, size if self.problem.num_levels else None, walk.holds)
+        step = Step(stepped.point.t, size if self.problem.num_levels else None, carry.holds)
         return self._with_stall(stepped, accepted, location), step, location
 
     def _locate(
-        self, walk: Walk, trial: Trial, size: Array, tolerance: Vector, is_live: Array
+        self, carry: SolverState, trial: Trial, size: Array, tolerance: Vector, is_live: Array
     ) -> tuple[Array, Location, Array | None]:
         """Returns the step's error, counting the levels', its first crossing, and the focus."""
-        point, focus, age = walk.point, walk.scales.focus, walk.point.t.value - self.t0
-        nudge = self._tolerance.focused_part(walk.scales, point.y, walk.slope, age)
+        point, focus, age = carry.point, carry.scales.focus, carry.point.t.value - self.t0
+        nudge = self._tolerance.focused_part(carry.scales, point.y, carry.slope, age)
         y, tolerance = point.y[: self.size], tolerance[: self.size]
         stages = [stage[: self.size] for stage in trial.stages]
         of_state = trial._replace(y=trial.y[: self.size], stages=stages)
@@ -277,64 +294,73 @@ class Integrator:
         def path(fraction: Array) -> tuple[Array, Array]:
             return point.t.plus(fraction * size).value, self.partway(y, of_state, size, fraction)
 
-        survey = Survey(
-            lambda t, y: self._survey(t, y, point.phase)[0],
+        samples = LevelSamples(
+            lambda t, y: self._read_levels(t, y, point.phase)[0],
             path,
-            self._survey(point.t.value, y, point.phase)[1:],
+            self._read_levels(point.t.value, y, point.phase)[1:],
             self.problem.findings,
             tolerance,
             None if nudge is None else nudge[: self.size],
         )
-        doubt = survey.error
+        level_error = samples.error
         if focus is not None:
-            wanted = self._tolerance.next_focus(focus, *survey.blur())
+            wanted = self._tolerance.next_focus(focus, *samples.blur())
             wanted = jnp.where(is_live & (trial.error <= 1), wanted, focus)
-            doubt, focus = jnp.maximum(doubt, 2.0 * (focus > _MOST_SHARPENING * wanted)), wanted
+            level_error, focus = (
+                jnp.maximum(level_error, 2.0 * (focus > _MOST_SHARPENING * wanted)),
+                wanted,
+            )
         # A level that no step can resolve, such as noise, is only sampled.
         least = 1e-6 * age + 1e-12 * (self.end - self.t0)
-        doubt = jnp.where(size > least, doubt, 0).astype(y.dtype)
-        error = jnp.where(survey.is_pending, 0, jnp.maximum(trial.error, doubt))
-        return error, survey.first_crossing(is_live & (error <= 1)), focus
+        level_error = jnp.where(size > least, level_error, 0).astype(y.dtype)
+        error = jnp.where(samples.is_pending, 0, jnp.maximum(trial.error, level_error))
+        return error, samples.first_crossing(is_live & (error <= 1)), focus
 
-    def _after_rejection(self, walk: Walk, rejected: Array, is_nan: Array) -> Walk:
-        """A guard such as `where(y > 0, log(y), 0)` cannot be held past its threshold."""
-        if walk.holds is None and walk.scales.noise is None:
-            return walk
-        point, holds = walk.point, None if walk.holds is None else ~rejected | walk.holds & ~is_nan
+    def _after_rejection(self, carry: SolverState, rejected: Array, is_nan: Array) -> SolverState:
+        """Measures rounding errors, and stops holding outcomes if they gave NaN.
+
+        A guard such as `where(y > 0, log(y), 0)` cannot be held past its threshold.
+        """
+        if carry.holds is None and carry.scales.noise is None:
+            return carry
+        point, holds = (
+            carry.point,
+            None if carry.holds is None else ~rejected | carry.holds & ~is_nan,
+        )
 
         def measured() -> tuple[Vector, Scales]:
-            slope = walk.slope if holds is None else self._slope_at(point, holds)
+            slope = carry.slope if holds is None else self._slope_at(point, holds)
             f = self.field(point.phase, holds)
             return slope, self._tolerance.after_rejection(
-                walk.scales, f, point.t.value, point.y, slope, walk.stats.rejected_steps
+                carry.scales, f, point.t.value, point.y, slope, carry.stats.rejected_steps
             )
 
-        slope, scales = rarely(rejected, measured, (walk.slope, walk.scales))
-        return walk._replace(slope=slope, scales=scales, holds=holds)
+        slope, scales = compute_if(rejected, measured, (carry.slope, carry.scales))
+        return carry._replace(slope=slope, scales=scales, holds=holds)
 
-    def _with_stall(self, walk: Walk, accepted: Array, location: Location) -> Walk:
-        if walk.stalls is None:
-            return walk
-        stalls = jnp.where(accepted, (walk.stalls + 1) * location.is_stalled, walk.stalls)
-        status = after_stalls(walk.status, stalls, self.problem.num_levels)
-        return walk._replace(stalls=stalls, status=status)
+    def _with_stall(self, carry: SolverState, accepted: Array, location: Location) -> SolverState:
+        if carry.stalls is None:
+            return carry
+        stalls = jnp.where(accepted, (carry.stalls + 1) * location.is_stalled, carry.stalls)
+        status = after_stalls(carry.status, stalls, self.problem.num_levels)
+        return carry._replace(stalls=stalls, status=status)
 
-    def _with_firing(self, walk: Walk, crossing: Crossing) -> Walk:
-        if walk.firings is None:
-            return walk
+    def _with_firing(self, carry: SolverState, crossing: Crossing) -> SolverState:
+        if carry.firings is None:
+            return carry
         event = self.problem.event_of(crossing)
         is_terminal = row(jnp.array(self.problem.events.are_terminal), jnp.maximum(event, 0))
-        status = ended(walk.status, crossing.fires & walk.firings.is_full, Status.MAX_EVENTS)
-        return walk._replace(
-            firings=walk.firings.with_firing(event, walk.point.latest),
-            status=ended(status, crossing.fires & is_terminal, Status.STOPPED),
+        status = end_if(carry.status, crossing.fires & carry.firings.is_full, Status.MAX_EVENTS)
+        return carry._replace(
+            firings=carry.firings.with_firing(event, carry.point.latest),
+            status=end_if(status, crossing.fires & is_terminal, Status.STOPPED),
         )
 
     def _measure(self, inputs: Inputs, t: Array, y: Array, phase: Phase) -> list[Array]:
         """Returns the levels, then their bounds and magnitudes."""
         return [self.problem.levels(inputs, t, y, phase), *self.problem.bounds(inputs, t, y, phase)]
 
-    def _crossed(self, inputs: Inputs, point: Point, at: Location) -> tuple[Point, Crossing]:
+    def _cross_at(self, inputs: Inputs, point: Point, at: Location) -> tuple[Point, Crossing]:
         t, state = point.t.value, self.state_of(point)
         crossing = self.problem.crossing(
             inputs, t, state.y[0], point.phase, at.level, at.side, at.rounding
@@ -344,7 +370,7 @@ class Integrator:
         )
         return Point(point.t, pack(y), pack(latest), crossing.after), crossing
 
-    def _once(self, fun: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
+    def _hoist_invariants(self, fun: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
         """Returns `fun` without its first argument, with the work on the inputs alone done now."""
         prepare, rest = split_invariants(fun, self.inputs, *examples)
         return functools.partial(rest, prepare(*self.inputs))
@@ -362,11 +388,12 @@ class Integrator:
     def _slope_at(self, point: Point, holds: Array | None) -> Vector:
         return self.field(point.phase, holds)(point.t.value, point.y)
 
-    def _set_out(self, point: Point) -> tuple[Vector, Pace]:
+    def _restart(self, point: Point) -> tuple[Vector, ControllerState]:
+        """Returns the slope and a new controller, at the start or after a break."""
         f, order = self.field(point.phase, self._holds), self.options.method.error_order
         slope, span = self._slope_at(point, self._holds), point.t.until(self._stop(point.phase))
         tolerance = self._tolerance.for_restart(point.y[: self.size])
-        return slope, first_pace(f, tolerance, order, point.t.value, span, point.y, slope)
+        return slope, init_controller(f, tolerance, order, point.t.value, span, point.y, slope)
 
     def _is_consistent(self) -> Array:
         if self._is_differential is None:
@@ -375,7 +402,10 @@ class Integrator:
         return norm(found - given, self._tolerance.for_restart(given)) <= _MOST_INCONSISTENCY
 
     def _probe_rtol(self) -> Array | None:
-        """At a kink a tangent's slope jumps, and to follow it closely would take many steps."""
+        """Returns the tolerance of the adjoint's random tangent, if there is one.
+
+        At a kink a tangent's slope jumps, and to follow it closely would take many steps.
+        """
         if not isinstance(self.system, WithProbe):
             return None
         rtol = jnp.maximum(self.limits.rtol, jnp.finfo(self.limits.rtol.dtype).eps)

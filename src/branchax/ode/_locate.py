@@ -17,9 +17,9 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from branchax._lanes.stand_ins import any_lane
-from branchax.ode._arrays import choose, row, uneven
+from branchax.ode._arrays import row, tree_where, uneven_weights
 from branchax.ode._dynamics import Findings
-from branchax.ode._method import weighted
+from branchax.ode._method import weighted_sum
 from branchax.ode._problem import BREAK
 
 _FRACTIONS = (1 - np.cos(np.linspace(0, np.pi, 5))) / 2
@@ -27,7 +27,7 @@ _TO_CHEBYSHEV = np.linalg.inv(np.polynomial.chebyshev.chebvander(2 * _FRACTIONS 
 _TO_BERNSTEIN = np.linalg.inv(
     [[math.comb(4, k) * s**k * (1 - s) ** (4 - k) for k in range(5)] for s in _FRACTIONS]
 ).round(12)
-_MOST_WIGGLE = 0.03  # The fit's last terms, as a share of the distance to a bound.
+_MOST_RESIDUAL = 0.03  # The fit's last terms, as a share of the distance to a bound.
 _HALVING = 20.0  # An error that about halves the step.
 _MAX_ITERATIONS = 150
 _STALLED = 0.01  # A share of a step that counts as no progress.
@@ -54,7 +54,7 @@ class _Bracket(NamedTuple):
     iterations: Int[Array, ""]
 
 
-class Survey:
+class LevelSamples:
     """The levels over one trial step.
 
     Attributes:
@@ -85,7 +85,7 @@ class Survey:
         ts, ys = jax.vmap(path)(self._fractions)
         # More points show what rounding, an error within tolerance and the nudge do to each level.
         count, middle = len(ts), len(ts) // 2
-        t, y, mix = ts[middle], ys[middle], uneven(ys[0])
+        t, y, mix = ts[middle], ys[middle], uneven_weights(ys[0])
         errors = [tolerance] if nudge is None else [tolerance, nudge]
         ts = jnp.append(ts, jnp.stack([t * (1 + jnp.finfo(t.dtype).eps), *[t] * len(errors)]))
         shifts = jnp.stack([2 * jnp.finfo(y.dtype).eps * jnp.abs(y), *errors]) * mix[None]
@@ -127,7 +127,7 @@ class Survey:
         ends = jnp.stack([jnp.maximum(first - 1, 0), first])
         zero, ones = jnp.int32(0), jnp.ones(2, self._fractions.dtype)
         bracket = _Bracket(self._fractions[ends], self._samples[ends], ones, zero - 1, zero)
-        bracket = self._narrowed(bracket, is_wanted & crosses & ~at_once)
+        bracket = self._narrow(bracket, is_wanted & crosses & ~at_once)
 
         fraction, levels = jnp.where(at_once, 0, bracket.fractions[1]), bracket.levels[1]
         is_crossed = jnp.where(at_once & ~self.is_pending, departs, self._excess(levels) > 0)
@@ -162,11 +162,11 @@ class Survey:
 
     def _error(self) -> Array:
         samples, noise = list(self._samples), self._noise
-        wiggle = sum(jnp.abs(weighted(weights, samples)) for weights in _TO_CHEBYSHEV[3:])
+        residual = sum(jnp.abs(weighted_sum(weights, samples)) for weights in _TO_CHEBYSHEV[3:])
         distance = jnp.abs(self._excess(self._samples)).max(0)
-        misfit = jnp.nan_to_num(wiggle / (_MOST_WIGGLE * distance + noise), posinf=0)
+        misfit = jnp.nan_to_num(residual / (_MOST_RESIDUAL * distance + noise), posinf=0)
 
-        hull = [weighted(weights, samples) for weights in _TO_BERNSTEIN]
+        hull = [weighted_sum(weights, samples) for weights in _TO_BERNSTEIN]
         is_unclear = jnp.zeros(len(noise), bool)
         for bound, outward in (self._lower, -1), (self._upper, 1):
             excess = [outward * (coefficient - bound) for coefficient in hull]
@@ -179,7 +179,7 @@ class Survey:
             is_unclear |= (excess[0] >= -noise) & (excess[1] < -noise) & is_back
         return jnp.maximum(misfit.max(), _HALVING * is_unclear.any())
 
-    def _narrowed(self, bracket: _Bracket, is_wanted: Array) -> _Bracket:
+    def _narrow(self, bracket: _Bracket, is_wanted: Array) -> _Bracket:
         def goes_on(bracket: _Bracket) -> Array:
             (low, high), eps = bracket.fractions, jnp.finfo(bracket.fractions.dtype).eps
             is_far = (self._excess(bracket.levels[1]) > self._precision).any()
@@ -200,7 +200,7 @@ class Survey:
                 end,
                 bracket.iterations + 1,
             )
-            return choose(goes_on(bracket), narrowed, bracket)
+            return tree_where(goes_on(bracket), narrowed, bracket)
 
         return lax.while_loop(lambda b: any_lane(goes_on(b)), narrow, bracket)
 

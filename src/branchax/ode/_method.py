@@ -19,7 +19,8 @@ Norm = Callable[[Vector, Vector], Array]  # The size of an error in a new state;
 
 
 def pack(blocks: Blocks) -> Vector:
-    # Fused into a join or a split, arithmetic would be done a number at a time, with branches.
+    """Flattens the blocks into one vector."""
+    # The barrier keeps XLA from fusing arithmetic into the concatenate, where it is not vectorised.
     return jnp.concatenate([block.ravel() for block in lax.optimization_barrier(blocks)])
 
 
@@ -56,31 +57,38 @@ class Method(Protocol):
         """The error estimate goes as this power of the step."""
 
     @property
-    def bends(self) -> np.ndarray:
-        """`[degree, stages]`: see `interpolate`."""
+    def dense_weights(self) -> np.ndarray:
+        """The coefficients of the dense output, `[degree, stages]`: see `interpolate`."""
 
     def attempt(
         self, f: Field, t: Array, h: Array, y: Vector, slope: Vector, norm: Norm
     ) -> Trial: ...
 
 
-def weighted(weights: Iterable[float], stages: Sequence[Vector]) -> Vector:
+def weighted_sum(weights: Iterable[float], stages: Sequence[Vector]) -> Vector:
     terms = [float(weight) * stage for weight, stage in zip(weights, stages) if weight]
     return functools.reduce(operator.add, terms)
 
 
-def tainted(error: Vector, *others: Vector) -> Vector:
+def nan_unless_finite(error: Vector, *others: Vector) -> Vector:
     """Makes an error NaN wherever one of the others is not finite."""
     return functools.reduce(
         lambda error, x: jnp.where(jnp.isfinite(x), error, jnp.nan), others, error
     )
 
 
-def interpolate(bends: np.ndarray, y: Vector, h: Array, trial: Trial, fraction: Array) -> Vector:
-    """The chord of a step, plus `h s (1 - s) sum(bends[j, i] s^j stages[i])` at a fraction `s`."""
+def interpolate(
+    dense_weights: np.ndarray, y: Vector, h: Array, trial: Trial, fraction: Array
+) -> Vector:
+    """Returns the dense output at a fraction `s` of a step.
+
+    That is the step's chord, plus `h s (1 - s) sum(dense_weights[j, i] s^j stages[i])`.
+    """
     s = fraction.astype(y.dtype)
-    rows = list(bends.astype(y.dtype))
+    rows = list(dense_weights.astype(y.dtype))
     polynomials = functools.reduce(lambda total, row: total * s + row, reversed(rows))
     weights = h.astype(y.dtype) * s * (1 - s) * polynomials
-    bent = (weights[i] * stage for i, stage in enumerate(trial.stages) if bends[:, i].any())
-    return sum(bent, y + s * (trial.y - y))
+    corrections = (
+        weights[i] * stage for i, stage in enumerate(trial.stages) if dense_weights[:, i].any()
+    )
+    return sum(corrections, y + s * (trial.y - y))

@@ -34,11 +34,23 @@ def odeint(
     [1.0, 0.1353]
 
     Args:
+        func: Returns a pytree like `y`. The state comes first, unlike in `solve`.
+        y0: A pytree of real or complex arrays.
+        t: `[T]` times that increase or decrease throughout.
+        *args: Pytrees that are passed on to `func`, and can be differentiated.
+        rtol: The relative tolerance of each step.
         atol: By default `rtol`, scaled down for a component that stays smaller than 1.
         mxstep: The steps allowed for each interval of `t`. They are pooled over all intervals.
             By default a solve fails after a million.
         hmax: The largest step.
-        options: Further keywords for `solve`, such as `method` or `sensitivity`.
+        **options: Further keywords for `solve`, such as `method` or `sensitivity`.
+
+    Returns:
+        A pytree like `y0`, whose leaves are `[T, ...]`. It is NaN from where the solve failed.
+
+    Raises:
+        TypeError: If an argument, or what `func` returns, has the wrong structure.
+        ValueError: If a concrete time or tolerance is out of range.
     """
     checks.check_function("func", func, of="(y, t, *args)")
     intervals = max(len(t) - 1, 1) if hasattr(t, "__len__") else 1

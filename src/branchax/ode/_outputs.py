@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from branchax._lanes.loops import largest
-from branchax.ode._arrays import blank_rows, choose, row, with_row
+from branchax.ode._arrays import blank_rows, row, tree_where, with_row
 from branchax.ode._method import Vector
 from branchax.ode._problem import Phase
 from branchax.ode._time import Time
@@ -23,17 +23,17 @@ class Outputs(NamedTuple):
     filled: Int[Array, ""]
 
 
-class Notes(NamedTuple):
-    """Rows from `filled` on are scratch."""
+class EventLog(NamedTuple):
+    """The events that have fired. Rows from `filled` on are scratch."""
 
     notes: Float[Array, "max_events+1 size"]
     events: Int[Array, "max_events+1"]
     filled: Int[Array, ""]
 
-    def with_firing(self, event: Array, note: Vector) -> "Notes":
+    def with_firing(self, event: Array, note: Vector) -> "EventLog":
         """Adds nothing if `event` is negative, or if there is no room."""
         notes, events = with_row((self.notes, self.events), self.filled, (note, event))
-        return Notes(notes, events, self.filled + ((event >= 0) & ~self.is_full))
+        return EventLog(notes, events, self.filled + ((event >= 0) & ~self.is_full))
 
     @property
     def is_full(self) -> Array:
@@ -103,4 +103,4 @@ class OutputTimes:
 
     def _with_rows(self, tables: Any, start: Array, stop: Any, values: Any) -> Any:
         index = jnp.arange(len(self._padded))
-        return jax.vmap(choose, (0, None, 0))((start <= index) & (index < stop), values, tables)
+        return jax.vmap(tree_where, (0, None, 0))((start <= index) & (index < stop), values, tables)

@@ -19,7 +19,7 @@ from branchax._tracing.closures import Closure
 from branchax._tracing.compat import AnyJaxpr
 from branchax._tracing.jaxprs import find_eqn
 from branchax.ode import _algebraic, _events
-from branchax.ode._arrays import rarely, row
+from branchax.ode._arrays import compute_if, row
 from branchax.ode._clock import Clock
 from branchax.ode._dynamics import Findings, HeldDynamics
 from branchax.ode._events import Conditions, EventRules
@@ -155,7 +155,7 @@ class Problem:
             return lax.cond(crossing.level == BREAK, of_break, of_level)
         return of_level() if self.num_levels else of_break()
 
-    def way_back(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> list[Array]:
+    def undo_overshoot(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> list[Array]:
         """Returns a change of time and state that undoes a crossing, if `f` is NaN without one.
 
         A crossing is found a rounding error late, where the old outcome may no longer be usable.
@@ -167,12 +167,12 @@ class Problem:
         guard = self.in_forward_mode(lambda t, y: self.guard(inputs, t, y, crossing))
 
         def mirrored() -> list[Array]:
-            to_t, to_y = jax.jacfwd(guard, (0, 1))(t, y)
-            scale = -3 * guard(t, y) / (to_t**2 + jnp.sum(to_y**2))
-            return [jnp.nan_to_num(scale * to_t), jnp.nan_to_num(scale * to_y).astype(y.dtype)]
+            dg_dt, dg_dy = jax.jacfwd(guard, (0, 1))(t, y)
+            scale = -3 * guard(t, y) / (dg_dt**2 + jnp.sum(dg_dy**2))
+            return [jnp.nan_to_num(scale * dg_dt), jnp.nan_to_num(scale * dg_dy).astype(y.dtype)]
 
         is_usable = jnp.isfinite(self.slope(inputs, t, [y], crossing.before)[0]).all()
-        return rarely(~is_usable & (crossing.level != BREAK), mirrored, unchanged)
+        return compute_if(~is_usable & (crossing.level != BREAK), mirrored, unchanged)
 
     def cross(self, inputs: Inputs, t: Array, state: State, crossing: Crossing) -> State:
         """Returns the state just after a crossing. At a break `t` is the real time."""
@@ -180,7 +180,7 @@ class Problem:
         if self.clock is not None:
             real = jnp.where(crossing.level == BREAK, t, self.real_time(inputs, t, crossing))
             t = jnp.where(self.are_tied(inputs, crossing)[1], lax.stop_gradient(t), t)
-        y = self._jumped(inputs, real, state.y[0], crossing)
+        y = self._apply_jump(inputs, real, state.y[0], crossing)
         return State([self._consistent(inputs, t, y, crossing.after)], self._note(real, state.y[0]))
 
     def real_time(self, inputs: Inputs, t: Array, crossing: Crossing) -> Array:
@@ -228,7 +228,7 @@ class Problem:
         flipped = jnp.where(side > 0, reading.above, reading.below)
         outcomes = jnp.where(is_flipped, flipped, phase.outcomes)
         held = Held(outcomes, reading.level, jnp.where(is_flipped, jnp.inf, rounding))
-        jumped = self._jumped(inputs, t, y, Crossing(index, fires, phase, unflipped))
+        jumped = self._apply_jump(inputs, t, y, Crossing(index, fires, phase, unflipped))
         reading, _ = self._read(inputs, t, jumped, unflipped.next_break, held)
         after = unflipped._replace(outcomes=reading.outcome)
         if self.is_differential is not None:
@@ -256,7 +256,7 @@ class Problem:
         clock = Clock(*self.clock(inputs, crossing.before.next_break))
         return t + clock.stretch * crossing.remainder
 
-    def _jumped(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> Array:
+    def _apply_jump(self, inputs: Inputs, t: Array, y: Array, crossing: Crossing) -> Array:
         which_break = jnp.where(crossing.level == BREAK, crossing.before.next_break, -1)
         dosed = lambda t, y: self.dose(inputs, which_break, y)  # noqa: E731
         jumps = [functools.partial(jump, inputs) for jump in self.jumps]

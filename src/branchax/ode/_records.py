@@ -15,6 +15,12 @@ from branchax._base import checks
 class Doses(NamedTuple):
     """Amounts that are added to the state, at once or by infusion.
 
+    >>> from branchax import ode
+    >>> doses = Doses(times=[0, 1], amounts=[5.0, 4.0], durations=[0, 2])
+    >>> solution = ode.solve(lambda t, y, _: 0.0, 0.0, [0, 2, 3], doses=doses)
+    >>> [round(y, 4) for y in solution.ys.tolist()]
+    [5.0, 7.0, 9.0]
+
     Attributes:
         times: `[K]`, in any order. Pad with NaN or `inf`.
         amounts: A pytree like `y0`, whose leaves have a leading axis of `K`. Or a function
@@ -44,6 +50,10 @@ class Event:
         jump: `jump(t, y, args)` returns the new state. Without one, the event is only recorded.
         direction: 1 to fire only as the condition rises, -1 only as it falls, and 0 for both.
         terminal: Whether the solve stops there.
+
+    Raises:
+        TypeError: If `condition` or `jump` is not a function, or `terminal` is not a boolean.
+        ValueError: If `direction` is not -1, 0 or 1.
     """
 
     condition: Callable[[Any, Any, Any], Any]
@@ -125,6 +135,13 @@ _MESSAGES = {
 
 
 class Stats(NamedTuple):
+    """The work that a solve did.
+
+    Attributes:
+        accepted_steps: The steps that met the tolerance.
+        rejected_steps: The steps that did not, and were tried again with a smaller size.
+    """
+
     accepted_steps: Int[Array, ""]
     rejected_steps: Int[Array, ""]
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from branchax.ode._arrays import rarely
+from branchax.ode._arrays import compute_if
 
 
 def _zero_where(is_zero: Array, root: Callable[[Array], Array], x: Array) -> Array:
@@ -44,4 +44,4 @@ def is_out_of_domain(
         nearby = jnp.stack([y - 2 * tolerance, y + 2 * tolerance])
         return jnp.isnan(lax.map(f, nearby)).all(0).any()
 
-    return rarely(needs_check & jnp.isnan(f(y)).any(), is_nan_nearby, jnp.array(False))
+    return compute_if(needs_check & jnp.isnan(f(y)).any(), is_nan_nearby, jnp.array(False))

@@ -22,10 +22,10 @@ from branchax.ode._method import (
     Trial,
     Vector,
     interpolate,
+    nan_unless_finite,
     pack,
-    tainted,
     unpack,
-    weighted,
+    weighted_sum,
 )
 from branchax.ode._problem import Blocks
 
@@ -55,7 +55,7 @@ _FEEDBACK = [
     [37.80277123390563, -3.2571969029072276, 112.26918849496327, 66.9347231244047,
      -40.06618937091002, -54.66780262877968, -9.48861652309627],
 ]
-_BENDS = np.array([
+_DENSE_WEIGHTS = np.array([
     [25.948786856663858, -2.5579724845846235, 10.433815404888879, -2.3679251022685204,
      0.524948541321073, 1.1241088310450404, 0.4272876194431874, -0.17202221070155493],
     [-9.91568850695171, -0.9689944594115154, 3.0438037242978453, -24.495224566215796,
@@ -68,25 +68,30 @@ _BENDS = np.array([
 
 class Rodas5P:
     error_order = 5
-    bends = _BENDS
+    dense_weights = _DENSE_WEIGHTS
 
     def attempt(self, f: Field, t: Array, h: Array, y: Vector, slope: Vector, norm: Norm) -> Trial:
         size = h.astype(y.dtype)
         with forward_mode_only("The stiff method differentiates f", "use method='nonstiff'"):
             solve = _stage_solver(f, t, y, _GAMMA * size)
-            drift = size * _finite(jax.jvp(lambda t: f(t, y), (t,), (jnp.ones_like(t),))[1])
-        stages = [solve(_GAMMA * (slope + _GAMMA * drift))]
-        for node, point, feedback, late in zip(_NODES, _POINTS, _FEEDBACK, _TIME_WEIGHTS):
-            pull = f(t + node * h, y + size * weighted(point, stages)) + late * drift
-            stages.append(solve(_GAMMA * (pull + _times_mass(f, weighted(feedback, stages)))))
-        new = y + size * weighted(_WEIGHTS, stages)
+            time_derivative = size * _zero_unless_finite(
+                jax.jvp(lambda t: f(t, y), (t,), (jnp.ones_like(t),))[1]
+            )
+        stages = [solve(_GAMMA * (slope + _GAMMA * time_derivative))]
+        for node, point, feedback, time_weight in zip(_NODES, _POINTS, _FEEDBACK, _TIME_WEIGHTS):
+            rhs = (
+                f(t + node * h, y + size * weighted_sum(point, stages))
+                + time_weight * time_derivative
+            )
+            stages.append(solve(_GAMMA * (rhs + _times_mass(f, weighted_sum(feedback, stages)))))
+        new = y + size * weighted_sum(_WEIGHTS, stages)
         trial = Trial(new, f(t + h, new), stages, error=jnp.zeros(()))
         # A very stiff step ends on the solution however long it is, so its middle is checked too.
-        middle = interpolate(_BENDS, y, h, trial, jnp.array(0.5))
-        middle_slope = weighted(_WEIGHTS + (_BENDS[1] + _BENDS[2]) / 4, stages)
-        astray = solve(_GAMMA * (f(t + h / 2, middle) - _times_mass(f, middle_slope)))
-        error = size * jnp.maximum(abs(stages[-1]), abs(astray))
-        return trial._replace(error=norm(tainted(error, new, trial.slope), new))
+        middle = interpolate(_DENSE_WEIGHTS, y, h, trial, jnp.array(0.5))
+        middle_slope = weighted_sum(_WEIGHTS + (_DENSE_WEIGHTS[1] + _DENSE_WEIGHTS[2]) / 4, stages)
+        midpoint_error = solve(_GAMMA * (f(t + h / 2, middle) - _times_mass(f, middle_slope)))
+        error = size * jnp.maximum(abs(stages[-1]), abs(midpoint_error))
+        return trial._replace(error=norm(nan_unless_finite(error, new, trial.slope), new))
 
 
 @functools.cache
@@ -101,7 +106,7 @@ def _stage_solver(f: Field, t: Array, y: Vector, scale: Array) -> Callable[[Vect
     mass = jnp.eye(len(jacobian), dtype=y.dtype)
     if f.is_differential is not None:
         mass = jnp.where(f.is_differential[:, None], mass, 0)
-    solve_block = factorize(mass - scale * _finite(jacobian))
+    solve_block = factorize(mass - scale * _zero_unless_finite(jacobian))
 
     def coupling(solved: Blocks) -> Array | None:
         tangents = [*solved, *[None] * (len(blocks) - len(solved))]
@@ -112,7 +117,9 @@ def _stage_solver(f: Field, t: Array, y: Vector, scale: Array) -> Callable[[Vect
         for block in unpack(b, f.shapes):
             coupled = coupling(solved) if solved else None
             solved.append(
-                solve_block(block if coupled is None else block + scale * _finite(coupled))
+                solve_block(
+                    block if coupled is None else block + scale * _zero_unless_finite(coupled)
+                )
             )
         return pack(solved)
 
@@ -125,6 +132,6 @@ def _times_mass(f: Field, slope: Vector) -> Vector:
     return pack([(x.T * along_last(f.is_differential, x)).T for x in unpack(slope, f.shapes)])
 
 
-def _finite(derivative: Array) -> Array:
-    """An infinite slope, as of a square root at zero, then costs order instead of the solve."""
+def _zero_unless_finite(derivative: Array) -> Array:
+    """Replaces an infinite slope, as of a root at 0, so that the step loses order but survives."""
     return jnp.where(jnp.isfinite(derivative), derivative, 0)

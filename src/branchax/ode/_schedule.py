@@ -118,7 +118,7 @@ class Schedule:
         return rows if self._places is None else rows[self._places]
 
     def is_infusion(self) -> Array:
-        """In float64, one that is too brief to move its time is given at once."""
+        """Tells which doses are infusions. In float64, one too brief to move its time is not."""
         if self.durations is None:
             return jnp.zeros(len(self.dose_times), bool)
         starts, ends = self._infusions()

@@ -46,7 +46,7 @@ def across(
     slope before it, and that much less on the slope after it.
     """
     problem, latest = system.problem, state.latest[0]
-    dt, dy = problem.way_back(inputs, t, state.y[0], crossing)
+    dt, dy = problem.undo_overshoot(inputs, t, state.y[0], crossing)
     before = system.rate(inputs, t + dt, [state.y[0] + dy, *state.y[1:]], crossing.before)
     after = system.rate(inputs, t, system.cross(inputs, t, state, crossing).y, crossing.after)
     guard, speed = jax.jvp(
@@ -188,11 +188,13 @@ class WithProbe(WithSensitivities):
         return jnp.full(1, jacobians.count_columns(pick(self.perturbed, inputs)) ** -0.5)
 
     def _seeds(self, inputs: Inputs) -> jacobians.Columns:
-        moving = pick(self.perturbed, inputs)
+        perturbed_inputs = pick(self.perturbed, inputs)
         sizes = jnp.nan_to_num(super()._divisors(inputs), posinf=1)
         direction = sizes * jnp.resize(_DIRECTION.astype(sizes.dtype), sizes.shape)
-        seeds = jacobians.from_coordinates(direction, moving)
-        return fill(self.perturbed, [x.astype(y.dtype)[..., None] for x, y in zip(seeds, moving)])
+        seeds = jacobians.from_coordinates(direction, perturbed_inputs)
+        return fill(
+            self.perturbed, [x.astype(y.dtype)[..., None] for x, y in zip(seeds, perturbed_inputs)]
+        )
 
     def _jvp(self, fun: Any, primals: list[Array], columns: jacobians.Columns) -> Any:
         """Uses no `vmap`, whose products of matrices with a last axis of 1 are slow."""

@@ -14,13 +14,13 @@ def are_in_order(t0: Array, ts: Array, breaks: Array) -> Array:
     return jnp.isfinite(times).all() & (times[1:] >= times[:-1]).all() & ~jnp.isnan(breaks).any()
 
 
-def ended(status: Array, condition: Array, ending: Status) -> Array:
+def end_if(status: Array, condition: Array, ending: Status) -> Array:
     """Returns `ending` if `condition`, unless the solve has ended already."""
     return jnp.where((status == Status.OK) & condition, jnp.int32(ending), status)
 
 
 def after_stalls(status: Array, stalls: Array, num_levels: int) -> Array:
-    return ended(status, stalls > _MOST_STALLS + 2 * num_levels, Status.CHATTER)
+    return end_if(status, stalls > _MOST_STALLS + 2 * num_levels, Status.CHATTER)
 
 
 def final_status(status: Array, t: Time, end: Array, step: Array, is_finite: Array) -> Array:

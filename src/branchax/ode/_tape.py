@@ -15,8 +15,8 @@ from jaxtyping import Bool, Int
 
 from branchax._lanes.live_loop import while_live
 from branchax._lanes.loops import largest
-from branchax.ode._arrays import blank_rows, choose, row, with_row
-from branchax.ode._integrator import Integrator, Move, Point, Step, Walk
+from branchax.ode._arrays import blank_rows, row, tree_where, with_row
+from branchax.ode._integrator import Integrator, Move, Point, SolverState, Step
 from branchax.ode._method import Field, Trial, Vector, pack
 from branchax.ode._problem import Crossing, Phase
 from branchax.ode._records import Status
@@ -63,7 +63,7 @@ class Tape(NamedTuple):
 
 
 def blank_tape(integrator: Integrator) -> Tape:
-    origin, zero, walk = integrator.origin, jnp.int32(0), integrator.start()
+    origin, zero, carry = integrator.origin, jnp.int32(0), integrator.start()
     max_steps, num_levels = integrator.options.max_steps, integrator.problem.num_levels
     max_moves = max_steps + len(integrator.breaks)
     # A crossing holds the outcome of every switch, so there is room for fewer of them. There must
@@ -71,7 +71,7 @@ def blank_tape(integrator: Integrator) -> Tape:
     max_crossings = len(integrator.breaks)
     if num_levels:
         max_crossings += min(max_steps, 2 * max_steps // (num_levels + 8) + 4 * num_levels) + 1
-    step = Step(origin.t, origin.t.value if num_levels else None, walk.holds)
+    step = Step(origin.t, origin.t.value if num_levels else None, carry.holds)
     crossed = _Crossed(zero, zero, jnp.array(False), origin.phase)
     snapshots = blank_rows(math.isqrt(max_moves) + 2, _snapshot(integrator, origin, zero))
     return Tape(
@@ -84,25 +84,25 @@ def blank_tape(integrator: Integrator) -> Tape:
     )
 
 
-def record(integrator: Integrator) -> tuple[Walk, Tape]:
-    def advance(state: tuple[Walk, Tape]) -> tuple[Walk, Tape]:
-        (walk, move), point, tape = integrator.advance(state[0]), state[0].point, state[1]
+def record(integrator: Integrator) -> tuple[SolverState, Tape]:
+    def advance(state: tuple[SolverState, Tape]) -> tuple[SolverState, Tape]:
+        (carry, move), point, tape = integrator.advance(state[0]), state[0].point, state[1]
         has_moved = (point.t.until(move.step.end) > 0) | move.crosses
         tape = _with_move(tape, _snapshot(integrator, point, tape.num_crossings), move, has_moved)
         if integrator.problem.num_levels:
-            is_full = integrator.is_live(walk) & (
+            is_full = integrator.is_live(carry) & (
                 tape.num_crossings == len(tape.crossings.move) - 2
             )
-            walk = walk._replace(
-                status=jnp.where(is_full, jnp.int32(Status.MAX_STEPS), walk.status)
+            carry = carry._replace(
+                status=jnp.where(is_full, jnp.int32(Status.MAX_STEPS), carry.status)
             )
-        return walk, tape
+        return carry, tape
 
     start = integrator.start(), blank_tape(integrator)
     return while_live(lambda state: integrator.is_live(state[0]), advance, start)
 
 
-def retake(integrator: Integrator, f: Field, point: Point, step: Step) -> tuple[Trial, Vector]:
+def repeat_step(integrator: Integrator, f: Field, point: Point, step: Step) -> tuple[Trial, Vector]:
     """Returns a step's stages, and the state at its end."""
     size = size_of(step, point)
     trial = integrator.attempt(f, point, f(point.t.value, point.y), size)
@@ -122,16 +122,16 @@ def load_segment(integrator: Integrator, tape: Tape, move: Array, is_needed: Arr
     def replay(place: Array, state: tuple[Snapshot, Snapshot]) -> tuple[Snapshot, Snapshot]:
         segment, before = state
         segment = with_row(segment, jnp.where(is_needed, place, length), before)
-        after = _replayed(integrator, tape, move // length * length + place, before)
-        return segment, choose(is_needed, after, before)
+        after = _replay_move(integrator, tape, move // length * length + place, before)
+        return segment, tree_where(is_needed, after, before)
 
     start = tape.segment, row(tape.segment_starts, move // length)
     return lax.fori_loop(0, largest(is_needed * jnp.int32(length)), replay, start)[0]
 
 
-def _replayed(integrator: Integrator, tape: Tape, move: Array, before: Snapshot) -> Snapshot:
+def _replay_move(integrator: Integrator, tape: Tape, move: Array, before: Snapshot) -> Snapshot:
     point, (step, crosses, crossing) = tape.read(move, before)
-    _, y = retake(integrator, integrator.field(point.phase, step.holds), point, step)
+    _, y = repeat_step(integrator, integrator.field(point.phase, step.holds), point, step)
     stepped = before._replace(y=jnp.where(point.t.until(step.end) > 0, y, point.y))
     if not integrator.has_crossings:
         return stepped

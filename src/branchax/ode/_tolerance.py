@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from branchax.ode._arrays import uneven
+from branchax.ode._arrays import uneven_weights
 from branchax.ode._method import Field, Vector, pack, unpack
 from branchax.ode._problem import Blocks
 
@@ -137,7 +137,7 @@ class Tolerance:
         """
         if scales.noise is None:
             return scales
-        eps, mix = self._info.eps, uneven(y)
+        eps, mix = self._info.eps, uneven_weights(y)
         width = (1 + count % 7).astype(y.dtype) * eps**0.75
         ts = jnp.stack([t * (1 + jnp.finfo(t.dtype).eps), t])
         ys = jnp.stack([y * (1 + (width + 2 * eps) * mix), y * (1 - width * mix)])
