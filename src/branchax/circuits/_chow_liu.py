@@ -112,7 +112,7 @@ def build_tree(
 
 
 def _default_latents(num_rows: int, joint_size: int, num_classes: int) -> int:
-    """A unit's weights, and so the rows that it needs, grow with the size of its joint leaf."""
+    """Returns the number of states: fewer if joint leaves are large, as those need more rows."""
     states = math.sqrt(num_rows / num_classes / max(joint_size, 1.5))
     return max(min(round(states), 32 // num_classes), 2 if num_classes == 1 else 1)
 
@@ -147,7 +147,7 @@ def _groups(
 
 
 def mutual_information(table: Table, columns: Columns) -> np.ndarray:
-    """Between all pairs of binned columns, each over the rows in which both are observed."""
+    """Returns `[V, V]` for binned columns, each pair over the rows in which both are observed."""
     sample = sample_rows(table, columns)
     edges = [_bin_edges(*column) for column in zip(sample.T, columns.num_values)]
     starts = np.cumsum([0] + [len(each) + 1 for each in edges])
@@ -188,7 +188,7 @@ def _maximum_tree(information: np.ndarray) -> Any:
 
 
 def _spanning_tree(information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes from the root down, and each one's parent."""
+    """Returns the nodes of the Chow-Liu tree from the root down, and each one's parent."""
     tree = _maximum_tree(information)
     hub = ((tree + tree.T) > 0).sum(0).argmax()
     return csgraph.breadth_first_order(tree, hub, directed=False)

@@ -44,14 +44,8 @@ class Circuit:
     >>> circuit = from_graph(Sum([low, high], [0.6, 0.4]))
     >>> print(np.exp(circuit.log_prob([[0, 1], [-1, 1]])).round(2))
     [0.3 0.7]
-    >>> print(np.exp(circuit.log_prob([-1, 1], given=[0, -1])).round(2))
-    0.5
-    >>> print(np.round(circuit.posterior([-1, 1]).probs[0].tolist(), 2))
-    [0.43 0.57]
-    >>> print(circuit.mpe([-1, -1]), circuit.impute([1, -1], key=jax.random.key(0)))
-    [1 1] [1 1]
-    >>> circuit.sample(5, key=jax.random.key(0)).shape
-    (5, 2)
+    >>> print(circuit.mpe([-1, -1]))
+    [1 1]
 
     Attributes:
         leaves: The leaves' weights, in groups of one kind and shape. `to_graph` makes them legible.

@@ -73,7 +73,7 @@ def load(path: store.StrPath) -> Circuit:
         The circuit. Its weights are float64 only if they were saved so and `jax_enable_x64` is set.
 
     Raises:
-        FileNotFoundError: If there is no such file.
+        OSError: If the file cannot be read.
         ValueError: If the file is cut short, foreign, damaged, newer, or not a valid circuit.
     """
     version, arrays, details = store.read(path, "circuit")

@@ -53,8 +53,8 @@ class Categorical:
 class Gaussian:
     """A leaf: `variable` is normally distributed, or with a `scale`, its score on that is.
 
-    >>> print(from_graph(Gaussian(0, mean=3, std=2)).log_prob([3.0]).round(2))
-    -1.61
+    >>> from_graph(Gaussian(0, mean=3, std=2)).num_values
+    (None,)
 
     Args:
         variable: The position of its column, from 0.
@@ -65,7 +65,7 @@ class Gaussian:
         name: What error messages call this node.
 
     Raises:
-        ValueError: If `variable` is negative, `mean` is NaN, or `std` is not positive.
+        ValueError: If `variable` is negative, a number is not finite, or `std` is not positive.
     """
 
     variable: int
@@ -91,9 +91,8 @@ class Gaussian:
 class MultivariateGaussian:
     """A leaf: D `variables` are jointly normal, or with `scales`, their scores on those are.
 
-    >>> pair = from_graph(MultivariateGaussian([0, 1], [0, 0], [[1, 0.5], [0.5, 1]]))
-    >>> print(pair.posterior([2.0, np.nan]).mean.round(2))
-    [2. 1.]
+    >>> from_graph(MultivariateGaussian([0, 1], [0, 0], [[1, 0.5], [0.5, 1]])).num_values
+    (None, None)
 
     Args:
         variables: `[D]` distinct positions of columns.

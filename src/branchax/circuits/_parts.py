@@ -91,6 +91,7 @@ def bottom_up(root: Any, children: Callable[[Any], Any] = attrgetter("children")
 
 
 def assemble(root: Region, columns: Columns) -> Circuit:
+    """Packs a graph of regions and leaves into a circuit, stacking those of one shape."""
     parts = bottom_up(root)
 
     def leaf_shape(

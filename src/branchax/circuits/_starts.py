@@ -17,6 +17,7 @@ _SAMPLED_ROWS = 10_000
 
 
 def generator(key: Any) -> np.random.Generator:
+    """Returns a NumPy generator that is seeded by a JAX key."""
     seed = jax.random.key_data(checks.check_key("key", key))
     if isinstance(seed, jax.core.Tracer):
         raise TypeError("key is read on the host, so call this outside jax.jit and vmap.")

@@ -11,11 +11,13 @@ _Class = TypeVar("_Class", bound=type)
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def pytree(cls: _Class) -> _Class:
+    """Makes a class a frozen dataclass that is registered as a pytree."""
     jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
     return cls
 
 
 def static() -> Any:
+    """Returns a dataclass field that is part of the pytree's structure, and not a leaf."""
     return dataclasses.field(metadata={"static": True})
 
 

@@ -5,6 +5,9 @@ its duration. That term is taken away again at the end, and takes the true deriv
 the solver's time is tied to such an infusion: it starts and ends at fixed solver's times, between
 which the real time is shifted and stretched. The two times are equal, and differ only in their
 derivatives.
+
+Known gap: `f` sees times rounded to float32, which is too coarse for the second derivative in a
+duration of few roundings. `Schedule` makes that NaN.
 """
 
 from typing import NamedTuple

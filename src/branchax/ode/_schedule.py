@@ -197,7 +197,7 @@ class Schedule:
         return ~(is_wrong & jnp.isfinite(self.dose_times)).any()
 
     def _sort_troughs_first(self, before_doses: Any) -> None:
-        """Among equal times. Backward, every output is without the dose already."""
+        """Puts troughs first among equal output times. A backward solve has none."""
         flags = jnp.asarray(before_doses)
         if flags.dtype != bool:
             raise TypeError(f"before_doses must be boolean, got {checks.describe(flags)}.")
@@ -242,7 +242,7 @@ def _check_times(t0: Any, ts: Any) -> None:
 
 
 def _check_precision(t0: Any, ts: Any, dtype: Any) -> None:
-    """Timestamps in float32 would merge, and the solve would return its start."""
+    """Raises if `dtype` would blur the times, as float32 merges timestamps."""
     if concrete(ts) is None:
         return
     values = np.hstack(
@@ -261,7 +261,7 @@ def _check_precision(t0: Any, ts: Any, dtype: Any) -> None:
 
 
 def _check_doses(doses: Doses, ts_from_start: Any) -> None:
-    """`ts_from_start` is None if the start is given apart."""
+    """Raises on concrete doses that are invalid. `ts_from_start` is None if `t0` is given."""
     if (times := concrete(doses.times)) is None:
         return
     is_given = np.isfinite(times)

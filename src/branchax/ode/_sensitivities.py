@@ -138,7 +138,7 @@ class WithSensitivities:
         return _joined(self.inner.cross(inputs, t, inner, crossing), columns)
 
     def tolerances(self, inputs: Inputs, atol: Array) -> Blocks:
-        """A large input has small derivatives, so their tolerance is divided by its size."""
+        """Returns each block's `atol`, divided by any large input, whose derivatives are small."""
         inner = self.inner.tolerances(inputs, atol)
         columns = [block[..., None] for block in inner]
         scaled = [
@@ -184,7 +184,7 @@ class WithProbe(WithSensitivities):
     """Appends the derivative along one random direction, whose error stands for all the others'."""
 
     def _divisors(self, inputs: Inputs) -> Array:
-        """The errors of independent columns would add up in squares."""
+        """Returns one over the root of the number of inputs, since their errors add in squares."""
         return jnp.full(1, jacobians.count_columns(pick(self.perturbed, inputs)) ** -0.5)
 
     def _seeds(self, inputs: Inputs) -> jacobians.Columns:

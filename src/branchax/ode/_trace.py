@@ -115,7 +115,7 @@ def trace_problem(
 
 
 def _as_input(x: Any) -> Any:
-    """A constant would compile again for each value, and NumPy cannot take a traced index."""
+    """Makes floats JAX arrays: a constant would recompile, and NumPy refuses a traced index."""
     is_table = isinstance(x, np.ndarray) and np.issubdtype(x.dtype, np.inexact)
     return jnp.asarray(x) if is_table or isinstance(x, float) else x
 
