@@ -71,6 +71,9 @@ def test_a_closing_row_of_totals_is_refused():
         with pytest.raises(ValueError, match="last row of data looks like the total"):
             learn(data)
     assert len(learn(table.replace({"l": "Total", 11.0: 3.0})).columns) == 3  # A brand of petrol.
+    assert len(learn(table.to_numpy().tolist()).columns) == 3
+    with pytest.raises(ValueError, match="last row of data looks like the total"):
+        learn(labelled.to_numpy().tolist())
 
 
 def test_labels_of_minus_one_are_kept():

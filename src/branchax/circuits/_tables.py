@@ -94,8 +94,8 @@ def read_rows(argument: str, data: Any) -> Table:
 def _ends_in_totals(table: Table) -> bool:
     """Whether the last row is labelled as a total and tops a column, or sums all that it fills."""
     above, last = table.cells[:-1], table.cells[-1]
-    index = nw.maybe_get_index(nw.from_native(table.original, pass_through=True))
-    labels = [] if index is None else [index[-1]]
+    has_index = nw.dependencies.is_pandas_like_dataframe(table.original)
+    labels = [table.original.index[-1]] if has_index else []
     are_largest, are_sums = [], []
     for v in np.flatnonzero(np.isfinite(last)).tolist():
         source, values = table.source(v), above[np.isfinite(above[:, v]), v]
