@@ -166,16 +166,11 @@ class Posterior(NamedTuple):
 
     The variables are in the circuit's order, and each one's categories in that of its `labels`.
     A category that is text counts as its position there, and a time as its seconds.
-
-    Attributes:
-        probs: `[..., V, C]`. It is 0 past a variable's last category, and for a quantity.
-        mean: `[..., V]`. That of an observed cell is its value.
-        variance: `[..., V]`. That of an observed cell is 0.
     """
 
-    probs: Float[Array, "*rows V C"]
-    mean: Float[Array, "*rows V"]
-    variance: Float[Array, "*rows V"]
+    probs: Float[Array, "*rows V C"]  #: 0 past a variable's last category, and for a quantity.
+    mean: Float[Array, "*rows V"]  #: For an observed cell, its value.
+    variance: Float[Array, "*rows V"]  #: For an observed cell, 0.
 
 
 def posterior(
