@@ -50,6 +50,12 @@ $(VENV)/has-cuda-compilers: pyproject.toml Makefile | $(VENV)/bin/pip
 	$(INSTALL) -e ".[test]" $(CUDA_PACKAGES)
 	touch $@
 
+# gymnax asks for a JAX below 0.12 but runs on it, so it comes without its dependencies.
+$(VENV)/has-test: pyproject.toml Makefile $(CONSTRAINTS) | $(VENV)/bin/pip
+	$(INSTALL) -e ".[test]"
+	$(VENV)/bin/pip install --quiet --no-deps gymnax==1.1.0
+	touch $@
+
 $(VENV)/has-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/pip
 	$(INSTALL) -e ".[$*]"
 	touch $@

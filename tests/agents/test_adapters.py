@@ -115,7 +115,6 @@ def test_what_pgx_draws_is_an_outcome_of_the_game_and_as_likely(name, num_moves)
 
 
 def test_gymnax_without_its_restarts_and_with_its_time_limit():
-    pytest.importorskip("gymnax")
     env = agents.environment("gymnax/CartPole-v1", params={"max_steps_in_episode": 18})
     theirs = jax.jit(jax.vmap(lambda *args: env.env.step(*args, env.params)))
     ends = set()
