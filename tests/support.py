@@ -10,10 +10,15 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 # In JAX 0.10, XLA's default code generator doubles the tests' time, so they use the older one.
 USES_OLDER_GENERATOR = jax.__version_info__ < (0, 11)
+needs_nnx = pytest.mark.skipif(
+    jax.__version_info__ >= (0, 12, 2),
+    reason="flax.nnx uses internals that this JAX lacks. The lowest versions test it.",
+)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

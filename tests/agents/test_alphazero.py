@@ -167,7 +167,28 @@ class Shuffled(Carried):
         return agents.Step((states[0] + 1, *states[1:]), actions)
 
 
-@pytest.mark.parametrize("env", [Carried(), Shuffled()], ids=["key", "card"])
-def test_a_state_that_holds_the_future_is_refused(env):
+class Pennies(agents.Environment):
+    """Player 1 wins by matching the coin that player 0 chose in secret. A state is (turn, coin)."""
+
+    num_actions, num_outcomes, num_players = 2, 1, 2
+
+    def reset(self, key, count):
+        return jnp.zeros(count, int), jnp.zeros(count, int)
+
+    def legal_actions(self, states):
+        return jnp.repeat(states[0][:, None] < 2, 2, axis=1)
+
+    def current_player(self, states):
+        return states[0] % 2
+
+    def observe(self, states):
+        return states[0][:, None] * 1.0
+
+    def step(self, key, states, actions):
+        return agents.Step((states[0] + 1, actions), states[0] * (2 * (actions == states[1]) - 1))
+
+
+@pytest.mark.parametrize("env", [Carried(), Shuffled(), Pennies()], ids=["key", "card", "move"])
+def test_a_state_that_holds_a_secret_is_refused(env):
     with pytest.raises(TypeError, match="a search would foresee"):
         agents.AlphaZero(env)

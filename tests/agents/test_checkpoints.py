@@ -64,12 +64,17 @@ def test_every_version_opens_whole(name, version, rounds):
 
 
 @pytest.mark.parametrize(("name", "rounds"), [("n-tuple", 2), ("muzero", 60)])
-def test_version_1_resumes_with_its_metrics_and_is_kept(tmp_path, name, rounds):
+def test_version_1_resumes_with_its_settings_and_metrics_and_is_kept(
+    tmp_path, monkeypatch, name, rounds
+):
+    cleared = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(name))  # Later tests use them.
     folder = shutil.copytree(FIXTURES / f"{name}-v1", tmp_path / "run")
     (path,) = checkpoints.in_folder(folder)
     old, before = header(path)["details"]["details"], contents(folder)
-    agent = agents.AGENTS[name](agents.PIG, **old["settings"])
+    agent = agents.AGENTS[name](agents.PIG)
     agents.train(agent, folder, rounds=rounds + 1, seed=old["seed"], resume=True)
+    assert vars(agent.settings).items() >= old["settings"].items() and cleared == [name]
     *earlier, last = logged(folder)
     assert earlier == old["metrics"] and last["round"] == rounds + 1
     assert last["seconds"] >= earlier[-1]["seconds"]

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from branchax import agents, mcts
 from branchax.agents import networks
 from branchax.agents.muzero import bins, replay
+from branchax.agents.muzero.network import Trajectory
 from branchax.agents.muzero.search import policy_for
 from tests.agents.worlds import SMALL_MUZERO, Doors
 from tests.support import normal
@@ -127,6 +128,24 @@ def test_images_go_through_a_resnet_or_a_network_of_ones_own(monkeypatch, name, 
         return model.root(agent.env.observe(agent.env.reset(key, 5)))
 
     assert jax.eval_shape(root, KEY).embedding.shape == (5, SMALL_MUZERO["width"])
+
+
+def test_a_torso_has_dropout_in_learning_and_none_in_the_search(monkeypatch):
+    monkeypatch.setitem(agents.NETWORKS, "mine", lambda shape, key: eqx.nn.Dropout())
+    agent = agents.MuZero(Doors(), **SMALL_MUZERO, network="mine")
+    model = eqx.filter_eval_shape(lambda: agent.model(agent.init(KEY).params).network)
+    arrays, rest = eqx.partition(model.trunk, lambda x: isinstance(x, jax.ShapeDtypeStruct))
+    trunk = eqx.combine(jax.tree.map(lambda x: normal(0, *x.shape), arrays), rest)
+    seen = np.ones(4, np.float32)
+    trajectory = Trajectory(seen, seen[None], np.ones((2, 3), bool), np.zeros(1, int), None)
+
+    learned, searched = jax.jit(
+        lambda key: (trunk(trajectory, key=key).states[0], trunk.represent(seen))
+    )(KEY)
+    (layer,) = trunk.representation.layers
+    plain = np.asarray(layer.weight) @ seen + np.asarray(layer.bias)
+    np.testing.assert_allclose(searched, plain / np.sqrt(np.mean(plain**2)), atol=1e-4)
+    assert not np.allclose(learned, searched, atol=1e-2)
 
 
 def test_version_1_keeps_its_policy_and_learns_rewards_masks_and_ends():

@@ -10,6 +10,7 @@ from branchax import agents, storage
 from branchax._base import store
 from branchax.agents import checkpoints, pig
 from branchax.agents.devices import SHARED, SPLIT, lane_mesh, sharded
+from branchax.agents.games.planning import Planner
 from branchax.agents.n_tuple import self_play, tables
 from tests.support import assert_close, integers, normal
 
@@ -88,14 +89,22 @@ def test_a_time_limit_is_no_end_and_a_large_batch_converges():
     assert metrics["episodes"] == pytest.approx(512 * 640 / 5, rel=0.01)
 
 
+@bx.kernels("never")
+def test_the_search_takes_a_time_limit_for_no_end():
+    planner = Planner(Line(), lambda afterstates: 5.0 - afterstates[0])
+    states = jnp.array([2, 2]), jnp.array([3, 5])
+    summary = jax.jit(lambda key: planner.search(key, states, 8).search_tree.summary())
+    np.testing.assert_allclose(summary(jax.random.key(0)).qvalues, 3)
+
+
 def test_returns_follow_the_definition():
     reward, has_return, is_greedy = normal(0, 9), np.arange(9) < 7, np.arange(9) != 3
     best, expected = normal(1, 9) * has_return, [0.0]
     for t in reversed(range(9)):
         follows = has_return[t] and is_greedy[t]
         expected.insert(0, 0.7 * best[t] + 0.3 * (reward[t] + expected[0]) if follows else best[t])
-    turns = self_play.Turn(None, None, reward, best, is_greedy, has_return)
-    returns = self_play.lambda_returns(jax.tree.map(lambda x: jnp.array(x)[None], turns), 0.3)
+    steps = self_play.Record(None, None, reward, best, is_greedy, has_return)
+    returns = self_play.lambda_returns(jax.tree.map(lambda x: jnp.array(x)[None], steps), 0.3)
     np.testing.assert_allclose(returns[0], expected[:-1], atol=1e-6)
 
 

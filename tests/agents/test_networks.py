@@ -1,10 +1,14 @@
+import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.tree_util import Partial
 
 from branchax.agents import networks
+from tests.support import needs_nnx
 
 KEY = jax.random.key(0)
 
@@ -49,3 +53,36 @@ def test_a_torso_gives_features_for_any_observation(name, shape, kind):
 def test_a_torso_that_cannot_be_built_is_refused(name, cause):
     with pytest.raises(ValueError, match=cause):
         networks.torso(name, (4,), KEY)
+
+
+def linen_batch_norm(shape, key):
+    module = nn.BatchNorm(use_running_average=True)
+    return Partial(module.apply, module.init(key, jnp.zeros(shape)))
+
+
+def nnx_layer(name, argument, shape, key):
+    from flax import nnx
+
+    return getattr(nnx, name)(argument, rngs=nnx.Rngs(key))
+
+
+def closure(shape, key):
+    weight = jax.random.normal(key, shape)
+    return lambda x: weight * x
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (linen_batch_norm, "batch statistics"),
+        pytest.param(Partial(nnx_layer, "BatchNorm", 4), "batch statistics", marks=needs_nnx),
+        (lambda shape, key: eqx.nn.BatchNorm(4, "batch", mode="ema"), "batch statistics"),
+        pytest.param(Partial(nnx_layer, "Dropout", 0.5), "a key", marks=needs_nnx),
+        (closure, "would never learn"),
+        (lambda shape, key: eqx.nn.Linear(3, 2, key=key), r"fails on an observation of \[4\]"),
+    ],
+)
+def test_a_network_that_would_learn_wrongly_is_refused(build, cause, monkeypatch):
+    monkeypatch.setitem(networks.NETWORKS, "mine", build)
+    with pytest.raises(TypeError, match=cause):
+        eqx.filter_eval_shape(networks.torso, "mine", (4,), KEY)

@@ -51,6 +51,12 @@ def test_the_elo_error_is_the_spread_over_repeated_matches():
     assert errors.mean() == pytest.approx(elos.std(), rel=0.08)
 
 
+@pytest.mark.parametrize(("wins", "losses"), [(8, 0), (99, 1), (3, 97)])
+def test_without_draws_the_error_is_that_of_a_log_odds(wins, losses):
+    expected = 400 / math.log(10) * math.sqrt(1 / (wins + 0.5) + 1 / (losses + 0.5))
+    assert agents.MatchResult(wins, 0, losses).elo_error == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("counts", [(1, 0, 0), (0, 0, 50), (0, 9, 0), (0, 0, 0)])
 def test_a_one_sided_match_has_a_finite_elo_and_an_error(counts):
     result = agents.MatchResult(*counts)
@@ -109,3 +115,5 @@ def test_what_cannot_be_played_fairly_is_refused():
         agents.uct_player(Hidden())
     with pytest.raises(ValueError, match="one player"):
         agents.match(agents.PIG, takes(1), takes(1), 2)
+    with pytest.raises(ValueError, match=r"two players, so play it with agents\.match"):
+        agents.scores(NIM, takes(1), 2)

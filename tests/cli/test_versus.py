@@ -28,7 +28,7 @@ def test_equal_checkpoints_share_the_points(play, capsys):
     )
     out, err = capsys.readouterr()
     assert err == ""
-    assert json.loads(out) == {"wins": 20, "draws": 0, "losses": 20, "elo": 0, "elo_error": 54.9}
+    assert json.loads(out) == {"wins": 20, "draws": 0, "losses": 20, "elo": 0, "elo_error": 54.3}
 
 
 def test_a_person_sees_the_board_and_may_mistype(play, capsys, monkeypatch):

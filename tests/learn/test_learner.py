@@ -13,7 +13,7 @@ import pytest
 
 from branchax import learn
 from tests.learn.models import EXAMPLE, KEY, LOSSES, arrays, batch, linear, three_heads
-from tests.support import assert_close
+from tests.support import assert_close, needs_nnx
 
 ADAM = optax.adam(0.1)
 FIXTURE = Path(__file__).parent.parent / "fixtures/learner-v1.safetensors"
@@ -153,13 +153,7 @@ def test_a_file_whose_parts_took_different_numbers_of_steps_resumes():
     assert counts == {"trunk": 3, "heads/value": 3, "heads/label": 2, "heads/pose": 2}
 
 
-nnx_lags_behind = pytest.mark.skipif(
-    jax.__version_info__ >= (0, 12, 2),
-    reason="flax.nnx uses internals that this JAX lacks. The lowest versions test it.",
-)
-
-
-@pytest.mark.parametrize("api", ["linen", pytest.param("nnx", marks=nnx_lags_behind)])
+@pytest.mark.parametrize("api", ["linen", pytest.param("nnx", marks=needs_nnx)])
 def test_flaxs_running_statistics_are_not_trained(api):
     x = batch(0, 4)[0]
     if api == "nnx":

@@ -3,13 +3,14 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int, PyTree
 
 from branchax.agents.devices import SHARED, sharded
 from branchax.agents.games.environment import Environment, States, where_lanes
@@ -42,8 +43,9 @@ class Agent(abc.ABC):
     settings_type: ClassVar[type[Settings]]  #: The dataclass of its settings.
     #: A prefix of the state's pytree: `SPLIT` for the parts of which each device has its own lanes,
     #: and `SHARED` for the others.
-    specs: ClassVar[Any]
+    specs: ClassVar[PyTree]
     settings: Any  #: An instance of `settings_type`.
+    given_settings: frozenset[str]  #: The names of those that the constructor was given.
     mesh: Mesh  #: Its devices. The constructor of a subclass sets it, as with `even_mesh`.
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -66,6 +68,7 @@ class Agent(abc.ABC):
             if name != self.name and _letters(name) == _letters(self.name):
                 raise ValueError(f"In the environment's settings, spell {name!r} as {self.name!r}.")
         known = [field.name for field in dataclasses.fields(self.settings_type)]
+        self.given_settings = frozenset(settings)
         settings = {**env.settings.get(self.name, {}), **settings}
         if unknown := settings.keys() - known:
             raise ValueError(
@@ -76,7 +79,20 @@ class Agent(abc.ABC):
             able = suitable_agent(env)
             remedy = f"The {able} agent can." if able else "No built-in agent can."
             raise TypeError(f"The {self.name} agent cannot play {env.name}: {reason}. {remedy}")
-        self.env, self.settings = env, self.settings_type(**settings)
+        self.env = env
+        self.settings = self.settings_type(**settings)
+
+    def take_settings(self, saved: Mapping[str, Any]) -> None:
+        """Builds the agent anew if a run's settings differ from its own. `train` does to resume.
+
+        Args:
+            saved: The run's settings, by name.
+        """
+        current, given = dataclasses.asdict(self.settings), self.given_settings
+        if any(current[name] != value for name, value in saved.items()):
+            type(self).__init__(self, self.env, **{**current, **saved})
+            self.given_settings = given
+            jax.clear_caches()  # They know an agent by its identity, not by its settings.
 
     @property
     @abc.abstractmethod
@@ -84,11 +100,11 @@ class Agent(abc.ABC):
         """The moves that all lanes make in a round."""
 
     @abc.abstractmethod
-    def init(self, key: Array) -> Any:
+    def init(self, key: Array) -> PyTree:
         """Returns the first state, with the lanes of all devices. It runs under `jit`."""
 
     @abc.abstractmethod
-    def round_of_a_shard(self, state: Any) -> tuple[Any, Metrics]:
+    def round_of_a_shard(self, state: PyTree) -> tuple[PyTree, Metrics]:
         """Plays and learns for about a second, under `shard_map`.
 
         Args:
@@ -99,14 +115,14 @@ class Agent(abc.ABC):
             These and the `SHARED` parts must be the same on every device: sum over `AXIS`.
         """
 
-    def placed(self, state: Any) -> Any:
+    def placed(self, state: PyTree) -> PyTree:
         """Returns a state, as from `init` or `load`, laid out on the devices for `round`."""
         # Over hosts, `device_put` refuses keys.
         shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), self.specs)
         return jax.jit(lambda state: state, out_shardings=shardings)(state)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-    def round(self, state: Any) -> tuple[Any, Metrics]:
+    def round(self, state: PyTree) -> tuple[PyTree, Metrics]:
         """Runs one round of self-play and training. Returns `(state, metrics)`.
 
         The input state is donated, and must not be used again.
@@ -114,7 +130,7 @@ class Agent(abc.ABC):
         return sharded(self.round_of_a_shard, self.mesh, (self.specs,), (self.specs, SHARED))(state)
 
     @abc.abstractmethod
-    def player(self, state: Any, num_simulations: int) -> Player:
+    def player(self, state: PyTree, num_simulations: int) -> Player:
         """Returns a `Player` that plays its best, without exploring.
 
         Args:
@@ -140,7 +156,9 @@ class Episodes(NamedTuple):
         """Returns `count` new episodes."""
         return cls(env.reset(key, count), jnp.zeros(count))
 
-    def restarted(self, env: Environment, key: Array, is_over: Bool[Array, "B"]) -> Any:
+    def restarted(
+        self, env: Environment, key: Array, is_over: Bool[Array, "B"]
+    ) -> tuple["Episodes", Metrics]:
         """Starts anew in the lanes that `is_over`, `[B]`, marks.
 
         Returns:
@@ -151,8 +169,17 @@ class Episodes(NamedTuple):
         return where_lanes(is_over, self.start(env, key, len(is_over)), self), ended
 
 
-def explored(key: Array, actions: Array, legal: Bool[Array, "B A"], share: float) -> Array:
-    """Returns the actions, `[B]`, with a `share` of them replaced by random legal ones."""
+def explored(
+    key: Array, actions: Int[Array, "B"], legal: Bool[Array, "B A"], share: float
+) -> Int[Array, "B"]:
+    """Returns the actions, `[B]`, with some replaced by random legal ones: ε-greedy exploration.
+
+    Args:
+        key: A PRNG key.
+        actions: The chosen actions, `[B]`.
+        legal: Which actions are legal, `[B, A]`.
+        share: ε, the probability that a lane's action is replaced. It is not traced.
+    """
     if not share:
         return actions
     coin_key, action_key = jax.random.split(key)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from branchax import storage
 from branchax.agents import metrics_log
@@ -19,7 +20,8 @@ from branchax.agents.games.environment import Environment
 from branchax.agents.games.fingerprint import Fingerprint
 from branchax.agents.muzero import MuZero
 from branchax.agents.muzero import version_1 as muzero_version_1
-from branchax.agents.n_tuple import NTuple, version_1
+from branchax.agents.n_tuple import NTuple
+from branchax.agents.n_tuple import version_1 as n_tuple_version_1
 
 _KIND = "run"
 _FINGERPRINT = "fingerprint:"  # Sets the names of its arrays apart from those of the agent's state.
@@ -46,7 +48,7 @@ class Run:
     fingerprint: Fingerprint = field(default_factory=dict, repr=False, compare=False)
     #: The agent's state, with its weights, as `agent.player` takes it. The next round reuses its
     #: memory, so copy what you keep, as with `jax.tree.map(jnp.copy, ...)`.
-    state: Any = field(default=None, repr=False, compare=False)
+    state: PyTree = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, agent: Agent, seed: int) -> "Run":
@@ -61,6 +63,7 @@ class Run:
 
 
 def agent_named(name: str) -> type[Agent]:
+    """Returns the class of that name in `AGENTS`, or raises a ValueError."""
     if name not in AGENTS:
         raise ValueError(
             f"The agent {name!r} is unknown. Import its class, or give --agent module:name."
@@ -69,12 +72,12 @@ def agent_named(name: str) -> type[Agent]:
 
 
 def in_folder(folder: Path) -> list[Path]:
-    """The checkpoints, oldest first."""
+    """Returns the checkpoints, oldest first."""
     found = (re.fullmatch(r"round-(\d+)\.safetensors", name) for name in os.listdir(folder))
     return [folder / match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
 
 
-def save(folder: Path, run: Run, state: Any) -> None:
+def save(folder: Path, run: Run, state: PyTree) -> None:
     """Writes a checkpoint. No older one is deleted until it and its metrics are on the disk."""
     for draft in _drafts(folder):
         draft.unlink()
@@ -139,10 +142,11 @@ def check_rules(folder: Path, run: Run, env: Environment) -> None:
         )
 
 
-def read_state(folder: Path, run: Run, agent: Agent) -> Any:
+def read_state(folder: Path, run: Run, agent: Agent) -> PyTree:
+    """Returns the state in the latest checkpoint, converted if that has format version 1."""
     like = jax.eval_shape(agent.init, jax.random.key(0))  # First: a live run deletes checkpoints.
     if isinstance(agent, NTuple) and not run.fingerprint:
-        return version_1.load(_latest(folder), like, agent.env, _KIND)
+        return n_tuple_version_1.load(_latest(folder), like, agent.env, _KIND)
     if isinstance(agent, MuZero) and not run.fingerprint:
         return muzero_version_1.load(_latest(folder), agent, _KIND)
     return storage.load(_latest(folder), like, kind=_KIND)
@@ -150,7 +154,7 @@ def read_state(folder: Path, run: Run, agent: Agent) -> Any:
 
 def load(
     folder: str | os.PathLike[str], env: Environment, *, changed_game: bool = False
-) -> tuple[Agent, Any]:
+) -> tuple[Agent, PyTree]:
     """Returns the agent and its state, from a run's latest checkpoint.
 
     A checkpoint holds no code, so an agent of your own must have been imported.
@@ -159,6 +163,9 @@ def load(
         folder: The run's folder.
         env: The game that it was trained on.
         changed_game: Accepts a game with another name or other rules, if its arrays fit.
+
+    Returns:
+        The agent, with the run's settings, and the state that its `player` takes.
 
     Raises:
         ValueError: If the checkpoint is missing, damaged, or of another game.
@@ -174,6 +181,7 @@ def load(
 
 
 def is_unused(folder: Path) -> bool:
+    """Returns whether a folder is absent, or holds nothing but files left half written."""
     if not folder.is_dir():
         return not folder.exists()
     return set(folder.iterdir()) == set(_drafts(folder))

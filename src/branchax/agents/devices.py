@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 AXIS = "lanes"
 SPLIT = jax.P(AXIS)
@@ -14,10 +15,13 @@ SHARED = jax.P()
 
 
 def lane_mesh(devices: Sequence[Any]) -> Mesh:
+    """Returns a mesh of these devices, with the one axis `AXIS`."""
     return Mesh(np.array(devices), AXIS)
 
 
-def sharded(fun: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Callable[..., Any]:
+def sharded(
+    fun: Callable[..., PyTree], mesh: Mesh, inputs: PyTree, outputs: PyTree
+) -> Callable[..., PyTree]:
     """`shard_map` without its type checks, so every sum over devices must be written out.
 
     They would refuse any environment with a loop that starts from a constant, or such a branch.
@@ -36,6 +40,9 @@ def even_mesh(rows: int, most: int | None = None) -> Mesh:
     Args:
         rows: The number of lanes, or of anything else that is split.
         most: The most devices to use, though each host gives at least one.
+
+    Returns:
+        A mesh with the same number of devices from each host.
 
     Raises:
         ValueError: If the hosts cannot share the rows evenly.

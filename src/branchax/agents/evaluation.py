@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 from jax import Array
 from jax.tree_util import Partial
+from jaxtyping import PyTree
 
+from branchax import mcts
 from branchax.agents import hosts
 from branchax.agents.agent import Agent
 from branchax.agents.devices import SHARED
@@ -61,7 +63,9 @@ class Evaluator:
     """Plays the evaluations of one run."""
 
     def __init__(self, agent: Agent, evaluation: Evaluation, seed: int) -> None:
-        self._agent, self._evaluation, self._seed = agent, evaluation, seed
+        self._agent = agent
+        self._evaluation = evaluation
+        self._seed = seed
         if callable(evaluation.against):
             self._baseline = evaluation.against
         elif evaluation.against == "uct":
@@ -70,12 +74,14 @@ class Evaluator:
             self._baseline = random_player(agent.env)
 
         # One function for the whole run, with the state as an argument, is compiled only once.
-        def choose(state: Any, key: Array, states: States, subtree: Any) -> Any:
+        def choose(
+            state: PyTree, key: Array, states: States, subtree: mcts.Subtree | None
+        ) -> tuple[Array, mcts.Subtree | None]:
             return agent.player(state, evaluation.simulations)(key, states, subtree)
 
         self._choose = choose
 
-    def metrics(self, state: Any, num_rounds: int) -> dict[str, float]:
+    def metrics(self, state: PyTree, num_rounds: int) -> dict[str, float]:
         """Returns the results of the evaluation that is due after a round, if one is."""
         env, evaluation = self._agent.env, self._evaluation
         if not evaluation.every or num_rounds % evaluation.every:
@@ -90,7 +96,7 @@ class Evaluator:
         names = "wins", "draws", "losses", "points", "elo"
         return {f"eval_{name}": getattr(result, name) for name in names}
 
-    def _shared_part(self, state: Any) -> Any:
+    def _shared_part(self, state: PyTree) -> PyTree:
         """Leaves out what the devices split, such as a replay buffer, or each would get a copy."""
         return jax.tree.map(lambda spec, x: x if spec == SHARED else None, self._agent.specs, state)
 

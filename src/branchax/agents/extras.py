@@ -9,6 +9,7 @@ class MissingExtraError(ModuleNotFoundError):
 
 
 def import_extra(package: str, extra: str) -> ModuleType:
+    """Returns a package, or raises a `MissingExtraError` that names the extra which has it."""
     try:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:

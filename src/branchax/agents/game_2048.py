@@ -80,6 +80,7 @@ def spawn_at_random(key: Array, afterstates: Boards) -> Boards:
 
 class Game2048(Game):
     num_actions, num_outcomes, num_patterns = 4, 32, 16**6
+    has_hidden_information = False
     # The spawns explore enough, and a random move can ruin a board.
     settings: ClassVar[dict[str, Any]] = {
         "n-tuple": {

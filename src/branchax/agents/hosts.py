@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jaxtyping import PyTree
 
 
 def is_leader() -> bool:
-    """Only this process writes files."""
+    """Returns whether this is the one process that writes files."""
     return jax.process_index() == 0
 
 
@@ -33,10 +33,10 @@ def together() -> Iterator[None]:
         raise ValueError("Another host has failed. Its own output has the cause.")
 
 
-def gathered(state: Any) -> Any:
+def gathered(state: PyTree) -> PyTree:
     """Returns the whole state, on this host."""
 
-    def whole(array: jax.Array) -> Any:
+    def whole(array: jax.Array) -> jax.Array | np.ndarray:
         if array.is_fully_addressable:
             return array
         if array.is_fully_replicated:

@@ -3,8 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
@@ -12,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-Shape = tuple[int, ...]
+from branchax.agents import own_networks
+from branchax.agents.own_networks import Builder, Module, Shape
 
 #: Your own torsos, by name. Each is a function `(observation_shape, key) -> module`, and the module
 #: is a callable pytree that takes one observation. A checkpoint holds the name, and never code.
-NETWORKS: dict[str, Callable[[Shape, Array], Any]] = {}
+NETWORKS: dict[str, Builder] = {}
 
 BUILT_IN = ("auto", "mlp", "resnet")
 _LARGEST_FLAT_BOARD = 16  # In cells. A 3 by 3 window would cover most of such a board.
@@ -43,10 +43,10 @@ class Convolution(eqx.Module):
 class Block(eqx.Module):
     """A residual block of two layers, with the activations before them (He et al., 2016)."""
 
-    first: Any
-    second: Any
+    first: Module
+    second: Module
 
-    def __init__(self, layer: Callable[..., Any], size: int, key: Array) -> None:
+    def __init__(self, layer: Callable[..., Module], size: int, key: Array) -> None:
         self.first, self.second = (layer(size, size, key=each) for each in jax.random.split(key))
 
     def __call__(self, x: Array) -> Array:
@@ -125,7 +125,7 @@ class ResNet(eqx.Module):
 
 def torso(
     name: str, shape: Shape, key: Array, *, width: int = 128, blocks: int = 2, channels: int = 32
-) -> Any:
+) -> Module:
     """Builds a torso by name.
 
     Args:
@@ -137,7 +137,12 @@ def torso(
         blocks: How many residual blocks it has.
         channels: The width of the resnet's convolutions.
 
+    Returns:
+        A module that takes one observation, and returns its features.
+
     Raises:
+        TypeError: If a network of your own has batch statistics or a key among its leaves, or
+            weights that are not among them.
         ValueError: If the name is unknown.
     """
     if name == "auto":
@@ -151,7 +156,7 @@ def torso(
             f"The network {name!r} is not one of {', '.join([*BUILT_IN, *NETWORKS])}. Give your "
             f"own as --network module:name, or from Python add it to agents.NETWORKS."
         )
-    return NETWORKS[name](shape, key)
+    return own_networks.build(name, NETWORKS[name], shape, key)
 
 
 def suitable_torso(shape: Shape) -> str:
@@ -168,7 +173,9 @@ def _convolve(x: Array, weight: Array, stride: int) -> Array:
 
 
 @_convolve.defjvp
-def _convolve_jvp(stride: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _convolve_jvp(
+    stride: int, primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
     """Matrix products: inside a loop on a CPU, XLA's own gradient is ten times slower."""
     (x, weight), (x_dot, weight_dot) = primals, tangents
 

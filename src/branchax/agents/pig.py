@@ -22,6 +22,7 @@ _POTS = LIMIT + 6
 
 class Pig(Game):
     num_actions, num_outcomes, num_patterns = 2, 6, 2 * MOVES * _POTS
+    has_hidden_information = False
     settings: ClassVar[dict[str, Any]] = {
         "n-tuple": {"exploration": 0.7, "learning_rate": 0.3, "decay_steps": 200, "sharpness": 500},
         "muzero": {

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from branchax.agents import checkpoints, hosts, metrics_log, signals
 from branchax.agents.agent import Agent, Metrics
@@ -34,7 +35,7 @@ def train(
     evaluation: Evaluation | None = None,
     tensorboard: bool = False,
     on_round: Callable[[Run], None] = lambda run: None,
-) -> Any:
+) -> PyTree:
     """Trains into the folder `out`, and returns the agent's state.
 
     A resumed run goes on bit for bit as if unbroken on the same CPU devices. On a GPU it may
@@ -47,8 +48,9 @@ def train(
             given, the run's own limits hold, or else two minutes.
         rounds: Stops after this many in all.
         seed: For the first weights and all that is random.
-        resume: Goes on from the latest checkpoint. The game, the agent, its settings and the seed
-            must be the same.
+        resume: Goes on from the latest checkpoint. The game, the kind of agent and the seed must
+            be the same, and so must the settings that the agent was given. It takes the run's
+            other settings in place of its defaults.
         changed_game: Resumes although the game has another name or other rules.
         save_every: Seconds between checkpoints.
         evaluation: How to try the agent against a baseline. The default is `Evaluation()` for two
@@ -67,7 +69,8 @@ def train(
         ModuleNotFoundError: If `tensorboard` is set, and its extra is not installed.
         ValueError: If the folder holds anything else, or training gives a wrong number.
     """
-    run, folder = Run.of(agent, SEED.check("seed", seed)), Path(out)
+    run = Run.of(agent, SEED.check("seed", seed))
+    folder = Path(out)
     run.minutes = minutes and POSITIVE.check("minutes", minutes)
     run.rounds = rounds and Range(int, 0).check("rounds", rounds)
     POSITIVE.check("save_every", save_every)
@@ -81,7 +84,8 @@ def train(
             run.minutes = DEFAULT_MINUTES
         state = agent.placed(state)
         arrived = stack.enter_context(signals.deferred())
-        began, saved = time.monotonic() - run.seconds, -math.inf
+        began = time.monotonic() - run.seconds
+        saved = -math.inf
         while True:
             run.state = state
             on_round(run)
@@ -124,7 +128,7 @@ def _open(
     stack: contextlib.ExitStack,
     resume: bool,
     changed_game: bool,
-) -> Any:
+) -> PyTree:
     """Returns the state to start from, and brings `run` up to it. An error changes no file."""
     if resume and not folder.is_dir():
         raise ValueError(f"{folder} is not a folder, so there is no run to resume.")
@@ -139,16 +143,18 @@ def _open(
     return _resume(agent, folder, run, changed_game)
 
 
-def _resume(agent: Agent, folder: Path, run: Run, changed_game: bool) -> Any:
+def _resume(agent: Agent, folder: Path, run: Run, changed_game: bool) -> PyTree:
     saved = checkpoints.read_run(folder)
     if not changed_game:
         checkpoints.check_name(folder, saved, agent.env)
-    _take_up(agent, run, saved, folder)
+    _check_agent(agent, run, saved, folder)
     if not changed_game:
         checkpoints.check_rules(folder, saved, agent.env)
         run.fingerprint = saved.fingerprint
     run.fingerprint = run.fingerprint or fingerprint.take(agent.env)
     run.metrics = saved.metrics or metrics_log.read(folder, saved.num_rounds)
+    agent.take_settings(saved.settings)
+    _take_progress(run, saved)
     state = checkpoints.read_state(folder, saved, agent)
     if hosts.is_leader():
         if not saved.fingerprint:
@@ -157,18 +163,24 @@ def _resume(agent: Agent, folder: Path, run: Run, changed_game: bool) -> Any:
     return state
 
 
-def _take_up(agent: Agent, run: Run, saved: Run, folder: Path) -> None:
+def _check_agent(agent: Agent, run: Run, saved: Run, folder: Path) -> None:
+    """Raises a ValueError if the agent, the seed or a given setting is not the saved run's."""
+    defaults = run.settings.keys() - agent.given_settings
     ours, theirs = ({"agent": r.agent, "seed": r.seed, **r.settings} for r in (run, saved))
     for name, value in theirs.items():
-        if ours.get(name) != value:
+        if name not in defaults and ours.get(name) != value:
             raise ValueError(f"The run in {folder} has {name} {value!r}, not {ours.get(name)!r}.")
+
+
+def _take_progress(run: Run, saved: Run) -> None:
+    run.settings |= saved.settings
     run.num_rounds = saved.num_rounds
     run.seconds = saved.seconds
     if run.minutes is None and run.rounds is None:
         run.minutes, run.rounds = saved.minutes, saved.rounds
 
 
-def _save(folder: Path, run: Run, state: Any) -> None:
+def _save(folder: Path, run: Run, state: PyTree) -> None:
     state = hosts.gathered(state)
     with hosts.together():
         if hosts.is_leader():

@@ -17,6 +17,7 @@ SETTING = "setting:"  # Marks the flags that go to the agent.
 
 
 def play(args: Namespace) -> int:
+    """Runs `branchax play`, and returns its status."""
     env = _environment(args.game)
     for name in args.network:
         own.add_network(name)
@@ -41,6 +42,7 @@ def play(args: Namespace) -> int:
 
 
 def train(args: Namespace) -> int:
+    """Runs `branchax train`, and returns its status."""
     _join_hosts(args)
     env = _environment(args.game)
     flags = {name: value for name, value in vars(args).items() if value is not None}
@@ -48,13 +50,15 @@ def train(args: Namespace) -> int:
         n.removeprefix(SETTING): value for n, value in flags.items() if n.startswith(SETTING)
     }
     own.add_network(settings.get("network", ""))
-    name, seed = args.agent or suitable_agent(env) or agents.MuZero.name, args.seed or 0
+    name = args.agent or suitable_agent(env) or agents.MuZero.name  # Which then says why it cannot.
+    seed = args.seed or 0
     out = args.out or _default_folder(args, name)
     if args.resume and not checkpoints.is_unused(out):
         saved = checkpoints.read_run(out)
         if not args.changed_game:  # Before the run's agent objects to the game for another reason.
             checkpoints.check_name(out, saved, env)
-        name, seed = args.agent or saved.agent, flags.get("seed", saved.seed)
+        name = args.agent or saved.agent
+        seed = flags.get("seed", saved.seed)
         settings = (saved.settings if name == saved.agent else {}) | settings
     agent = checkpoints.agent_named(name)(env, **settings)
     passed_on = "minutes", "rounds", "save_every", "resume", "changed_game", "tensorboard"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import jax
 
-from branchax.agents import AGENTS
+from branchax.agents import AGENTS, NETWORKS
 from branchax.agents.extras import MissingExtraError
 
 _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|elements in shape .* too large")
@@ -16,6 +16,7 @@ _XLA_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory|elements in sh
 
 @contextlib.contextmanager
 def in_one_line(parser: ArgumentParser, args: Namespace) -> Iterator[None]:
+    """Turns an error that the user can mend into `parser.error`, which exits with status 2."""
     try:
         yield
     except Exception as error:
@@ -38,8 +39,8 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def _is_in_own_code(error: Exception, args: Namespace) -> bool:
-    """Whether it was raised by way of a user's own environment, or of their agent's methods."""
-    modules = {args.game.partition(":")[0]}
+    """Returns whether it was raised by way of a user's own environment, network or agent."""
+    modules = {name.partition(":")[0] for name in [args.game, *NETWORKS]}
     if args.agent and not (module := AGENTS[args.agent].__module__).startswith("branchax."):
         modules.add(module)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

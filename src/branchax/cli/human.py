@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from branchax import agents
+from branchax.agents.games.environment import States
 from branchax.agents.games.match import Player
 
 _QUIT = "quit"
@@ -40,31 +40,44 @@ def play(
 
 
 class _Table:
+    """Plays one game at a time, and shows it."""
+
     def __init__(self, env: agents.Environment, player: Player, say: Callable[..., None]) -> None:
-        self._env, self._player, self._say = env, player, say
+        self._env = env
+        self._player = player
+        self._say = say
+        # Outside `jit`, each operation of the rules would be compiled by itself.
+        self._reset = jax.jit(lambda key: env.reset(key, 1))
         self._step = jax.jit(env.step)
+        self._status = jax.jit(lambda x: (env.current_player(x)[0], env.legal_actions(x)[0]))
+        self._has_moved = False
 
     def play(self, key: Array, person_starts: bool) -> float:
         """Plays one game, and returns the agent's score. Raises EOFError if the person leaves."""
         env = self._env
         key, start_key = jax.random.split(key)
-        states, score = env.reset(start_key, 1), 0.0
-        starter = int(env.current_player(states)[0])
-        while not env.is_over(states)[0]:
+        states = self._reset(start_key)
+        starter, legal = jax.device_get(self._status(states))
+        mover, score = starter, 0.0
+        while legal.any():
             key, player_key, step_key = jax.random.split(key, 3)
-            is_persons_turn = (int(env.current_player(states)[0]) == starter) == person_starts
+            is_persons_turn = (mover == starter) == person_starts
             if is_persons_turn:
                 self._show(states)
-                action = self._ask(np.flatnonzero(env.legal_actions(states)[0]).tolist())
+                action = self._ask(np.flatnonzero(legal).tolist())
             else:
-                action = int(self._player(player_key, states, None)[0][0])
+                if not self._has_moved:
+                    self._say("The agent's first move is slow, as it compiles the search.")
+                self._has_moved = True
+                action = self._player(player_key, states, None)[0].item()
                 self._say(f"The agent plays {env.action_name(action)}.")
-            states, rewards, _ = self._step(step_key, states, jnp.array([action]))
-            score += -float(rewards[0]) if is_persons_turn else float(rewards[0])
+            states, rewards, _ = self._step(step_key, states, np.array([action]))
+            score += -rewards.item() if is_persons_turn else rewards.item()
+            mover, legal = jax.device_get(self._status(states))
         self._show(states)
         return score
 
-    def _show(self, states: object) -> None:
+    def _show(self, states: States) -> None:
         self._say(f"\n{self._env.render(jax.tree.map(lambda x: x[0], states))}\n")
 
     def _ask(self, legal: list[int]) -> int:

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from rich.console import Console, Group, RenderableType
@@ -15,13 +15,15 @@ from rich.text import Text
 from branchax.agents import Games
 from branchax.cli.status import INTERRUPTED
 
+T = TypeVar("T")
+
 DEFAULT_GAMES = 32
 DEFAULT_SIMULATIONS = 50
 # Backgrounds by exponent, from the 256 terminal colours. Larger tiles keep the last one.
 _COLOURS = [250, 231, 230, 223, 216, 209, 203, 229, 228, 227, 226, 220, 121, 117]
 
 
-class _Match:
+class _Progress:
     """The latest state of the games, and the pace since the first move, which is compiled."""
 
     def __init__(self, num_simulations: int, has_tiles: bool) -> None:
@@ -83,26 +85,30 @@ class _Match:
 
 def play(games: Iterator[Games], num_simulations: int, *, as_json: bool, has_tiles: bool) -> int:
     """Shows the games as they go on, prints their results, and returns the status."""
-    match, status = _Match(num_simulations, has_tiles), 0
+    progress = _Progress(num_simulations, has_tiles)
+    status = 0
     console = Console(highlight=False, quiet=as_json)
     try:
-        with Live(console=console, get_renderable=match.view, transient=True, refresh_per_second=8):
+        with Live(
+            console=console, get_renderable=progress.view, transient=True, refresh_per_second=8
+        ):
             for moved in games:
-                match.record(moved)
+                progress.record(moved)
     except KeyboardInterrupt:
         status = INTERRUPTED
     if as_json:
-        print(match.as_json())
-    console.print(match.report())
+        print(progress.as_json())
+    console.print(progress.report())
     return status
 
 
-def or_default(flag: Any, default: Any) -> Any:
-    """For a flag whose default depends on the others."""
+def or_default(flag: T | None, default: T) -> T:
+    """Returns a flag's value, or if it was not given, a default that may depend on the others."""
     return default if flag is None else flag
 
 
-def short(score: Any) -> str:
+def short(score: float) -> str:
+    """Returns a score as text, with three digits or as a whole number."""
     return f"{score:,.0f}" if abs(score) >= 100 else f"{score:.3g}"
 
 

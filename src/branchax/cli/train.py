@@ -50,8 +50,11 @@ class _Reporter:
 
 
 def train(agent: agents.Agent, game: str, out: Path, **options: Any) -> int:
+    """Runs `agents.train` with these options, prints what to do next, and returns the status."""
     if not (kind := type(agent)).__module__.startswith("branchax."):
         game += f" --agent {kind.__module__}:{kind.__name__}"
+    if ":" in (network := getattr(agent.settings, "network", "")):
+        game += f" --network {network}"
     resume = f"train {game} --resume --out"
     with progress_bar(None if hosts.is_leader() else False) as bar:
         report = _Reporter(bar, agent.name, options["resume"])

@@ -1,7 +1,6 @@
 """Players that need no training: random play, and UCT."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,7 @@ _SCORES_ALONE = {"pb_c_init": 0, "pb_c_base": 1e30, "dirichlet_fraction": 0, "te
 
 @functools.lru_cache(maxsize=8)  # The same function is not compiled again.
 def random_player(env: Environment) -> Player:
-    """Returns a player that takes each legal action with the same probability."""
+    """Returns a player of `env` that takes each legal action with the same probability."""
     return Partial(lambda key, states, subtree: (random_actions(env, key, states), None))
 
 
@@ -39,6 +38,9 @@ def uct_player(env: Environment, num_simulations: int = UCT_SIMULATIONS) -> Play
         env: A game of one or two players, whose episodes end under random play.
         num_simulations: How many simulations it runs for each move.
 
+    Returns:
+        A `Player`.
+
     Raises:
         ValueError: If the game has hidden information, which the search would see.
 
@@ -49,7 +51,8 @@ def uct_player(env: Environment, num_simulations: int = UCT_SIMULATIONS) -> Play
     num_simulations = COUNT.check("num_simulations", num_simulations)
     if reason := why_search_would_cheat(env):
         raise ValueError(f"UCT cannot play {env.name}: {reason}.")
-    model = TrueModel(env, bx.vmap(functools.partial(_evaluate_by_rollout, env)))
+    evaluate = bx.vmap(functools.partial(_evaluate_by_rollout, env))
+    model = TrueModel(env, evaluate, evaluates_at_random=True)
 
     def choose(key: Array, states: States, subtree: None) -> tuple[Array, None]:
         output = model.search(
@@ -61,7 +64,8 @@ def uct_player(env: Environment, num_simulations: int = UCT_SIMULATIONS) -> Play
 
 
 def random_actions(env: Environment, key: Array, states: States) -> Array:
-    """It draws one number a lane, where `categorical` would draw one for each action."""
+    """Returns a legal action for each lane, `[B]`, drawn evenly."""
+    # This draws one number a lane, where `categorical` would draw one for each action.
     counts = jnp.cumsum(env.legal_actions(states), axis=1)
     marks = (1 - jax.random.uniform(key, (len(counts), 1))) * counts[:, -1:]
     return (counts < marks).sum(axis=1)
@@ -80,7 +84,7 @@ def _evaluate_by_rollout(env: Environment, key: Array, state: States) -> tuple[A
     states = jax.tree.map(lambda x: x[None], state)
     owner = env.current_player(states)
 
-    def move(carry: Any) -> Any:
+    def move(carry: tuple[Array, States, Array]) -> tuple[Array, States, Array]:
         key, states, total = carry
         key, action_key, step_key = jax.random.split(key, 3)
         step = env.step(step_key, states, random_actions(env, action_key, states))

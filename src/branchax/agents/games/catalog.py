@@ -21,6 +21,9 @@ def environment(name: str, **options: Any) -> Environment:
         **options: Go to the library's `make`. For gymnax, `params` is a dict of the parameters to
             change.
 
+    Returns:
+        An `Environment`, which is a `Game` if its outcomes can be listed.
+
     Raises:
         ModuleNotFoundError: If the library is not installed. The message names the extra.
         ValueError: If the name is unknown, the actions are not discrete, or there are more than

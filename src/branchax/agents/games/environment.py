@@ -3,18 +3,18 @@
 import abc
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.interpreters import partial_eval
-from jaxtyping import Bool, Float, Int, Real
+from jaxtyping import Bool, Float, Int, PyTree, Real
 
 from branchax.agents.settings import COUNT, Range
 
-States = Any  # A pytree of [B, ...].
+States: TypeAlias = PyTree  # Of [B, ...] arrays.
 _TRIAL_LANES = 3
 
 
@@ -37,8 +37,8 @@ class Environment(abc.ABC):
     num_outcomes: int  #: How many things chance can do after an action, or a generous guess.
     num_players: int = 1  #: 1 or 2.
     #: Whether a state holds something that the player to move may not know, such as another's
-    #: cards. A search of the true rules would then cheat.
-    has_hidden_information: bool = False
+    #: cards. A search of the true rules would then cheat. With None, random play is checked for it.
+    has_hidden_information: bool | None = None
     #: By agent, the settings that suit this problem better than the agent's defaults.
     settings: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
@@ -232,6 +232,9 @@ def _expect(method: str, got: Any, shape: tuple[int, ...], dtype: Any = None) ->
         )
 
 
-def where_lanes(mask: Bool[Array, "B"], on_true: Any, on_false: Any) -> Any:
-    """Chooses between two pytrees of `[B, ...]` arrays, lane by lane, by a mask of `[B]`."""
+def where_lanes(mask: Bool[Array, "B"], on_true: PyTree, on_false: PyTree) -> PyTree:
+    """Returns `on_true` in the lanes that a mask of `[B]` marks, and `on_false` in the others.
+
+    Both are pytrees of `[B, ...]` arrays, with the same structure.
+    """
     return jax.tree.map(lambda x, y: jax.vmap(jnp.where)(mask, x, y), on_true, on_false)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from branchax import mcts
 from branchax.agents.devices import SHARED, SPLIT, lane_mesh, shard_key, sharded
@@ -25,22 +27,32 @@ Player = Callable[[Array, States, mcts.Subtree | None], tuple[Array, mcts.Subtre
 class Games(NamedTuple):
     """A batch of games, on the host."""
 
-    boards: Any  #: The states. In 2048, [B, 16] exponents.
-    scores: np.ndarray
-    moves: np.ndarray
-    finished: np.ndarray
+    boards: States  #: The states. In 2048, `[B, 16]` exponents.
+    scores: np.ndarray  #: The rewards so far, `[B]`.
+    moves: np.ndarray  #: How many each game has had, `[B]`.
+    finished: np.ndarray  #: Whether each game is over, `[B]`.
 
 
 def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Iterator[Games]:
     """Plays games side by side, and yields all of them after each move, until the last one ends.
 
-    The same seed plays the same games on the same number of devices.
+    Args:
+        env: A game of one player, whose episodes end.
+        player: An agent's `player`, `random_player`, `uct_player`, or a function like them.
+        num_games: How many games to play.
+        seed: The same seed plays the same games on the same number of devices.
+
+    Raises:
+        ValueError: If the game has two players. `match` plays those.
     """
+    if env.num_players != 1:
+        raise ValueError(f"{env.name} has two players, so play it with agents.match.")
     num_games = COUNT.check("num_games", num_games)
     mesh = lane_mesh(jax.local_devices()[:num_games])
     key, start_key = jax.random.split(jax.random.key(seed))
     batch = np.arange(rounded_up(num_games, mesh.size))
-    states, zeros = env.reset(start_key, len(batch)), np.zeros_like(batch)
+    states = env.reset(start_key, len(batch))
+    zeros = np.zeros_like(batch)
     games = Games(on_host(states), zeros, zeros, batch >= num_games)
     player = player if isinstance(player, jax.tree_util.Partial) else jax.tree_util.Partial(player)
     player, key = jax.device_put((player, key), NamedSharding(mesh, SHARED))
@@ -58,7 +70,7 @@ def play(env: Environment, player: Player, num_games: int, seed: int = 0) -> Ite
 
 
 def scores(env: Environment, player: Player, num_games: int, seed: int = 0) -> np.ndarray:
-    """Plays games, and returns their final scores."""
+    """As `play`, but returns only the final scores, `[num_games]`."""
     for games in play(env, player, num_games, seed):
         final = games.scores
     return final
@@ -81,7 +93,11 @@ def _move(env: Environment, mesh: Mesh, player: Player, key: Array, lanes: Any) 
     return key, *everywhere(player, move_key, *lanes)
 
 
-def _recorded(games: Games, batch: np.ndarray, states: Any, rewards: Any, is_over: Any) -> Games:
+def _recorded(
+    games: Games, batch: np.ndarray, states: States, rewards: np.ndarray, is_over: np.ndarray
+) -> Games:
+    """Returns the games after a move in those whose indices are `batch`."""
+
     def put(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
         table = table.astype(rows.dtype)
         table[batch] = rows
@@ -94,17 +110,18 @@ def _recorded(games: Games, batch: np.ndarray, states: Any, rewards: Any, is_ove
     return jax.tree.map(put, games, moved)
 
 
-def on_host(tree: Any) -> Any:
-    """NumPy cannot hold keys, so they become their raw numbers."""
+def on_host(tree: PyTree) -> PyTree:
+    """Returns a tree as NumPy arrays. Those cannot hold keys, which become their raw numbers."""
     raw = jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
     return jax.device_get(raw)
 
 
-def is_key(array: Any) -> bool:
+def is_key(array: Array) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def taken(tree: Any, rows: Any) -> Any:
+def taken(tree: PyTree, rows: ArrayLike | slice) -> PyTree:
+    """Returns some rows of each array."""
     return jax.tree.map(lambda x: x[rows], tree)
 
 

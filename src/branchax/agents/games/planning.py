@@ -9,12 +9,14 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from branchax import mcts
-from branchax.agents.games.environment import Game, States
+from branchax.agents.games.environment import Environment, Game, States
 
 _IMPOSSIBLE = -1e9  # Finite, so that a softmax is defined where no action is legal.
 
 
 class Planner(NamedTuple):
+    """Chooses actions in a game of one player, by looking one action ahead or by search."""
+
     game: Game
     rate: Callable[[States], Float[Array, "B"]]  # What an afterstate is worth.
     # How the prior follows Q: an action 1% below the best has a logit of -sharpness / 100.
@@ -27,9 +29,14 @@ class Planner(NamedTuple):
         ratings = jax.vmap(self.rate)(afterstates)
         return self.counts_rewards * rewards + ratings, self.game.legal_actions(states)
 
-    def search(self, key: Array, states: States, num_simulations: int, **options: Any) -> Any:
-        """Root noise or a temperature would erase most of the gain, so there is neither."""
-        here = self._arrive(states)
+    def search(
+        self, key: Array, states: States, num_simulations: int, **options: Any
+    ) -> mcts.PolicyOutput:
+        """Searches from a batch of states. The options go to `mcts.stochastic_muzero_policy`.
+
+        Root noise or a temperature would erase most of the gain, so there is neither.
+        """
+        here = self._evaluate(states)
         root = mcts.RootFnOutput(
             prior_logits=here.action_logits, value=here.value, embedding=states
         )
@@ -48,7 +55,9 @@ class Planner(NamedTuple):
             **options,
         )
 
-    def _act(self, params: None, key: Array, actions: Array, states: States) -> tuple[Any, States]:
+    def _act(
+        self, params: None, key: Array, actions: Array, states: States
+    ) -> tuple[mcts.DecisionRecurrentFnOutput, States]:
         afterstates, rewards = self.game.act(states, actions)
         output = mcts.DecisionRecurrentFnOutput(
             chance_logits=self.game.outcome_logits(afterstates),
@@ -57,12 +66,19 @@ class Planner(NamedTuple):
         )
         return output, afterstates
 
-    def _resolve(self, params: None, key: Array, outcomes: Array, afterstates: States) -> Any:
+    def _resolve(
+        self, params: None, key: Array, outcomes: Array, afterstates: States
+    ) -> tuple[mcts.ChanceRecurrentFnOutput, States]:
         states = self.game.resolve(afterstates, outcomes)
-        return self._arrive(states), states
+        output = self._evaluate(states)
+        if type(self.game).is_truncated is not Environment.is_truncated:
+            # A time limit leaves no action to rate, so its edge pays what the afterstate is worth.
+            cut_off = jnp.where(self.game.is_truncated(states), self.rate(afterstates), 0)
+            output = output.replace(reward=cut_off.astype(output.value.dtype))
+        return output, states
 
-    def _arrive(self, states: States) -> mcts.ChanceRecurrentFnOutput:
-        """A state is worth its best action. Nothing follows a dead one, so its discount is 0."""
+    def _evaluate(self, states: States) -> mcts.ChanceRecurrentFnOutput:
+        """A state is worth its best action. Nothing follows an end, so its discount is 0."""
         q, legal = self.qvalues(states)
         is_alive = legal.any(axis=1)
         value = jnp.where(is_alive, jnp.where(legal, q, -jnp.inf).max(axis=1), 0)

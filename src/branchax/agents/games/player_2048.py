@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 from jaxtyping import Float
 
+from branchax import mcts
 from branchax.agents.game_2048 import GAME_2048, Boards
 from branchax.agents.games.match import Games, Player, play
 from branchax.agents.games.planning import Planner
@@ -20,7 +20,14 @@ def play_2048(
 ) -> Iterator[Games]:
     """Plays games side by side, and yields all of them after each move, until the last one ends.
 
-    With `max_nodes`, each search starts from the last one's subtree.
+    Args:
+        num_games: How many games to play.
+        num_simulations: For each move.
+        seed: The same seed plays the same games on the same number of devices.
+        max_nodes: If given, each search starts from the last one's subtree, in a tree of this size.
+
+    Raises:
+        TypeError, ValueError: If a count is not a positive integer.
     """
     num_simulations = COUNT.check("num_simulations", num_simulations)
     yield from play(GAME_2048, player(num_simulations, max_nodes), num_games, seed)
@@ -28,9 +35,12 @@ def play_2048(
 
 @functools.cache  # The same function is not compiled again.
 def player(num_simulations: int, max_nodes: int | None = None) -> Player:
+    """Returns the player that `play_2048` uses."""
     planner = Planner(GAME_2048, evaluate, counts_rewards=False)
 
-    def choose(key: Array, boards: Boards, subtree: Any) -> tuple[Array, Any]:
+    def choose(
+        key: Array, boards: Boards, subtree: mcts.Subtree | None
+    ) -> tuple[Array, mcts.Subtree | None]:
         output = planner.search(key, boards, num_simulations, max_nodes=max_nodes, subtree=subtree)
         return output.action, output.subtree
 

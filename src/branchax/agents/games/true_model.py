@@ -18,7 +18,8 @@ from branchax import mcts
 from branchax.agents.games.environment import Environment, Game, States, Step
 
 _SAMPLES = 16  # The children of a chance node, where the game does not list its outcomes.
-_POLICIES: dict[str, tuple[Any, Any]] = {  # Without chance nodes, and with them.
+_Policy = Callable[..., mcts.PolicyOutput]
+_POLICIES: dict[str, tuple[_Policy, _Policy]] = {  # Without chance nodes, and with them.
     "gumbel": (mcts.gumbel_muzero_policy, mcts.stochastic_gumbel_muzero_policy),
     "puct": (mcts.muzero_policy, mcts.stochastic_muzero_policy),
 }
@@ -26,20 +27,25 @@ _POLICIES: dict[str, tuple[Any, Any]] = {  # Without chance nodes, and with them
 
 class _Node(NamedTuple):
     states: States
-    keys: Array  # One a lane, so that a lane's draws do not depend on its place in the batch.
+    # One a lane, so that a lane's draws do not depend on its place in the batch. None if nothing
+    # is drawn, neither by the game nor by the evaluation.
+    keys: Array | None
 
 
 class _Afterstate(NamedTuple):
-    inner: Any  # A `Game`'s afterstates, or else the states and the actions.
+    inner: States  # A `Game`'s afterstates, or else the states and the actions.
     movers: Array
     keys: Array
 
 
 class TrueModel(NamedTuple):
+    """A game, and what a search needs beside its rules."""
+
     env: Environment
     # (a key for each lane, states) -> (logits [B, A], the value [B] for the player to move)
-    evaluate: Callable[[Array, States], tuple[Array, Array]]
+    evaluate: Callable[..., tuple[Array, Array]]
     discount: float = 1.0
+    evaluates_at_random: bool = False  # Otherwise `evaluate` may get None for its keys.
 
     def search(
         self,
@@ -52,7 +58,8 @@ class TrueModel(NamedTuple):
         """Searches from a batch of states. The options go to the policy of `mcts`."""
         invalid = ~self.env.legal_actions(states)
         key, lanes_key = jax.random.split(key)
-        keys = jax.random.split(lanes_key, len(invalid))
+        needs_keys = self.evaluates_at_random or has_chance_nodes(self.env)
+        keys = jax.random.split(lanes_key, len(invalid)) if needs_keys else None
         logits, value = self.evaluate(keys, states)
         root = mcts.RootFnOutput(prior_logits=logits, value=value, embedding=_Node(states, keys))
         deterministic, stochastic = _POLICIES[rule]
@@ -64,7 +71,7 @@ class TrueModel(NamedTuple):
         return stochastic(None, key, root, *model, num_simulations, invalid, **options)
 
     def arrival(
-        self, keys: Array, movers: Int[Array, "B"], states: States, rewards: Array
+        self, keys: Array | None, movers: Int[Array, "B"], states: States, rewards: Array
     ) -> mcts.RecurrentFnOutput:
         """Evaluates the states that moves have led to. A time limit leaves a state its value."""
         logits, value = self.evaluate(keys, states)
@@ -79,14 +86,19 @@ class TrueModel(NamedTuple):
             terminal=terminal,
         )
 
-    def _step(self, params: None, key: Array, actions: Array, node: _Node) -> tuple[Any, _Node]:
-        (keys,) = _keys_below(node.keys, actions, 1)
+    def _step(
+        self, params: None, key: Array, actions: Array, node: _Node
+    ) -> tuple[mcts.RecurrentFnOutput, _Node]:
+        keys = None if node.keys is None else _keys_below(node.keys, actions, 1)[0]
         movers = self.env.current_player(node.states)
         states, rewards, _ = self.env.step(key, node.states, actions)
         return self.arrival(keys, movers, states, rewards), _Node(states, keys)
 
-    def _act(self, params: None, key: Array, actions: Array, node: _Node) -> tuple[Any, Any]:
+    def _act(
+        self, params: None, key: Array, actions: Array, node: _Node
+    ) -> tuple[mcts.DecisionRecurrentFnOutput, _Afterstate]:
         """An afterstate is first valued by one outcome that is drawn for it, which is unbiased."""
+        assert node.keys is not None
         if isinstance(self.env, Game):
             inner, rewards = self.env.act(node.states, actions)
             logits = self.env.outcome_logits(inner)
@@ -121,6 +133,7 @@ class TrueModel(NamedTuple):
 
 
 def has_chance_nodes(env: Environment) -> bool:
+    """Returns whether a search of the game has a chance node after each action."""
     return env.num_outcomes > 1 if isinstance(env, Game) else env.has_chance
 
 
@@ -135,7 +148,7 @@ def step_by_keys(env: Environment, keys: Array, states: States, actions: Array) 
 
 
 def searched_value(output: mcts.PolicyOutput) -> Float[Array, "B"]:
-    """The improved policy's value. The root's own would count Gumbel's visits to bad actions."""
+    """Returns the improved policy's value. The root's own would count visits to bad actions."""
     summary = output.search_tree.summary()
     weights = jnp.where(summary.visit_counts > 0, output.action_weights + 1e-9, 0)
     return (weights * summary.qvalues).sum(axis=1) / weights.sum(axis=1)

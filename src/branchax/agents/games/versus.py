@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from branchax.agents.games.match import Games, Player, on_host, rounded_up, take
 from branchax.agents.settings import COUNT, Range
 
 _ELO_PER_NAT = 400 / math.log(10)
+_POINTS = np.array([1, 0.5, 0])  # Of a win, a draw and a loss.
+
+_Status = tuple[Array, Array]
 
 
 class MatchResult(NamedTuple):
@@ -26,7 +29,7 @@ class MatchResult(NamedTuple):
 
     >>> result = MatchResult(wins=70, draws=20, losses=10)
     >>> print(f"{result.points:.0%}, {result.elo:+.0f} ± {result.elo_error:.0f}")
-    80%, +241 ± 37
+    80%, +241 ± 36
     """
 
     wins: int
@@ -46,19 +49,21 @@ class MatchResult(NamedTuple):
     @property
     def elo(self) -> float:
         """The Elo difference. To keep it finite, a clean sweep counts as one more game, drawn."""
-        return _ELO_PER_NAT * math.log(self._bounded / (1 - self._bounded))
+        margin = 0.5 / (sum(self) + 1)
+        points = min(max(self.points, margin), 1 - margin)
+        return _ELO_PER_NAT * math.log(points / (1 - points))
 
     @property
     def elo_error(self) -> float:
-        """The standard error of `elo`. A win and a loss are added, so that it is never 0."""
-        counts = [self.wins + 1, self.draws, self.losses + 1]
-        variance = np.cov([1, 0.5, 0], fweights=counts, bias=True) / max(sum(self), 1)
-        return _ELO_PER_NAT * math.sqrt(variance) / (self._bounded * (1 - self._bounded))
+        """The standard error of `elo`. It is never 0, as half a win and half a loss are added.
 
-    @property
-    def _bounded(self) -> float:
-        margin = 0.5 / (sum(self) + 1)
-        return min(max(self.points, margin), 1 - margin)
+        Without draws, that is Haldane's and Anscombe's error of a log-odds. It takes the games as
+        independent, so where the start of a pair decides much, it is too large.
+        """
+        counts = np.array([self.wins + 0.5, self.draws, self.losses + 0.5])
+        mean = np.average(_POINTS, weights=counts)
+        variance = np.average((_POINTS - mean) ** 2, weights=counts) / counts.sum()
+        return float(_ELO_PER_NAT * math.sqrt(variance) / (mean * (1 - mean)))
 
 
 class _Table(NamedTuple):
@@ -92,6 +97,9 @@ def match(
         seed: For the starts, the players and chance.
         opening_moves: Each pair begins with this many random moves. Two players that draw no
             random numbers need some, or they would repeat the same two games.
+
+    Returns:
+        The wins, draws and losses of `player`. A game is won by a positive total of rewards.
 
     Raises:
         ValueError: If the game does not have two players.
@@ -145,7 +153,11 @@ def play_match(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _openings(env: Environment, num_games: int, num_moves: int, key: Array) -> tuple[_Table, Any]:
+def _openings(
+    env: Environment, num_games: int, num_moves: int, key: Array
+) -> tuple[_Table, _Status]:
+    """Starts the games in pairs, each of which shares its first `num_moves` random moves."""
+
     def move(table: _Table, keys: Array) -> tuple[_Table, None]:
         return _moved(env, keys[0], table, random_actions(env, keys[1], table.states)), None
 
@@ -171,7 +183,7 @@ def _turn(
     table: _Table,
     lanes: Array,
     is_copy: Array,
-) -> tuple[Array, _Table, Any]:
+) -> tuple[Array, _Table, _Status]:
     """One player moves in the games `lanes`. Copies only pad the batch, and are thrown away."""
 
     def move(player: Player, key: Array, games: _Table) -> _Table:
@@ -196,6 +208,6 @@ def _moved(env: Environment, key: Array, table: _Table, actions: Array) -> _Tabl
     return where_lanes(env.is_over(table.states), table, moved)
 
 
-def _status(env: Environment, table: _Table) -> tuple[Array, Array]:
+def _status(env: Environment, table: _Table) -> _Status:
     """Returns whose turn each game is, 0 for the match's first player, and whether it is over."""
     return env.current_player(table.states) != table.seats, env.is_over(table.states)

@@ -12,15 +12,16 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 import branchax as bx
-from branchax import learn
+from branchax import learn, mcts
 from branchax.agents.agent import Agent, Episodes, Metrics, explored
 from branchax.agents.devices import AXIS, SHARED, SPLIT, even_mesh, shard_key
 from branchax.agents.games.environment import Environment, States
 from branchax.agents.games.match import Player
+from branchax.agents.games.true_model import searched_value
 from branchax.agents.muzero import network, replay
 from branchax.agents.muzero.bins import Bins
 from branchax.agents.muzero.replay import Moves
-from branchax.agents.muzero.search import Latent, policy_for, searched_value
+from branchax.agents.muzero.search import Latent, policy_for
 from branchax.agents.muzero.settings import MuZeroSettings
 
 
@@ -33,14 +34,14 @@ class Params(NamedTuple):
 
 
 class State(NamedTuple):
-    learner: Any  # A `learn.State`.
-    key: Any
-    num_rounds: Any
-    episodes: Any
-    replay: Any
-    bins: Any
-    value_error: Any
-    average: Any  # Of the recent weights. The player uses it, and self-play the latest.
+    learner: learn.State
+    key: Array
+    num_rounds: Array
+    episodes: Episodes
+    replay: Moves
+    bins: Bins
+    value_error: Array
+    average: network.Weights  # Of the recent weights. The player uses it, and self-play the latest.
 
     @property
     def params(self) -> Params:
@@ -48,10 +49,23 @@ class State(NamedTuple):
 
 
 class MuZero(Agent):
-    """Stochastic MuZero. Its settings are the flags that `branchax train --help` lists."""
+    """Stochastic MuZero: it learns a model of the game and of its chance, and searches in that.
+
+    Args:
+        env: A game of one player.
+        **settings: The flags that `branchax train --help` lists, such as `simulations=16`.
+
+    Raises:
+        TypeError: If the game has two players.
+
+    Example:
+        >>> from branchax import agents
+        >>> agents.MuZero(agents.PIG, lanes=64).moves_per_round
+        1024
+    """
 
     name, settings_type = "muzero", MuZeroSettings
-    specs = State(SHARED, SHARED, SHARED, SPLIT, SPLIT, SHARED, SHARED, SHARED)
+    specs = State._make([SHARED, SHARED, SHARED, SPLIT, SPLIT, SHARED, SHARED, SHARED])
 
     def __init__(self, env: Environment, **settings: Any) -> None:
         super().__init__(env, **settings)
@@ -65,6 +79,7 @@ class MuZero(Agent):
         return self.settings.lanes * self.settings.moves
 
     def first_bins(self) -> Bins:
+        """Returns the bins of values and rewards before any return has widened them."""
         return Bins.between(self.settings.min_value, self.settings.max_value, self.settings.bins)
 
     def init(self, key: Array) -> State:
@@ -86,21 +101,24 @@ class MuZero(Agent):
 
     def search(
         self, params: Params, key: Array, states: States, budget: int, explores: bool
-    ) -> Any:
+    ) -> mcts.PolicyOutput:
+        """Searches from a batch of states with `budget` simulations, with noise if it explores."""
         policy, options = policy_for(self.settings.search, budget, params.value_error, explores)
         model, invalid = self.model(params), ~self.env.legal_actions(states)
         root = model.root(self.env.observe(states))
         return policy(None, key, root, model.act, model.resolve, budget, invalid, **options)
 
     def model(self, params: Params) -> Latent:
+        """Returns the learned model, as a search calls it."""
         return Latent(self._update.model(params.weights), params.bins, self.settings.discount)
 
     def self_play(
         self, params: Params, key: Array, episodes: Episodes
-    ) -> tuple[Episodes, Moves, Any]:
+    ) -> tuple[Episodes, Moves, Metrics]:
         """Plays a round's moves. Also returns the totals of the episodes that ended."""
         keys = jax.random.split(key, self.settings.moves)
-        episodes, (moves, ended) = lax.scan(functools.partial(self._move, params), episodes, keys)
+        episodes, played = lax.scan(functools.partial(self._move, params), episodes, keys)
+        moves, ended = played
         last = self._value(params, episodes.states)
         moves = moves._replace(returns=self._returns(moves, last))
         return (
@@ -109,7 +127,9 @@ class MuZero(Agent):
             jax.tree.map(jnp.sum, ended),
         )
 
-    def _move(self, params: Params, episodes: Episodes, key: Array) -> tuple[Episodes, Any]:
+    def _move(
+        self, params: Params, episodes: Episodes, key: Array
+    ) -> tuple[Episodes, tuple[Moves, Metrics]]:
         search_key, action_key, step_key, start_key = jax.random.split(key, 4)
         output = self.search(params, search_key, episodes.states, self.settings.simulations, True)
         legal = self.env.legal_actions(episodes.states)
@@ -117,7 +137,8 @@ class MuZero(Agent):
         states, rewards, outcomes = self.env.step(step_key, episodes.states, actions)
         if self.settings.outcomes == "true" and outcomes is None:
             raise ValueError(f"{type(self.env).__name__}.step gives no true outcomes to use.")
-        is_last, value = self.env.is_over(states), searched_value(output)
+        value = searched_value(output)
+        is_last = self.env.is_over(states)
         is_truncated = is_last & self.env.is_truncated(states)
         beyond = lax.cond(  # The value of what a time limit has cut off.
             is_truncated.any(),
@@ -153,10 +174,12 @@ class MuZero(Agent):
         return bx.linear_recurrence(discounts * trace, own, reverse=True)
 
     def round_of_a_shard(self, state: State) -> tuple[State, Metrics]:
-        settings, (key, own_key) = self.settings, jax.random.split(state.key)
+        settings = self.settings
+        key, own_key = jax.random.split(state.key)
         play_key, draw_key = jax.random.split(shard_key(own_key))
         episodes, moves, ended = self.self_play(state.params, play_key, state.episodes)
-        ring, num_rounds = replay.store(state.replay, moves, state.num_rounds), state.num_rounds + 1
+        ring = replay.store(state.replay, moves, state.num_rounds)
+        num_rounds = state.num_rounds + 1
         seen = jnp.stack([moves.returns, moves.rewards])
         low, high = lax.pmin(seen.min(), AXIS), lax.pmax(seen.max(), AXIS)
         (weights, average), bins = _covering(

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from branchax import learn
-from branchax.agents import networks
+from branchax.agents import networks, own_networks
 from branchax.agents.games.environment import Environment
 from branchax.agents.muzero import bins
 from branchax.agents.muzero.bins import Bins
@@ -83,8 +83,9 @@ class Dynamics(eqx.Module):
     num_actions: int
     num_outcomes: int
 
-    def represent(self, observation: Array) -> Array:
-        features = self.torso(observation.astype(float))
+    def represent(self, observation: Array, key: Array | None = None) -> Array:
+        """Returns one observation's latent state. Only with a key does the torso use dropout."""
+        features = own_networks.features(self.torso, observation.astype(float), key)
         return _normalised(self.representation(features.ravel()))
 
     def afterstate(self, state: Array, action: Array) -> Array:
@@ -92,7 +93,7 @@ class Dynamics(eqx.Module):
         return _normalised(x + self.refine(x))
 
     def __call__(self, trajectory: Trajectory, *, key: Array) -> Unrolled:
-        first = self.represent(trajectory.observation)
+        first = self.represent(trajectory.observation, key)
         state, steps = first, []
         noise = jax.random.gumbel(key, (len(trajectory.actions), self.num_outcomes))
         for k, action in enumerate(trajectory.actions):
@@ -177,7 +178,7 @@ def _representation(
     if type(torso) is networks.MLP and settings.network in networks.BUILT_IN:
         # The latent state must hold the whole observation, which takes wider layers than a torso's.
         return jnp.ravel, eqx.nn.MLP(math.prod(shape), width, 2 * width, depth=2, key=key)
-    features = eqx.filter_eval_shape(torso, jnp.zeros(shape))
+    features = eqx.filter_eval_shape(own_networks.features, torso, jnp.zeros(shape))
     if not isinstance(features, jax.ShapeDtypeStruct):
         raise TypeError(
             f"The network {settings.network!r} must return one array of features; got {features}."

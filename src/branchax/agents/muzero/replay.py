@@ -29,6 +29,7 @@ class Moves(NamedTuple):
 
 
 def store(ring: Moves, moves: Moves, num_rounds: Array) -> Moves:
+    """Returns the ring with a round's moves over its oldest, after `num_rounds` earlier ones."""
     length = moves.actions.shape[1]
     start = num_rounds % (ring.actions.shape[1] // length) * length
     return jax.tree.map(

@@ -19,7 +19,7 @@ _SMALLEST_RANGE = 0.25  # Of a node's Q-values, as a share of the value error.
 class Latent(NamedTuple):
     """The network as the search calls it: on batches."""
 
-    network: Any  # A `learn.MultiHead`, from `network.build`.
+    network: Any  # The `learn.MultiHead` from `network.build`, whose parts have no static types.
     bins: Bins
     discount: float
 
@@ -94,10 +94,3 @@ def policy_for(
         "dirichlet_fraction": 0.1 * explores,
         "dirichlet_alpha": 0.25,
     }
-
-
-def searched_value(output: mcts.PolicyOutput) -> Array:
-    """The improved policy's value. The root's own would count Gumbel's visits to bad actions."""
-    summary = output.search_tree.summary()
-    weights = jnp.where(summary.visit_counts > 0, output.action_weights + 1e-9, 0)
-    return (weights * summary.qvalues).sum(axis=1) / weights.sum(axis=1)

@@ -49,7 +49,20 @@ class State(NamedTuple):
 
 
 class NTuple(Agent):
-    """Afterstate TD on tables. Its settings are the flags that `branchax train --help` lists."""
+    """Learns the values of afterstates as sums of table look-ups, by TD(λ).
+
+    Args:
+        env: A `Game` of one player that has `patterns`, and whose episodes end.
+        **settings: The flags that `branchax train --help` lists, such as `lanes=64`.
+
+    Raises:
+        TypeError: If the game has two players, or no patterns.
+
+    Example:
+        >>> from branchax import agents
+        >>> agents.NTuple(agents.PIG, lanes=8, moves=32).moves_per_round
+        256
+    """
 
     name, settings_type = "n-tuple", NTupleSettings
     specs = State._make([SHARED, SHARED, SPLIT, SHARED, SHARED])
@@ -104,18 +117,18 @@ class NTuple(Agent):
         key, own_key = jax.random.split(state.key)
         keys = jax.random.split(shard_key(own_key), (len(state.episodes.scores), _SEGMENT + 1, 2))
         play = functools.partial(play_lane, self.env, self.settings.exploration, state.weights)
-        episodes, turns, ended = bx.vmap(play)(state.episodes, keys)
+        episodes, steps, ended = bx.vmap(play)(state.episodes, keys)
 
-        returns = lambda_returns(jax.tree.map(lambda x: x[:, 1:], turns), self.settings.trace)
-        turns = jax.tree.map(lambda x: lax.collapse(x[:, :-1], 0, 2), turns)
-        errors = jnp.where(turns.has_return, returns.ravel() - turns.value, 0)
+        returns = lambda_returns(jax.tree.map(lambda x: x[:, 1:], steps), self.settings.trace)
+        steps = jax.tree.map(lambda x: lax.collapse(x[:, :-1], 0, 2), steps)
+        errors = jnp.where(steps.has_return, returns.ravel() - steps.value, 0)
 
         decay = lax.rsqrt(1 + state.num_steps / self.settings.decay_steps)
         tables = learn(
             Tables(state.weights, state.error_sums),
-            turns.indices,
+            steps.indices,
             errors,
-            turns.has_return,
+            steps.has_return,
             rate=self.settings.learning_rate * decay,
             total_rate=self.settings.total_rate,
         )

@@ -14,53 +14,53 @@ from branchax.agents.games.environment import Game
 from branchax.agents.n_tuple.tables import Weights, select, value
 
 
-class Turn(NamedTuple):
-    """A record of a move. It is all zeros for the turn in which a lane starts its next episode."""
+class Record(NamedTuple):
+    """A record of a move. It is all zeros for the step in which a lane starts its next episode."""
 
-    indices: Int[Array, "*turns K"]  # The weights that the afterstate selects.
-    value: Float[Array, "*turns"]  # Their sum.
-    reward: Float[Array, "*turns"]
-    best: Float[Array, "*turns"]  # The best Q-value before the move.
-    is_greedy: Bool[Array, "*turns"]
-    has_return: Bool[Array, "*turns"]  # Whether it is a move, and no time limit follows it.
+    indices: Int[Array, "*steps K"]  # The weights that the afterstate selects.
+    value: Float[Array, "*steps"]  # Their sum.
+    reward: Float[Array, "*steps"]
+    best: Float[Array, "*steps"]  # The best Q-value before the move.
+    is_greedy: Bool[Array, "*steps"]
+    has_return: Bool[Array, "*steps"]  # Whether it is a move, and no time limit follows it.
 
 
 def play_lane(
     game: Game, exploration: float, weights: Weights, start: Episodes, keys: Key[Array, "T 2"]
-) -> tuple[Episodes, Turn, Metrics]:
-    """Plays `T` turns in one lane. The last only gives the others their returns, and is undone.
+) -> tuple[Episodes, Record, Metrics]:
+    """Plays `T` steps in one lane. The last only gives the others their returns, and is undone.
 
     `bx.vmap` makes this a kernel. That runs one lane's moves in a row, and they select much the
     same weights, which so stay in the cache.
 
     Returns:
-        The lane's episode, its `T` turns, and the number and total score of the episodes ended.
+        The lane's episode, its `T` steps, and the number and total score of the episodes ended.
     """
 
-    def take_turn(
+    def take_step(
         last_two: tuple[Episodes, Episodes], keys: Array
-    ) -> tuple[tuple[Episodes, Episodes], tuple[Turn, Metrics]]:
+    ) -> tuple[tuple[Episodes, Episodes], tuple[Record, Metrics]]:
         _, episode = last_two
         (legal,) = game.legal_actions(episode.states)
         move = functools.partial(_move, game, exploration, weights, episode, legal, keys)
 
-        def restart() -> tuple[Episodes, Turn]:
-            _, turn = jax.eval_shape(move)
-            return Episodes.start(game, keys[0], 1), jax.tree.map(jnp.zeros_like, turn)
+        def restart() -> tuple[Episodes, Record]:
+            _, step = jax.eval_shape(move)
+            return Episodes.start(game, keys[0], 1), jax.tree.map(jnp.zeros_like, step)
 
         is_over = ~legal.any()
-        following, turn = lax.cond(is_over, restart, move)
+        following, step = lax.cond(is_over, restart, move)
         ended = {"episodes": is_over, "total_score": jnp.where(is_over, episode.scores[0], 0)}
-        return (episode, following), (turn, ended)
+        return (episode, following), (step, ended)
 
     start = jax.tree.map(lambda x: x[None], start)  # A game's methods take a batch.
-    (end, _), (turns, ended) = lax.scan(take_turn, (start, start), keys)
-    return jax.tree.map(lambda x: x[0], end), turns, jax.tree.map(lambda x: x[:-1].sum(), ended)
+    (end, _), (steps, ended) = lax.scan(take_step, (start, start), keys)
+    return jax.tree.map(lambda x: x[0], end), steps, jax.tree.map(lambda x: x[:-1].sum(), ended)
 
 
 def _move(
     game: Game, exploration: float, weights: Weights, episode: Episodes, legal: Array, keys: Array
-) -> tuple[Episodes, Turn]:
+) -> tuple[Episodes, Record]:
     """Makes a move in a batch of one episode."""
     afterstates, rewards = jax.tree.map(lambda x: x[0], game.act_every_way(episode.states))
     # An illegal action selects the first weight, which saves it the cache misses.
@@ -71,7 +71,7 @@ def _move(
     greedy = q.argmax()
     (action,) = explored(keys[0], greedy[None], legal[None], exploration)
     states, _ = game.draw(keys[1], jax.tree.map(lambda x: x[action][None], afterstates))
-    turn = Turn(
+    step = Record(
         indices=indices[action],
         value=values[action],
         reward=rewards[action],
@@ -79,13 +79,13 @@ def _move(
         is_greedy=action == greedy,
         has_return=~game.is_truncated(states)[0],
     )
-    return Episodes(states, episode.scores + turn.reward), turn
+    return Episodes(states, episode.scores + step.reward), step
 
 
-def lambda_returns(following: Turn, trace: float) -> Float[Array, "B T"]:
-    """Returns each afterstate's λ-return, given the turn that follows it.
+def lambda_returns(following: Record, trace: float) -> Float[Array, "B T"]:
+    """Returns each afterstate's λ-return, given the step that follows it.
 
-    A random move, a time limit and the last turn cut the trace. The return is then the best
+    A random move, a time limit and the last step cut the trace. The return is then the best
     Q-value alone.
     """
     traces = (trace * (following.has_return & following.is_greedy)).at[:, -1].set(0)

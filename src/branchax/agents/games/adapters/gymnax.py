@@ -43,7 +43,7 @@ class Gymnax(Adapter):
         self.num_actions = int(space.n)
         seen = env.observation_space(params)  # A discrete one is a cell's number, not a quantity.
         self._num_cells = int(seen.n) if isinstance(seen, spaces.Discrete) else 0
-        self.has_hidden_information = name in _HIDDEN
+        self.has_hidden_information = True if name in _HIDDEN else None
 
     def reset(self, key: Array, count: int) -> State:
         def reset_one(key: Array) -> State:

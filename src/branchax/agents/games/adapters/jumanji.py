@@ -42,7 +42,7 @@ class Jumanji(Adapter):
                 f"An action of {self.name} has {len(self._sizes)} parts, which make "
                 f"{self.num_actions:,} combinations. Agents take at most {_MAX_ACTIONS:,}."
             )
-        self.has_hidden_information = name.startswith(_HIDDEN)
+        self.has_hidden_information = True if name.startswith(_HIDDEN) else None
 
     def reset(self, key: Array, count: int) -> State:
         states = jax.vmap(lambda key: _state(*self.env.reset(key)))(_raw_keys(key, count))

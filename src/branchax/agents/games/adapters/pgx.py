@@ -69,9 +69,8 @@ class Stones(Pgx):
 
     def render(self, state: State) -> str:
         """Player 0 has X. Rows have numbers and columns letters, unless an action is a column."""
-        states = jax.tree.map(lambda x: jnp.asarray(x)[None], state)
-        seen = np.asarray(self.observe(states)[0])
-        own, other = "OX" if self.current_player(states)[0] else "XO"
+        seen, mover = jax.device_get(self._view(state))
+        own, other = "OX" if mover else "XO"
         cells = np.where(seen[..., 0], own, np.where(seen[..., 1], other, "."))
         rows = [" ".join(row) for row in cells]
         if self.env.id == "connect_four":
@@ -87,6 +86,11 @@ class Stones(Pgx):
         if row == self._observation.shape[0]:
             return "swap" if self.env.id == "hex" else "pass"
         return f"{self._letters[column]}{row + 1}"
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _view(self, state: State) -> tuple[Array, Array]:
+        states = jax.tree.map(lambda x: x[None], state)
+        return self.observe(states)[0], self.current_player(states)[0]
 
     @functools.cached_property
     def _letters(self) -> str:
