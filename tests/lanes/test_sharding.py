@@ -126,3 +126,17 @@ def test_an_explicit_mesh(devices):
     with jax.set_mesh(mesh):
         actual = jax.jit(results)(3.0, x)
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("spec", [P(None, "lanes"), P("lanes")])
+def test_a_switch_where_an_explicit_mesh_splits_either_axis(spec):
+    def results(is_true, x):
+        y, pull_back = jax.vjp(lambda x: bx.batched_cond(is_true, jnp.sin, jnp.square, x), x)
+        return y, *pull_back(y)
+
+    is_true, x = X[:6, 0] > 0, normal(0, 6, 4)
+    y = jnp.where(is_true[:, None], jnp.sin(x), x * x)
+    expected = y, y * jnp.where(is_true[:, None], jnp.cos(x), 2 * x)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        actual = jax.jit(results)(jax.device_put(is_true, P(spec[0])), jax.device_put(x, spec))
+    assert_close(actual, expected)

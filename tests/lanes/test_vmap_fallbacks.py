@@ -17,7 +17,7 @@ X = normal(0, 19)
 
 centre_p = Primitive("centre")
 centre_p.def_abstract_eval(lambda x: x)
-batching.primitive_batchers[centre_p] = lambda args, dims: (args[0] - args[0].mean(), dims[0])
+batching.fancy_primitive_batchers[centre_p] = lambda _, xs, dims: (xs[0] - xs[0].mean(), dims[0])
 mlir.register_lowering(centre_p, lambda ctx, x: [x])
 
 

@@ -243,8 +243,55 @@ def test_effects_keep_their_order():
     assert seen == ["own", "own", "shared"]
 
 
+def test_outside_jit_an_effect_happens_at_once():
+    seen = []
+
+    def lane(x):
+        jax.debug.callback(seen.append, x)
+        jax.effects_barrier()
+        return x * len(seen)
+
+    assert_close(bx.vmap(lane)(X[:2]), 2 * X[:2])
+
+
+def test_outside_jit_an_array_may_be_donated_after_it_is_read():
+    def lane(x):
+        scale = jnp.full(3, 2.0)
+        return x * scale + jax.jit(jnp.square, donate_argnums=0)(scale)
+
+    assert_close(bx.vmap(lane)(X[:2]), 2 * X[:2] + 4)
+
+
+@pytest.mark.parametrize("wrap", [lambda fun: fun, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.grad])
+def test_a_custom_rule_reads_python_values_when_it_is_called(derivative, wrap):
+    def lane(x):
+        for slope in 2.0, 3.0:
+            scaled = jax.custom_jvp(lambda y: y)
+            scaled.defjvp(lambda primals, tangents: (primals[0], slope * tangents[0]))  # noqa: B023
+            x = scaled(x)
+        return x
+
+    assert (wrap(derivative(lambda x: bx.vmap(lane)(x).sum()))(X[:2]) == 6).all()
+
+
+def test_outside_jit_a_custom_rule_may_branch_on_a_shared_value():
+    scaled = jax.custom_vjp(lambda x, shared: x)
+    scaled.defvjp(lambda x, shared: (x, 3.0 if shared > 0 else 1.0), lambda s, g: (s * g, None))
+    mapped = bx.vmap(scaled, (0, None))
+    assert (jax.grad(lambda x: mapped(x, jnp.ones(())).sum())(X[:2]) == 3).all()
+
+
+def test_a_derivative_through_jaxs_own_rules_is_of_one_kernel():
+    def lane(x):
+        return jax.nn.relu(roots(x))
+
+    steps = bx.explain(lambda x: jax.jvp(bx.vmap(lane), (x,), (x,)), X)
+    assert {(step.kind, step.action) for step in steps} == {("vmap", "one kernel")}
+
+
 halved_p = Primitive("halved")  # It has no abstract evaluation, so it cannot be staged.
-batching.primitive_batchers[halved_p] = lambda args, dims: (args[0] / 2, dims[0])
+batching.fancy_primitive_batchers[halved_p] = lambda _, args, dims: (args[0] / 2, dims[0])
 
 
 @jax.custom_jvp
@@ -259,6 +306,7 @@ READS_IN_PYTHON = {
     "collective": lambda x, shared: np.asarray(lax.psum(lax.stop_gradient(x), "lanes")),
     "jit": lambda x, shared: jnp.arange(jax.jit(lambda x, n: (x, n + 1))(x, 2)[1]),
     "carry": lambda x, shared: lax.scan(lambda n, x: (n + 1, x), 0, x)[0].tolist(),
+    "text": lambda x, shared: len(str(lax.psum(lax.stop_gradient(x), "lanes").block_until_ready())),
     "not staged": lambda x, shared: halved_p.bind(jnp.sin(x)),
 }
 

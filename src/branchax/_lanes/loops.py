@@ -26,7 +26,7 @@ def reduction_over_lanes(name: str, reduce: Callable[[Array], Array]) -> Primiti
     primitive.def_abstract_eval(
         lambda aval: aval.update(shape=(), sharding=aval.sharding.update(spec=()), weak_type=False)
     )
-    batching.primitive_batchers[primitive] = lambda args, dims: (primitive.bind(*args), None)
+    batching.fancy_primitive_batchers[primitive] = lambda _, xs, dims: (primitive.bind(*xs), None)
     mlir.register_lowering(primitive, mlir.lower_fun(reduce, multiple_results=False))
     declare(primitive, Traits(is_bookkeeping=True))
     return primitive

@@ -38,7 +38,10 @@ def repeat_row(table: Array, row: Array, size: int) -> Array:
 
 
 def where_rows(mask: Bool[Array, "B"], on_true: Array, on_false: Array) -> Array:
+    """Returns the rows of `on_true` where `mask` is set, and those of `on_false` elsewhere."""
     shape = jnp.broadcast_shapes(jnp.shape(on_true), jnp.shape(on_false))
+    if any(any(jax.typeof(x).sharding.spec) for x in (on_true, on_false)):
+        shape = (shape[0], *[1] * len(shape[1:]))  # `where` then shards the mask as it must.
     return jnp.where(lax.broadcast_in_dim(mask, shape, (0,)), on_true, on_false)
 
 

@@ -169,7 +169,11 @@ def _abstract_eval(*avals: Any, of: Primitive, **params: Any) -> Any:
     return of.abstract_eval(*avals, **params)
 
 
-def _batch(args: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Array, int]:
+def _batch(
+    axis_data: Any, args: Sequence[Array], dims: Sequence[int | None], **params: Any
+) -> tuple[Array, int | None]:
+    if all(dim is None for dim in dims):
+        return _unchecked_p.bind(*args, **params), None
     mapped = jax.vmap(functools.partial(_index, **params), tuple(dims))
     jaxpr = with_our_indexing_unchecked(jax.make_jaxpr(mapped)(*args), is_caller_ours=True)
     return jaxpr_as_fun(jaxpr)(*args)[0], 0
@@ -178,5 +182,5 @@ def _batch(args: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[A
 _unchecked_p = Primitive("unchecked_indexing")
 _unchecked_p.def_impl(_index)
 _unchecked_p.def_effectful_abstract_eval(_abstract_eval)
-batching.primitive_batchers[_unchecked_p] = _batch
+batching.fancy_primitive_batchers[_unchecked_p] = _batch
 mlir.register_lowering(_unchecked_p, mlir.lower_fun(_index, multiple_results=False))

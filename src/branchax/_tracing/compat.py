@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import partial_eval
+from jax.interpreters import ad, partial_eval
 
 # JAX 0.10 wraps a Jaxpr and its constants in a ClosedJaxpr; in 0.12 the two are one class.
 _ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr
@@ -41,6 +41,18 @@ def in_plain_primitives(jaxpr: AnyJaxpr) -> AnyJaxpr:
 def belongs_to(x: Any, trace: Any) -> bool:
     """Whether `x` is a tracer of this trace. JAX has no public way to ask, so a test guards it."""
     return isinstance(x, jax.core.Tracer) and x._trace is trace
+
+
+def is_differentiating(trace: Any) -> bool:
+    """Whether a call on this trace reaches a derivative before it is staged, so its rule runs now.
+
+    JAX exports neither its linearizing trace nor its staging trace, so a test guards this.
+    """
+    while trace is not None and not hasattr(trace, "frame"):
+        if isinstance(trace, ad.JVPTrace) or hasattr(trace, "tangent_trace"):
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return False
 
 
 def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:

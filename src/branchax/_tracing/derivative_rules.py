@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn
+from jax.extend.core import DebugInfo, JaxprEqn
 
 from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
 from branchax._tracing.equinox import hides_a_program
@@ -68,7 +68,7 @@ def has_rule_with_tracers(jaxpr: AnyJaxpr) -> bool:
     return False
 
 
-def _origins(eqn: JaxprEqn) -> tuple[Any, Any]:
+def _origins(eqn: JaxprEqn) -> tuple[DebugInfo, DebugInfo]:
     """Returns where a custom rule and its function are defined."""
     rule = eqn.params["bwd" if "bwd" in eqn.params else "jvp_jaxpr_fun"]
     function = getattr(eqn.params["call_jaxpr"], "jaxpr", eqn.params["call_jaxpr"])
@@ -77,7 +77,16 @@ def _origins(eqn: JaxprEqn) -> tuple[Any, Any]:
 
 def _may_be_users(eqn: JaxprEqn) -> bool:
     rule, function = _origins(eqn)
-    return not (_is_jaxs_own(rule.func_filename) or _is_relu(eqn, function))
+    if _is_jaxs_own(rule.func_filename):
+        return False
+    # A user's rule for `relu` wraps JAX's.
+    return not _is_relu(function) or bool(find_eqn(eqn.params["call_jaxpr"], CUSTOM_RULES))
+
+
+def is_jaxs_own_rule(rule: DebugInfo, function: DebugInfo) -> bool:
+    """Whether a custom rule is that of a function such as `relu`, by where the two are defined."""
+    is_in_jax = Path(rule.func_filename or _JAX).is_relative_to(_JAX)
+    return _is_jaxs_own(rule.func_filename) or (is_in_jax and _is_relu(function))
 
 
 def differentiable_operands(eqn: Any) -> list[bool]:
@@ -123,10 +132,9 @@ def _is_jaxs_own(filename: str | None) -> bool:
     return path.is_relative_to(_JAX) and path.parent.name in ("nn", "numpy", "scipy")
 
 
-def _is_relu(eqn: JaxprEqn, function: Any) -> bool:
-    """Its rule is made by `defjvps`, and so has no file of its own. A user's rule would wrap it."""
-    is_named_so = function.func_name == "relu" and _is_jaxs_own(function.func_filename)
-    return is_named_so and not find_eqn(eqn.params["call_jaxpr"], CUSTOM_RULES)
+def _is_relu(function: DebugInfo) -> bool:
+    """Whether this is `jax.nn.relu`, whose rule is made by `defjvps` and has no file of its own."""
+    return function.func_name == "relu" and _is_jaxs_own(function.func_filename)
 
 
 def _is_inexact(aval: Any) -> bool:

@@ -103,16 +103,15 @@ def check_size(
 
 @contextlib.contextmanager
 def forward_mode_only(reason: str, or_else: str) -> Iterator[None]:
-    """Explains JAX's complaint about a forward pass that the user never asked for."""
+    """Adds advice to a `TypeError` from a forward-mode pass that the user never asked for."""
     try:
         yield
     except TypeError as error:
-        if "to a custom_vjp function" not in str(error):
-            raise
-        raise TypeError(
-            f"{reason}, and has met a jax.custom_vjp function, which has no forward rule. "
-            f"Give that function a jax.custom_jvp rule instead, or {or_else}."
-        ) from error
+        error.add_note(
+            f"{reason}. A jax.custom_vjp function has no forward rule: if there is one, give it a "
+            f"jax.custom_jvp rule instead, or {or_else}."
+        )
+        raise
 
 
 def _is_complex(x: Any) -> bool:

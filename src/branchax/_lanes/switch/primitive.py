@@ -164,8 +164,12 @@ def _with_padding_guarded(switch: Switch, custom: Sequence[bool]) -> Switch:
     return replace(switch, branches=branches, in_roles=(*switch.in_roles, Role.COTANGENT))
 
 
-def _batch(args: Sequence[Array], dims: Sequence[Any], *, switch: Switch) -> tuple[Any, Any]:
-    size = next(x.shape[dim] for x, dim in zip(args, dims) if dim is not None)
+def _batch(
+    axis_data: Any, args: Sequence[Array], dims: Sequence[int | None], *, switch: Switch
+) -> tuple[Any, Any]:
+    if all(dim is None for dim in dims):
+        return switch_p.bind(*args, switch=switch), [None] * len(switch.out_avals)
+    size = axis_data.size
     if dims[0] is None:
         return _batch_within_lanes(args, dims, size, switch)
     has_own_weights = any(
@@ -265,7 +269,7 @@ declare(
 switch_p.def_impl(functools.partial(run_eagerly, switch_p))
 ad.primitive_jvps[switch_p] = _jvp
 ad.primitive_transposes[switch_p] = _transpose
-batching.primitive_batchers[switch_p] = _batch
+batching.fancy_primitive_batchers[switch_p] = _batch
 for _platform, _machine in (("cpu", CPU), (None, ACCELERATOR)):
     _lowering = mlir.lower_fun(functools.partial(execute, machine=_machine))
     mlir.register_lowering(switch_p, _lowering, platform=_platform)

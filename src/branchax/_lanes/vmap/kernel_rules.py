@@ -24,8 +24,8 @@ from branchax._lanes.notes import Step, note
 from branchax._lanes.vmap.intercept import Site
 from branchax._lanes.vmap.obstacles import find_kernel_obstacle
 from branchax._lanes.vmap.recording import recorded
-from branchax._lanes.vmap.tape import evaluated
-from branchax._tracing.compat import AnyJaxpr, belongs_to, split_consts
+from branchax._lanes.vmap.tape import evaluated, is_batched
+from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.derivative_rules import has_rule_with_tracers
 from branchax._tracing.jaxprs import (
     all_eqns,
@@ -49,7 +49,7 @@ def whole_function(thunk: Callable[[], Any]) -> Any:
     results = ArrayResults(thunk)
     with recorded(results, lanes) as (tape, outputs):
         jaxpr, inputs = tape.stage(outputs)
-        mapped = [belongs_to(x, lanes) for x in inputs]
+        mapped = [is_batched(x, lanes) for x in inputs]
         if any(mapped) and find_eqn(jaxpr, _CONTROL_FLOW):
             program = _program_if_faster("vmap", jaxpr, inputs, mapped, lanes.axis_data)
             if program is not None:
@@ -111,7 +111,9 @@ def _call(program: LaneFunction, *inputs: Array) -> list[Array]:
     return call_keeping_axes(program, *inputs)
 
 
-def _show(args: Sequence[Array], dims: Sequence[Any], *, jaxpr: AnyJaxpr) -> tuple[Any, Any]:
+def _show(
+    axis_data: Any, args: Sequence[Array], dims: Sequence[int | None], *, jaxpr: AnyJaxpr
+) -> tuple[list[Array], list[int]]:
     fronted = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
     show_lane_by_lane(jaxpr, fronted, [dim is not None for dim in dims])
     return [], []
@@ -120,4 +122,4 @@ def _show(args: Sequence[Array], dims: Sequence[Any], *, jaxpr: AnyJaxpr) -> tup
 # It is bound only to have its batching rule called, which sees all the lanes.
 _show_p = Primitive("show_to_checkify")
 _show_p.multiple_results = True
-batching.primitive_batchers[_show_p] = _show
+batching.fancy_primitive_batchers[_show_p] = _show

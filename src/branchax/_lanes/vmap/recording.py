@@ -16,8 +16,10 @@ from jax import Array
 from jax.extend import core, source_info_util
 
 from branchax._lanes.vmap.tape import Deferred, Operation, Tape, evaluated
-from branchax._tracing.compat import belongs_to, split_consts
+from branchax._tracing.compat import belongs_to, is_differentiating, split_consts
+from branchax._tracing.derivative_rules import is_jaxs_own_rule
 from branchax._tracing.jaxprs import apply_eqn, is_staging
+from branchax._tracing.masks import pick
 
 _FREE = {"broadcast_in_dim", "convert_element_type", "iota", "reshape", "stage"}
 
@@ -68,7 +70,9 @@ class _RecordingTrace(jax.core.Trace):
             avals, effects = primitive.abstract_eval(*map(jax.typeof, args), **params)
         except Exception:
             avals = effects = None
-        if effects is None:
+        # Outside `jit`, Python may look for an effect at once, and a donated array is deleted.
+        is_urgent = self._is_eager and (effects or self._donates_shared_array(args, params))
+        if effects is None or is_urgent:
             return self._outer.process_primitive(primitive, self._values(args), params)
         # An equation remembers the user's line, and JAX's settings there.
         source = source_info_util.current()
@@ -117,9 +121,16 @@ class _RecordingTrace(jax.core.Trace):
         if not self._may_be_differentiated:
             with core.set_current_trace(self):
                 return fun.call_wrapped(*args)
-        return self._call(
-            lambda trace, xs: getattr(trace, method)(primitive, fun, *rules, xs, **params), args
-        )
+
+        def process(trace: Any, args: list[Any]) -> Any:
+            return getattr(trace, method)(primitive, fun, *rules, args, **params)
+
+        # `jax.vmap` would run the rule now. Later, the Python values that it reads may differ.
+        if is_differentiating(self._lanes) and not is_jaxs_own_rule(
+            rules[-1].debug_info, fun.debug_info
+        ):
+            return process(self._outer, self._values(args))
+        return self._call(process, args)
 
     def _call(self, process: Callable[[Any, list[Any]], Sequence[Any]], args: Any) -> Any:
         """Defers a call of a Python function, which may close over anything."""
@@ -145,6 +156,10 @@ class _RecordingTrace(jax.core.Trace):
         if all(id(x) in self._constants or not isinstance(x, jax.core.Tracer) for x in args):
             self._constants.add(id(result))
             self.tape.add_constant(operation, list(map(self.read, args)), result)
+
+    def _donates_shared_array(self, args: Sequence[Any], params: dict[str, Any]) -> bool:
+        donated = pick(params.get("donated_invars", ()), args)
+        return not all(map(self._may_differ_by_lane, donated))
 
     def _may_differ_by_lane(self, x: Any) -> bool:
         return belongs_to(x, self) or belongs_to(x, self._lanes)

@@ -52,6 +52,8 @@ class Deferred(jax.core.Tracer):
     __format__ = _if_concrete("__format__")
     __index__ = _if_concrete("__index__")
     __int__ = _if_concrete("__int__")
+    __str__ = _if_concrete("__str__")
+    block_until_ready = _if_concrete("block_until_ready")
     tobytes = _if_concrete("tobytes")
     tolist = _if_concrete("tolist")
 
@@ -128,7 +130,7 @@ class Tape:
         mapped, shared = {}, {}
         for x in (x for entry in entries for x in entry.args):
             is_own = isinstance(x, Deferred) and x.tape is self
-            if _is_mapped(x, self._lanes) or (is_own and x.is_mapped):
+            if is_batched(x, self._lanes) or (is_own and x.is_mapped):
                 mapped[id(x)] = core.unmapped_aval(self._lanes.axis_data.size, 0, x.aval)
             elif belongs_to(x, self._lanes) or (is_own and x.is_mapped is False):
                 shared[id(x)] = x.aval
@@ -138,7 +140,7 @@ class Tape:
                 pass
             read = _replay(entries, mapped | shared)
             for result in (y for entry in entries for y in entry.results):
-                result.is_mapped = _is_mapped(read(result), lanes)
+                result.is_mapped = is_batched(read(result), lanes)
 
         axis = self._lanes.axis_data
         jax.make_jaxpr(jax.vmap(mark, (0, None), None, axis.name, axis.size))(mapped, shared)
@@ -155,5 +157,6 @@ def _replay(entries: Iterable[_Entry], values: dict[int, Any]) -> Callable[[Any]
     return read
 
 
-def _is_mapped(x: Any, lanes: Any) -> bool:
+def is_batched(x: Any, lanes: Any) -> bool:
+    """Whether the batching trace `lanes` gives `x` a lane axis."""
     return belongs_to(x, lanes) and x.batch_dim is not None
