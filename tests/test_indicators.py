@@ -100,7 +100,7 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 @pytest.mark.parametrize("value", [3.0, 1.5, -0.5, np.inf])
-def test_invalid_value_raises_or_spoils_its_row(call, value):
+def test_invalid_value_raises_or_blanks_its_row(call, value):
     x = jnp.array([[0, 1], [2, value], [-1, 2]])
     with pytest.raises(ValueError, match=rf"x\[1, 1\] is {value}.* from 0 to 2"):
         call(x)

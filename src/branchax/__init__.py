@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from branchax import agents, circuits, learn, mcts, ode, storage
     from branchax._base.cores import use_every_core
     from branchax._indicators import indicator_add, indicator_dot, indicator_log_lookup, indicators
-    from branchax._lanes.explain import explain
+    from branchax._lanes.explain import Explanation, explain
     from branchax._lanes.kernel_choice import kernels
+    from branchax._lanes.notes import Step
     from branchax._lanes.switch.api import batched_cond, batched_switch
     from branchax._lanes.vmap.api import vmap
     from branchax._nested.api import nested
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Explanation",
+    "Step",
     "agents",
     "associative_scan",
     "batched_cond",
@@ -38,8 +41,10 @@ __all__ = [
     "vmap",
 ]
 
-# The module that defines each function. The other public names are modules.
+# The module that defines each function and class. The other public names are modules.
 _MODULES = {
+    "Explanation": "_lanes.explain",
+    "Step": "_lanes.notes",
     "associative_scan": "_scan.associative",
     "batched_cond": "_lanes.switch.api",
     "batched_switch": "_lanes.switch.api",

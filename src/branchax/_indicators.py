@@ -46,13 +46,18 @@ def indicators(
 
     Returns:
         `[..., V * K]`, or `[..., sum(num_values)]`.
+
+    Raises:
+        TypeError: If `x` is a masked array or does not hold real numbers, or if `log` is set and
+            `dtype` has no -inf.
+        ValueError: If a concrete `x` has an invalid value, or `num_values` does not fit it.
     """
     dtype = jnp.result_type(float if dtype is None else dtype)
     if log and not (jnp.issubdtype(dtype, jnp.floating) and dtype.type(-np.inf) == -np.inf):
         raise TypeError(f"log=True gives -inf, so dtype must be a float that has it; got {dtype}.")
-    x = _rows(x)
-    counts = _counts(num_values, x.shape[-1])
-    return _build(_checked(x, counts), counts, bool(log), dtype)
+    x = _as_rows(x)
+    counts = _as_counts(num_values, x.shape[-1])
+    return _build(_check_values(x, counts), counts, bool(log), dtype)
 
 
 def indicator_dot(
@@ -71,8 +76,12 @@ def indicator_dot(
 
     Returns:
         `[..., *outputs]`.
+
+    Raises:
+        TypeError: If `x` is a masked array, or does not hold real numbers.
+        ValueError: If a concrete `x` has an invalid value, or the shapes or `num_values` disagree.
     """
-    return _dot(*_operands(x, "weights", weights, num_values))
+    return _dot(*_check_operands(x, "weights", weights, num_values))
 
 
 def indicator_add(
@@ -88,15 +97,21 @@ def indicator_add(
            [11., 10., 10.]], dtype=float32)
 
     Args:
-        amounts: Broadcast to the shape of `indicator_dot(x, weights)`.
+        x: `[..., V]`, as in `indicators`. An unobserved variable adds to all of its weights.
+        weights: `[V, K, *outputs]`.
+        amounts: `[..., *outputs]`, or a shape that broadcasts to it.
+        num_values: For variables with fewer than K values. The weights past them are left alone.
 
     Returns:
         The new weights. If a traced `x` has an invalid value, those of its variable are NaN.
 
-    The other arguments are those of `indicator_dot`.
+    Raises:
+        TypeError: If `x` is a masked array, or does not hold real numbers.
+        ValueError: If a concrete `x` has an invalid value, or the shapes or `num_values` disagree.
     """
-    x, table, counts = _operands(x, "weights", weights, num_values)
-    amounts, shape = jnp.asarray(amounts, table.dtype), x.shape[:-1] + table.shape[2:]
+    x, table, counts = _check_operands(x, "weights", weights, num_values)
+    amounts = jnp.asarray(amounts, table.dtype)
+    shape = x.shape[:-1] + table.shape[2:]
     try:
         amounts = jnp.broadcast_to(amounts, shape)
     except ValueError:
@@ -125,12 +140,16 @@ def indicator_log_lookup(
 
     Returns:
         `[..., V, *outputs]`.
+
+    Raises:
+        TypeError: If `x` is a masked array, or does not hold real numbers.
+        ValueError: If a concrete `x` has an invalid value, or the shapes or `num_values` disagree.
     """
-    return _log_lookup(*_operands(x, "log_weights", log_weights, num_values))
+    return _log_lookup(*_check_operands(x, "log_weights", log_weights, num_values))
 
 
-def _rows(x: ArrayLike) -> Any:
-    """Leaves host data in NumPy, since JAX would wrap or round 64-bit values into valid ones."""
+def _as_rows(x: ArrayLike) -> Any:
+    """Returns `x` as an array. Host data stays in NumPy: JAX would wrap or round 64-bit values."""
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError("x is a masked array. Pass x.filled(-1): a negative value is unobserved.")
     is_on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x))
@@ -142,7 +161,8 @@ def _rows(x: ArrayLike) -> Any:
     return rows
 
 
-def _counts(num_values: Any, num_variables: int) -> _Counts:
+def _as_counts(num_values: Any, num_variables: int) -> _Counts:
+    """Returns the number of values of each variable."""
     if not isinstance(num_values, Sequence) and np.ndim(num_values) == 0:
         return (checks.check_count("num_values", num_values, 1),) * num_variables
     if len(num_values) != num_variables:
@@ -155,24 +175,28 @@ def _counts(num_values: Any, num_variables: int) -> _Counts:
     return tuple(checks.check_count(f"num_values[{v}]", k, 1) for v, k in enumerate(num_values))
 
 
-def _operands(x: ArrayLike, name: str, weights: ArrayLike, num_values: Any) -> tuple[Any, ...]:
-    x, table = _rows(x), jnp.asarray(weights)
+def _check_operands(
+    x: ArrayLike, name: str, weights: ArrayLike, num_values: _NumValues | None
+) -> tuple[Array, Array, _Counts]:
+    """Returns the checked `x`, the weights as floats, and each variable's number of values."""
+    x = _as_rows(x)
+    table = jnp.asarray(weights)
     if table.ndim < 2 or len(table) != x.shape[-1] or table.shape[1] == 0:
         raise ValueError(
             f"{name} must have shape [{x.shape[-1]}, values, ...], with a row for each variable "
             f"on the last axis of x; got {list(table.shape)}."
         )
-    counts = _counts(table.shape[1] if num_values is None else num_values, len(table))
+    counts = _as_counts(table.shape[1] if num_values is None else num_values, len(table))
     if max(counts, default=0) > table.shape[1]:
         raise ValueError(
             f"num_values must be at most {table.shape[1]}, the size of axis 1 of {name}; "
             f"got {max(counts)}."
         )
     dtype = table.dtype if jnp.issubdtype(table.dtype, jnp.inexact) else jnp.result_type(float)
-    return _checked(x, counts), table.astype(dtype), counts
+    return _check_values(x, counts), table.astype(dtype), counts
 
 
-def _checked(x: Any, counts: _Counts) -> Any:
+def _check_values(x: Any, counts: _Counts) -> Any:
     """Raises on an invalid value that can be seen now, and returns `x` in a form safe for JAX."""
     if not checks.is_concrete(x):
         return x
@@ -201,7 +225,8 @@ def _decode(x: Any, counts: _Counts) -> tuple[Int[Any, "*rows V"], Bool[Any, "*r
     return xp.where(observed, xp.where(observed, x, 0).astype(np.int32), -1), invalid
 
 
-def _spoil_rows(result: Array, invalid: Bool[Array, "*rows V"]) -> Array:
+def _blank_invalid_rows(result: Array, invalid: Bool[Array, "*rows V"]) -> Array:
+    """Sets each row with an invalid value to NaN, or to zero in a dtype without NaN."""
     mask = lax.broadcast_in_dim(invalid.any(-1), result.shape, range(invalid.ndim - 1))
     blank = jnp.nan if jnp.issubdtype(result.dtype, jnp.inexact) else 0
     return jnp.where(mask, jnp.array(blank, result.dtype), result)
@@ -211,25 +236,29 @@ def _spoil_rows(result: Array, invalid: Bool[Array, "*rows V"]) -> Array:
 def _build(x: Array, counts: _Counts, log: bool, dtype: np.dtype) -> Array:
     codes, invalid = _decode(x, counts)
     if len(set(counts)) == 1:
-        codes, values = codes[..., None], jnp.arange(counts[0], dtype=jnp.int32)
+        codes = codes[..., None]
+        values = jnp.arange(counts[0], dtype=jnp.int32)
     else:
         variables = np.repeat(np.arange(len(counts)), counts)
         codes = codes[..., variables]
         values = jnp.array([value for count in counts for value in range(count)], jnp.int32)
     on, off = jnp.array([0, -jnp.inf] if log else [1, 0], dtype)
     result = jnp.where((codes == lax.broadcast_to_rank(values, codes.ndim)) | (codes < 0), on, off)
-    return _spoil_rows(result.reshape(*x.shape[:-1], sum(counts)), invalid)
+    return _blank_invalid_rows(result.reshape(*x.shape[:-1], sum(counts)), invalid)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _dot(x: Array, weights: Array, counts: _Counts) -> Array:
     # Each shard takes its own branch below, so no gradient may be summed over shards inside one.
     axes = varying_axes([x, weights])
-    x, table = vary(x, axes), vary(_widened(weights), axes)
+    x = vary(x, axes)
+    table = vary(_widen(weights), axes)
 
     def in_general() -> Array:
         codes, invalid = _decode(x, counts)
-        return _spoil_rows(_sum_rows(*_append_totals(codes, table, counts, jnp.sum, 0)), invalid)
+        return _blank_invalid_rows(
+            _sum_rows(*_append_totals(codes, table, counts, jnp.sum, 0)), invalid
+        )
 
     def if_all_observed() -> Array:
         return _sum_rows(x.astype(jnp.int32), table)
@@ -246,11 +275,12 @@ def _dot(x: Array, weights: Array, counts: _Counts) -> Array:
 @functools.partial(jax.jit, static_argnums=3)
 def _add(x: Array, weights: Array, amounts: Array, counts: _Counts) -> Array:
     codes, invalid = _decode(x.reshape(math.prod(x.shape[:-1]), len(counts)), counts)
-    axes, (_, size, *outputs) = varying_axes([x, weights, amounts]), weights.shape
-    amounts = vary(_widened(amounts), axes).reshape(len(codes), 1, *outputs)
+    axes = varying_axes([x, weights, amounts])
+    _, size, *outputs = weights.shape
+    amounts = vary(_widen(amounts), axes).reshape(len(codes), 1, *outputs)
     is_valid = ~invalid.any(1, keepdims=True)
     variables = jnp.arange(len(counts))[None]
-    cells = vary(_widened(weights), axes).at[
+    cells = vary(_widen(weights), axes).at[
         variables, jnp.where(is_valid & (codes >= 0), codes, size)
     ]
     table = cells.add(amounts, mode="drop", wrap_negative_indices=False)
@@ -271,14 +301,14 @@ def _add(x: Array, weights: Array, amounts: Array, counts: _Counts) -> Array:
 @functools.partial(jax.jit, static_argnums=2)
 def _log_lookup(x: Array, log_weights: Array, counts: _Counts) -> Array:
     codes, invalid = _decode(x, counts)
-    codes, table = _append_totals(codes, _widened(log_weights), counts, _logsumexp, -jnp.inf)
+    codes, table = _append_totals(codes, _widen(log_weights), counts, _logsumexp, -jnp.inf)
     starts = jnp.arange(len(table), dtype=jnp.int32) * table.shape[1]
     leaves = _take(lax.collapse(table, 0, 2), lax.broadcast_to_rank(starts, x.ndim) + codes)
-    return _spoil_rows(leaves.astype(log_weights.dtype), invalid)
+    return _blank_invalid_rows(leaves.astype(log_weights.dtype), invalid)
 
 
-def _widened(table: Array) -> Array:
-    """Long sums in half precision stall, and the gradient of a look-up is such a sum too."""
+def _widen(table: Array) -> Array:
+    """Casts half precision to float32, since long sums stall in it. Gradients are such sums."""
     return table.astype(jnp.float32) if checks.is_narrow_float(table.dtype) else table
 
 
@@ -293,6 +323,7 @@ def _take(table: Array, rows: Array) -> Array:
 
 
 def _in_use(counts: _Counts, size: int) -> Bool[Array, "V K"]:
+    """Returns which weights belong to a value, and are not padding."""
     return jnp.arange(size, dtype=jnp.int32)[None] < np.array(counts, np.int32)[:, None]
 
 
@@ -310,7 +341,10 @@ def _append_totals(
 
 
 def _sum_rows(codes: Int[Array, "*rows V"], table: Inexact[Array, "V K *outputs"]) -> Array:
-    """One gather for each variable, where a single gather would build `[*rows, V, *outputs]`."""
+    """Returns the sum over `v` of `table[v, codes[..., v]]`.
+
+    It gathers once for each variable, since a single gather would build `[*rows, V, *outputs]`.
+    """
 
     # The gradient needs only the codes. JAX 0.10 cannot store explicitly sharded gather indices.
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -323,7 +357,7 @@ def _sum_rows(codes: Int[Array, "*rows V"], table: Inexact[Array, "V K *outputs"
 
 
 def _logsumexp(terms: Array, axis: int) -> Array:
-    """Where the result is not finite, its gradient is zero, so that unused totals spread no NaN."""
+    """A `logsumexp` whose gradient is zero where it is not finite, so that it spreads no NaN."""
     peak = lax.stop_gradient(terms).max(axis, keepdims=True)
     finite = jax.nn.logsumexp(jnp.where(jnp.isfinite(peak), terms, 0), axis, keepdims=True)
     return jnp.where(jnp.isfinite(peak), finite, peak).squeeze(axis)

@@ -19,10 +19,10 @@ def branchy(w, x):
 
 
 def loopy(w, x):
-    def turn(state):
+    def iterate(state):
         return state[0] + 1, jnp.sin(state[1] @ w) + x
 
-    return lax.while_loop(lambda state: state[0] < 6 * x[0], turn, (0, jnp.ones_like(x)))[1]
+    return lax.while_loop(lambda state: state[0] < 6 * x[0], iterate, (0, jnp.ones_like(x)))[1]
 
 
 def both(w, x):

@@ -105,7 +105,9 @@ DEPENDENT = {
     "number of lanes": lambda x, ids: x / x.shape[0],
     "number of lanes, in an array": lambda x, ids: x * np.full(6, len(x), np.float32),
     "number of lanes, as a power": lambda x, ids: x ** len(x),
-    "number of lanes, as turns": lambda x, ids: lax.fori_loop(0, len(x), lambda _, h: h / 2, x),
+    "number of lanes, as iterations": lambda x, ids: lax.fori_loop(
+        0, len(x), lambda _, h: h / 2, x
+    ),
     "number of lanes, in a jit": lambda x, ids: jax.jit(lambda y: y + len(y))(x),
     "other code": lambda x, ids: jnp.sin(x) if len(x) == LANES else jnp.cos(x),
     "batch mean": lambda x, ids: x - x.mean(axis=0),

@@ -33,8 +33,8 @@ def test_under_shard_map():
         return jax.shard_map(vmap(padded, (None, 0)), mesh=mesh_of(AxisType.Auto), **specs)
 
     def fun(w, x):
-        turn = lambda h: h + jnp.abs(branchy(w, h)) + 0.1  # noqa: E731
-        return lax.while_loop(lambda h: h[0] < 2, turn, x)
+        iterate = lambda h: h + jnp.abs(branchy(w, h)) + 0.1  # noqa: E731
+        return lax.while_loop(lambda h: h[0] < 2, iterate, x)
 
     x = normal(0, 40, 3)
     check(lambda vmap, w, x: sharded(vmap, fun)(w, x), W, x)

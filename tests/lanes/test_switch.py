@@ -156,7 +156,7 @@ def test_no_nan_from_another_branchs_lanes(strategy, x):
 @pytest.mark.parametrize("x", [[3, -1, 5], [-3, -1, -5]])
 def test_a_loop_never_gets_foreign_input(strategy, x):
     def count_down(x):
-        """Takes a million turns on a negative number, where it could take for ever."""
+        """Takes a million iterations on a negative number, where it could take for ever."""
         return lax.while_loop(
             lambda c: jnp.any(c[0] != 0) & (c[1].max() < 10**6),
             lambda c: (c[0] - (c[0] != 0), c[1] + (c[0] != 0)),
@@ -316,7 +316,7 @@ def test_select_adds_no_control_flow_even_to_gradients():
 
 
 @pytest.mark.parametrize("lanes", [128, 8192])
-def test_turns_are_few_and_padding_is_small(lanes):
+def test_iterations_are_few_and_padding_is_small(lanes):
     spy, x = Spy(), normal(0, lanes)
     bx.batched_cond(x > 0, spy, spy, x, strategy="compact")
     assert len(spy.batches) <= 34 and len(spy.rows) <= 1.1 * lanes

@@ -24,12 +24,12 @@ def test_signature_is_jaxs():
 
 def test_axes_keywords_and_pytrees():
     def fun(pair, *, x):
-        count = lax.fori_loop(0, pair["turns"], lambda i, total: total + i, 0)
+        count = lax.fori_loop(0, pair["iterations"], lambda i, total: total + i, 0)
         return {"y": both(pair["w"], x), "count": count}
 
     def program(vmap, ws, x):
-        axes = ({"w": 2, "turns": None},), {"y": -1, "count": None}
-        return vmap(fun, *axes)({"w": ws, "turns": jnp.int32(4)}, x=x)
+        axes = ({"w": 2, "iterations": None},), {"y": -1, "count": None}
+        return vmap(fun, *axes)({"w": ws, "iterations": jnp.int32(4)}, x=x)
 
     check(program, normal(2, 3, 3, 19), X)
 
@@ -130,15 +130,15 @@ def test_python_control_flow_on_unmapped_values():
 
 
 def filling(size, inner=lambda row: row):
-    """A loop that writes one row of a large buffer at each turn, and whose end depends on it."""
+    """A loop that writes a row of a large buffer at each iteration, and whose end depends on it."""
 
-    def turn(state):
+    def iterate(state):
         step, buffer, x = state
         return step + 1, buffer.at[step % size].add(inner(jnp.abs(buffer[0]) + jnp.abs(x))), x
 
     def fun(w, x):
         state = 0, jnp.zeros((size, 3)), x
-        return lax.while_loop(lambda s: (s[0] < 9 * x[0]) & (s[1][3, 0] < 2), turn, state)
+        return lax.while_loop(lambda s: (s[0] < 9 * x[0]) & (s[1][3, 0] < 2), iterate, state)
 
     return fun
 
@@ -152,7 +152,7 @@ def test_a_large_carry_is_not_masked(strategy):
     )
     assert_close(jax.jit(ours)(W, x), stock(W, x))
 
-    def passes_per_turn(fun):
+    def passes_per_iteration(fun):
         text = as_for_users(jax.jit(fun).lower(W, x)).as_text()
         loops = [part for part in text.split("\n\n") if "ENTRY" not in part]
         return re.findall(
@@ -160,7 +160,7 @@ def test_a_large_carry_is_not_masked(strategy):
         )
 
     assert "stablehlo.select" in stablehlo(stock, W, x)
-    assert not passes_per_turn(ours)
+    assert not passes_per_iteration(ours)
 
 
 def test_a_large_carry_under_transformations():
@@ -175,14 +175,14 @@ def test_a_large_carry_that_feeds_an_inner_loop_stays_masked():
     def count_down(level):  # Never ends from below zero.
         return lax.while_loop(lambda n: n != 0, lambda n: n - 1, level)
 
-    def fun(turns):
-        def turn(state):
+    def fun(iterations):
+        def iterate(state):
             return state[0] + 1, state[1].at[0].add(count_down(state[1][0]) - 1)
 
-        start = 0, jnp.zeros(500).at[0].set(turns)
-        return lax.while_loop(lambda state: state[0] < turns, turn, start)
+        start = 0, jnp.zeros(500).at[0].set(iterations)
+        return lax.while_loop(lambda state: state[0] < iterations, iterate, start)
 
-    check(lambda vmap, turns: vmap(fun)(turns), integers(0, 9, 19))
+    check(lambda vmap, iterations: vmap(fun)(iterations), integers(0, 9, 19))
 
 
 def test_keys_in_branches_and_loops():
@@ -218,12 +218,12 @@ def test_loops_do_work_in_proportion_to_the_live_lanes():
     jax.interpreters.mlir.register_lowering(
         count_p, jax.interpreters.mlir.lower_fun(counted, False)
     )
-    turns = jnp.full(256, 2).at[:20].set(10).at[100].set(100)
+    iterations = jnp.full(256, 2).at[:20].set(10).at[100].set(100)
     count_down = compact(
         lambda n: lax.while_loop(lambda n: n > 0, lambda n: count_p.bind(n) - 1, n)
     )
-    assert not jax.jit(count_down)(turns).any()
-    assert rows == [256] * 2 + [64] * 8 + [1] * 96  # The last 90 turns are taken 8 at a time.
+    assert not jax.jit(count_down)(iterations).any()
+    assert rows == [256] * 2 + [64] * 8 + [1] * 96  # The last 90 run 8 at a time.
 
 
 def nested_conds(depth, x):

@@ -63,7 +63,7 @@ def in_a_loop(weights, x):
             ["vmap: no kernel", "while: one kernel"],
             "as a kernel, and",
         ),
-        (in_a_loop, 1000, ["vmap: no kernel", "while: no kernel", "while: sheds"], "in XLA"),
+        (in_a_loop, 1000, ["vmap: no kernel", "while: no kernel", "while: drops"], "in XLA"),
         (
             jax.jit(lambda w, x: roots(x) * jnp.sort(w.ravel())[0]),
             1000,

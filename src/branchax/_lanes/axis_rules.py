@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
+from branchax._tracing.compat import ArrayEqn
 from branchax._tracing.traits import AxisRule, elementwise
 
 _ELEMENTWISE = """
@@ -21,7 +23,7 @@ _ELEMENTWISE = """
 """
 
 
-def _shape(eqn: Any, operand: int) -> tuple[int, ...]:
+def _shape(eqn: ArrayEqn, operand: int) -> tuple[int, ...]:
     return eqn.invars[operand].aval.shape
 
 
@@ -30,7 +32,7 @@ def _kept(is_kept: Callable[[Any, int], bool]) -> AxisRule:
     return lambda eqn, operand, axis: axis if is_kept(eqn, axis) else None
 
 
-def _listed(eqn: Any, param: str) -> tuple[int, ...]:
+def _listed(eqn: JaxprEqn, param: str) -> tuple[int, ...]:
     return tuple(np.ravel(eqn.params[param]).tolist())
 
 
@@ -51,7 +53,7 @@ def _others(rank: int, listed: Any) -> list[int]:
     return [axis for axis in range(rank) if axis not in listed]
 
 
-def _dot_general(eqn: Any, operand: int, axis: int) -> int | None:
+def _dot_general(eqn: JaxprEqn, operand: int, axis: int) -> int | None:
     contracted, batch = eqn.params["dimension_numbers"]
     if axis in batch[operand]:
         return batch[operand].index(axis)
@@ -60,13 +62,13 @@ def _dot_general(eqn: Any, operand: int, axis: int) -> int | None:
     return None if free is None else before + free
 
 
-def _convolution(eqn: Any, operand: int, axis: int) -> int | None:
+def _convolution(eqn: JaxprEqn, operand: int, axis: int) -> int | None:
     numbers = eqn.params["dimension_numbers"]
     is_batch = operand == 0 and axis == numbers.lhs_spec[0]
     return numbers.out_spec[0] if is_batch and eqn.params["batch_group_count"] == 1 else None
 
 
-def _gather(eqn: Any, operand: int, axis: int) -> int | None:
+def _gather(eqn: ArrayEqn, operand: int, axis: int) -> int | None:
     numbers = eqn.params["dimension_numbers"]
     if operand == 1:
         index_axes = _others(eqn.outvars[0].aval.ndim, numbers.offset_dims)
@@ -81,8 +83,10 @@ def _gather(eqn: Any, operand: int, axis: int) -> int | None:
     return numbers.offset_dims[window]
 
 
-def _scatter(eqn: Any, operand: int, axis: int) -> int | None:
-    numbers, target, updates = eqn.params["dimension_numbers"], _shape(eqn, 0), _shape(eqn, 2)
+def _scatter(eqn: JaxprEqn, operand: int, axis: int) -> int | None:
+    numbers = eqn.params["dimension_numbers"]
+    target = _shape(eqn, 0)
+    updates = _shape(eqn, 2)
     batched = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims))
     windows = _others(len(target), (*numbers.inserted_window_dims, *numbers.operand_batching_dims))
     whole = {
@@ -97,19 +101,19 @@ def _scatter(eqn: Any, operand: int, axis: int) -> int | None:
     return whole.get(axis, batched.get(_rank_without(axis, numbers.update_window_dims)))
 
 
-def _is_whole_slice(eqn: Any, axis: int) -> bool:
+def _is_whole_slice(eqn: ArrayEqn, axis: int) -> bool:
     return eqn.outvars[0].aval.shape[axis] == _shape(eqn, 0)[axis]
 
 
-def _is_outside_window(eqn: Any, axis: int) -> bool:
+def _is_outside_window(eqn: JaxprEqn, axis: int) -> bool:
     ones = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
     return all(eqn.params[name][axis] == 1 for name in ones) and not any(
         eqn.params["padding"][axis]
     )
 
 
-def _has_per_key_stream(eqn: Any, axis: int) -> bool:
-    """The "rbg" generators draw for a whole batch from its first key."""
+def _has_per_key_stream(eqn: ArrayEqn, axis: int) -> bool:
+    """Whether each key draws its own numbers. "rbg" draws for a whole batch from its first key."""
     return eqn.invars[0].aval.dtype == jax.random.key_dtype("threefry2x32")
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import unmapped_aval
 
 from branchax._kernels.program import Unsupported
@@ -59,7 +60,7 @@ class Batch:
 
     @property
     def request(self) -> KernelRequest | None:
-        """The program's wish for a kernel, unless it has none or kernels are turned off."""
+        """The program's request for a kernel, unless it has none or kernels are turned off."""
         if not isinstance(self.program, KernelProgram | PlannedProgram):
             return None
         return None if self.program.request.mode == "never" else self.program.request
@@ -79,13 +80,14 @@ class Batch:
         levels = (level._replace(in_axes=tuple(pick(used, level.in_axes))) for level in self.levels)
         return Batch(program, tuple(levels)), used
 
-    def out_avals(self, avals: Sequence[Any]) -> list[Any]:
+    def out_avals(self, avals: Sequence[ShapedArray]) -> list[Any]:
         """Returns the types of all the lanes' outputs, given those of their arguments."""
         axes = frozenset().union(*map(axes_of, avals))
         levels = self.levels
         outputs: list[Any] = list(self.program.out_avals)
         if self.plain is not None:
-            levels, outputs = levels[1:], [var.aval for var in self.plain.outvars]
+            levels = levels[1:]
+            outputs = [var.aval for var in self.plain.outvars]
         outputs = [with_axes(aval, axes) for aval in outputs]
         for mesh in {aval.sharding.mesh for aval in avals if aval.sharding.mesh.explicit_axes}:
             outputs = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in outputs]
@@ -103,10 +105,12 @@ class Batch:
     def _batched(self) -> Callable[..., list[Array]]:
         fun: Callable[..., list[Array]] = self.program.run
         if self.plain is None:
-            levels, widest = self.levels, max(self.levels, key=lambda x: x.size, default=None)
+            levels = self.levels
+            widest = max(self.levels, key=lambda x: x.size, default=None)
         else:  # Compares no sizes, which may be symbolic.
             fun = lambda *args: call_in_shard(self.plain, args, frozenset())  # noqa: E731
-            levels, widest = self.levels[1:], None
+            levels = self.levels[1:]
+            widest = None
         for number, level in enumerate(levels):
             if level is widest or (number == 0 and self.is_vmap):
                 fun = compacting_vmap(fun, _OPTIONS, level.in_axes, axis_size=level.size)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from branchax._base import checks
 from branchax._lanes.plan import CPU, Machine, plan_branch
@@ -14,7 +15,9 @@ from branchax._tracing.compat import AnyJaxpr
 class BatchFunction:
     """A function of `[n, ...]` operands, with its traces at the sizes that it will run at."""
 
-    def __init__(self, name: str, fun: Callable[..., Any], operands: Any, num_lanes: int) -> None:
+    def __init__(
+        self, name: str, fun: Callable[..., Any], operands: PyTree, num_lanes: int
+    ) -> None:
         checks.check_function(name, fun)
         self.name, self.num_lanes, self._operands = name, num_lanes, operands
         # A new object, or JAX would hand out earlier traces at the sizes that it has seen, and
@@ -27,7 +30,7 @@ class BatchFunction:
     def jaxpr(self) -> AnyJaxpr:
         return self.traces[self.num_lanes]
 
-    def __call__(self, *operands: Any) -> Any:
+    def __call__(self, *operands: PyTree) -> PyTree:
         """Runs on the full batch, without tracing again."""
         outputs = jax.extend.core.jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(operands))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), outputs)
@@ -36,8 +39,8 @@ class BatchFunction:
         self, num_branches: int, strategy: str, machine: Machine = CPU
     ) -> tuple[int, ...]:
         """Returns the sizes to trace at. A CPU's serve every platform: it compacts most readily."""
-        ports = jax.tree.leaves((self._operands, self.outputs))
-        lane_bytes = [x.size * x.dtype.itemsize for x in ports]
+        arrays = jax.tree.leaves((self._operands, self.outputs))
+        lane_bytes = [x.size * x.dtype.itemsize for x in arrays]
         return plan_branch(
             self.jaxpr, lane_bytes, self.num_lanes, num_branches, strategy, machine
         ).sizes

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from branchax._kernels.program import Unsupported
@@ -26,7 +27,11 @@ from branchax._tracing.traits import traits_of
 
 
 class Explanation(tuple[Step, ...]):
-    """A tuple of steps that prints as a report."""
+    """What `explain` returns: a tuple of `Step`, which prints as a report.
+
+    >>> Explanation()
+    No branch or loop is under branchax's control.
+    """
 
     def __repr__(self) -> str:
         return report(self) or "No branch or loop is under branchax's control."
@@ -36,12 +41,24 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Traces `fun(*args, **kwargs)`, and lists each branch and loop that branchax handles in it.
 
     That covers `vmap`, `batched_switch` and the search, on the default device. Kernels are built,
-    but nothing is run. An argument that is an array or a `jax.ShapeDtypeStruct` is traced; the rest
-    stay as they are.
+    but nothing is run.
+
+    >>> import jax.numpy as jnp
+    >>> import branchax as bx
+    >>> mapped = bx.vmap(lambda x: jax.lax.cond(x > 0, jnp.sin, jnp.cos, x), strategy="select")
+    >>> [(step.kind, step.lanes, step.action) for step in explain(mapped, jnp.ones(8))]
+    [('cond', 8, 'branches 0 to 1 on all lanes')]
+
+    Args:
+        fun: Any function that `jax.jit` could trace.
+        *args: Pytrees. Arrays and `jax.ShapeDtypeStruct` are traced; other leaves stay as they are.
+        **kwargs: Likewise.
 
     Returns:
-        Steps, each with its `source` line, `kind`, number of `lanes`, whether it was `compacted`,
-        the `action` taken and the `reason`. If the step is a lane kernel, `kernel` is its source.
+        The distinct steps, in the order of the program.
+
+    Raises:
+        Exception: Whatever `fun` raises when it is traced.
     """
     leaves, structure = jax.tree.flatten((args, kwargs))
     traced = [isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct)) for x in leaves]
@@ -56,6 +73,7 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _steps(jaxpr: AnyJaxpr, outer_source: str) -> Iterator[Step]:
+    """Yields a jaxpr's steps. `outer_source` is the line for those that have none of their own."""
     for eqn in jaxpr.eqns:
         wants_kernel = eqn.primitive is lane_map_p and eqn.params["batch"].request is not None
         explain_own = traits_of(eqn.primitive).explain
@@ -77,7 +95,7 @@ def _steps(jaxpr: AnyJaxpr, outer_source: str) -> Iterator[Step]:
 
 
 def _steps_in_shard(params: dict[str, Any], source: str) -> list[Step]:
-    """Planning traces a switch's branches, which may use the mesh's axes."""
+    """Lists steps inside a `shard_map`, since planning traces code that may use its axes."""
     steps: list[Step] = []
     collect = jax.shard_map(
         lambda: steps.extend(_steps(params["jaxpr"], source)),
@@ -92,12 +110,16 @@ def _steps_in_shard(params: dict[str, Any], source: str) -> list[Step]:
 
 
 def _kernel_steps(eqn: JaxprEqn, source: str) -> Iterator[Step]:
-    batch, avals = eqn.params["batch"], [x.aval for x in eqn.invars]
-    name, num_lanes, platform = batch.request.name, math.prod(batch.grid), lowering_platform()
+    batch = eqn.params["batch"]
+    avals = [x.aval for x in eqn.invars]
+    name = batch.request.name
+    num_lanes = math.prod(batch.grid)
+    platform = lowering_platform()
     try:
         if spans_devices(avals):
             raise Unsupported(SHARDED)
-        kernel, verdict = batch.kernel(avals, platform).kernel, batch.verdict(platform)
+        kernel = batch.kernel(avals, platform).kernel
+        verdict = batch.verdict(platform)
     except Unsupported as reason:
         yield Step(name, num_lanes, False, "no kernel", str(reason), source)
         yield from (step for inner in inner_jaxprs(eqn) for step in _steps(inner, source))
@@ -109,8 +131,9 @@ def _kernel_steps(eqn: JaxprEqn, source: str) -> Iterator[Step]:
         yield Step(name, num_lanes, False, "one kernel", target, source, kernel.source)
 
 
-def _switch_steps(switch: Switch, in_avals: list[Any], source: str) -> Iterator[Step]:
-    (num_lanes,), avals = in_avals[0].shape, in_avals[1:]
+def _switch_steps(switch: Switch, in_avals: list[ShapedArray], source: str) -> Iterator[Step]:
+    (num_lanes,) = in_avals[0].shape
+    avals = in_avals[1:]
     machine = machine_for(expected_platform())
     plans = switch.plans(num_lanes, avals, machine)
     for plan, group in itertools.groupby(range(len(plans)), key=plans.__getitem__):

@@ -46,6 +46,9 @@ def kernels(mode: Mode) -> Iterator[None]:
             keeps to plain JAX. "always" makes all of a `vmap` one kernel and runs each search on
             kernels; if it cannot, compiling raises a `ValueError` that gives the reason.
 
+    Returns:
+        A context manager, which restores the earlier setting on exit.
+
     Raises:
         ValueError: If `mode` is none of those.
     """
@@ -55,13 +58,14 @@ def kernels(mode: Mode) -> Iterator[None]:
 
 
 def current_mode() -> Mode:
+    """Returns the setting that applies to the code being traced."""
     checks.check_choice("BRANCHAX_KERNELS", _mode.value, _MODES)
     # Whoever disables `jit` wants to see values in their own code, which a kernel would trace.
     return "never" if _mode.value == "auto" and jax.config.jax_disable_jit else _mode.value
 
 
 class KernelRequest(NamedTuple):
-    """A wish for a kernel, made when tracing. It is granted or refused when lowering."""
+    """A request for a kernel, made when tracing. It is granted or refused when lowering."""
 
     name: str  # What the kernel is for.
     mode: Mode
@@ -78,6 +82,8 @@ class KernelRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class BuiltKernel:
+    """A compiled kernel, with what is needed to launch it."""
+
     backend: Any
     kernel: Kernel
     grid: tuple[int, ...]
@@ -171,10 +177,12 @@ def _backend_for(platform: str, grid: tuple[int, ...]) -> Any:
 
 
 def _stored(aval: ShapedArray) -> jax.ShapeDtypeStruct:
+    """Returns the type of a value's buffer, which for a key is that of its data."""
     like = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
     return jax.eval_shape(jax.random.key_data, like) if checks.is_key(like) else like
 
 
 def _fits(value: Value, count: int, buffer: ShapedArray) -> bool:
+    """Whether a buffer holds exactly `count` of a kernel's values."""
     stored = _stored(buffer)
     return (count * value.size, value.dtype.numpy) == (stored.size, stored.dtype)

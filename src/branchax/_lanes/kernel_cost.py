@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from branchax._lanes.blocks import BLOCK_SIZE
 from branchax._tracing import cost
-from branchax._tracing.compat import AnyJaxpr, scan_counts, split_consts
+from branchax._tracing.compat import AnyJaxpr, ArrayEqn, scan_counts, split_consts
 from branchax._tracing.equinox import is_lockstep_operation, raises_an_error
 from branchax._tracing.jaxprs import CALLS, OPEN_ENDED, all_eqns, find_eqn, inner_jaxprs
 
@@ -35,6 +35,8 @@ _WIDEST_IN_A_BLOCK = 16
 
 
 class Device(NamedTuple):
+    """The constants of one platform's cost model."""
+
     cores: float  # How many CPU cores' work it does, given enough lanes.
     latency: float  # The time that a lane takes alone, over that lane's work.
     operation: float  # What an operation of XLA costs, however few its lanes.
@@ -48,6 +50,8 @@ _GPU = Device(cores=100, latency=10, operation=500, decision=20e3, launch=2e3)
 
 
 class Verdict(NamedTuple):
+    """Whether to take a kernel, why, and in which form."""
+
     is_faster: bool
     reason: str
     is_negligible: bool = False  # No kernel for any part of the program could pay either.
@@ -113,6 +117,8 @@ _calls: weakref.WeakKeyDictionary[Any, dict[Any, tuple[_Times, Flags]]] = (
 
 
 class _Walk(NamedTuple):
+    """Estimates the `_Times` of a jaxpr, and follows which of its values differ by lane."""
+
     device: Device
     num_lanes: int
     has_blocks: bool
@@ -136,7 +142,7 @@ class _Walk(NamedTuple):
             parts.append(times)
         return _sum(parts), flags(jaxpr.outvars)
 
-    def _equation(self, eqn: Any, mapped: Flags) -> tuple[_Times, Flags]:
+    def _equation(self, eqn: JaxprEqn, mapped: Flags) -> tuple[_Times, Flags]:
         name = eqn.primitive.name
         if name in CALLS:
             return self._call(inner_jaxprs(eqn)[0], mapped)
@@ -154,14 +160,17 @@ class _Walk(NamedTuple):
         return self._operation(eqn, mapped), [any(mapped)] * len(eqn.outvars)
 
     def _call(self, jaxpr: AnyJaxpr, mapped: Flags) -> tuple[_Times, Flags]:
-        known, key = _calls.setdefault(jaxpr, {}), (self, tuple(mapped))
+        known = _calls.setdefault(jaxpr, {})
+        key = (self, tuple(mapped))
         if key not in known:
             known[key] = self.jaxpr(jaxpr, mapped)
         return known[key]
 
-    def _operation(self, eqn: Any, mapped: Flags) -> _Times:
-        name, work = eqn.primitive.name, cost.eqn_cost(eqn)
-        size, in_lane = max(cost.elements_touched(eqn), 1), work.total + cost.kernel_surcharge(eqn)
+    def _operation(self, eqn: ArrayEqn, mapped: Flags) -> _Times:
+        name = eqn.primitive.name
+        work = cost.eqn_cost(eqn)
+        size = max(cost.elements_touched(eqn), 1)
+        in_lane = work.total + cost.kernel_surcharge(eqn)
         is_scalar_code = work.matmul or cost.calls_the_c_library(eqn) or name.startswith(_INDEXED)
         if not is_scalar_code:  # A few elements do not fill a vector, nor hide a chain's latency.
             in_lane *= max(1, (6 if name in _CHAINS else 2) / size)
@@ -184,7 +193,7 @@ class _Walk(NamedTuple):
         plain = self.device.operation + (once + each * self.num_lanes) / self.device.cores
         return _Times(in_lane, in_block, plain, plain)
 
-    def _cond(self, eqn: Any, mapped: Flags) -> tuple[_Times, Flags]:
+    def _cond(self, eqn: JaxprEqn, mapped: Flags) -> tuple[_Times, Flags]:
         branches = eqn.params["branches"]
         each, outputs = zip(*(self.jaxpr(branch, mapped[1:]) for branch in branches))
         mean = _sum(each).scaled(1 / len(each))
@@ -195,7 +204,7 @@ class _Walk(NamedTuple):
         times = mean._replace(in_block=math.inf if has_loop else _sum(each).in_block)
         return self._compacted(times, eqn, _WASTE_IN_A_BRANCH, repeats=1), [True] * len(eqn.outvars)
 
-    def _while(self, eqn: Any, mapped: Flags) -> tuple[_Times, Flags]:
+    def _while(self, eqn: JaxprEqn, mapped: Flags) -> tuple[_Times, Flags]:
         first = eqn.params["cond_nconsts"]
         carry = range(eqn.params["body_nconsts"], len(mapped) - first)
         body, _, inputs = self._iteration(eqn.params["body_jaxpr"], mapped[first:], carry)
@@ -220,9 +229,10 @@ class _Walk(NamedTuple):
                 return times, outputs, mapped
             mapped = after
 
-    def _compacted(self, times: _Times, eqn: Any, waste: float, repeats: int) -> _Times:
+    def _compacted(self, times: _Times, eqn: ArrayEqn, waste: float, repeats: int) -> _Times:
         """Returns the times of a loop or branch that differs by lane, given those of its parts."""
-        size, lanes = sum(y.aval.size for y in eqn.outvars), self.num_lanes / self.device.cores
+        size = sum(y.aval.size for y in eqn.outvars)
+        lanes = self.num_lanes / self.device.cores
         moving = repeats * _MOVE * size * lanes
         plain, in_parts = (waste * time + moving for time in (times.plain, times.in_parts))
         return times._replace(plain=plain, in_parts=min(in_parts, self.as_kernel(times)))

@@ -63,7 +63,7 @@ def lane_map(
         return plain(*args)
     leaves, structure = jax.tree.flatten(args)
     num_lanes = leaves[0].shape[0]
-    one_lane = [_lanes_share(jax.typeof(x), num_lanes) for x in leaves]
+    one_lane = [_type_in_one_lane(jax.typeof(x), num_lanes) for x in leaves]
     batched, shapes = jax.make_jaxpr(lambda *xs: plain(*xs), return_shape=True)(*args)
     if batched.effects:  # They must stay in sight of `checkify`, and of a `vmap` with an axis name.
         reason = Unsupported("it has a side effect")
@@ -77,7 +77,10 @@ def lane_map(
     # Both take what either closes over.
     (single, own), (batched, others) = without_dead_code(single), without_dead_code(batched)
     shared = {id(x): x for x in (*own, *others)}
-    single, batched = _taking(shared, single, own), _taking(shared, batched, others)
+    single, batched = (
+        _with_shared_inputs(shared, single, own),
+        _with_shared_inputs(shared, batched, others),
+    )
     in_axes = (None,) * len(shared) + (0,) * len(leaves)
     mesh_axis = next(filter(None, (jax.typeof(x).sharding.spec[0] for x in leaves)), None)
     lanes = num_lanes, in_axes, mesh_axis
@@ -87,7 +90,10 @@ def lane_map(
 
 
 def show_lane_by_lane(jaxpr: AnyJaxpr, args: list[Array], mapped: list[bool]) -> None:
-    """Under `vmap`, `checkify` would refuse a loop, and blame a branch that a lane did not take."""
+    """Shows a lane's jaxpr to `checkify` in a loop over the lanes.
+
+    Under `vmap`, `checkify` would refuse a loop, and blame a branch that a lane did not take.
+    """
     leaves = pick(mapped, args)
     shapes = [(len(leaves[0]), *var.aval.shape) for var in pick(mapped, jaxpr.invars)]
 
@@ -100,7 +106,7 @@ def show_lane_by_lane(jaxpr: AnyJaxpr, args: list[Array], mapped: list[bool]) ->
         show_to_checkify(run, *args, runs=[jaxpr])
 
 
-def _lanes_share(aval: Any, num_lanes: int) -> Any:
+def _type_in_one_lane(aval: ShapedArray, num_lanes: int) -> Any:
     if aval.shape[0] == num_lanes:
         return mapped_aval(num_lanes, 0, aval)
     return unmapped_aval(aval.shape[0] // num_lanes, 0, mapped_aval(aval.shape[0], 0, aval))
@@ -112,7 +118,7 @@ def in_place_of(old: Array, new: Array) -> Array:
     return lax.reshape(flat, old.shape)
 
 
-def _taking(shared: dict[int, Any], jaxpr: AnyJaxpr, consts: list[Any]) -> AnyJaxpr:
+def _with_shared_inputs(shared: dict[int, Any], jaxpr: AnyJaxpr, consts: list[Any]) -> AnyJaxpr:
     """Returns a jaxpr whose leading inputs are all of `shared`, in place of its own `consts`."""
     known = dict(zip(map(id, consts), jaxpr.invars))
     leading = [known.get(key) or jax.extend.core.Var(jax.typeof(x)) for key, x in shared.items()]
@@ -171,6 +177,8 @@ def call_as_one_lane(
 
 @dataclass(frozen=True)
 class LaneFunction:
+    """A `KernelProgram` that is given by one lane's jaxpr."""
+
     jaxpr: AnyJaxpr
     request: KernelRequest
     plain: AnyJaxpr | None = None
@@ -188,13 +196,13 @@ class LaneFunction:
         return call_in_shard(self.jaxpr, args, frozenset())
 
     def jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
-        moved = call_as_one_lane(lambda: self._jvp(primals, tangents)[1], self.request)
+        tangents_out = call_as_one_lane(lambda: self._jvp(primals, tangents)[1], self.request)
         if not find_eqn(self.jaxpr, CUSTOM_RULES):
-            return call_per_lane(self, *primals), moved
+            return call_per_lane(self, *primals), tangents_out
         # As in JAX, a custom rule gives the outputs too, and later derivatives go through its code.
         return call_as_one_lane(
             lambda: self._outputs_by_rule(primals, tangents), self.request
-        ), moved
+        ), tangents_out
 
     def _jvp(self, primals: list[Array], tangents: list[Any]) -> tuple[list[Array], list[Any]]:
         return sparse_jvp(self.run, *jax.tree.map(unvarying, (primals, tangents)))
@@ -208,7 +216,8 @@ class LaneFunction:
         return jax.core.eval_jaxpr(jaxpr, [], *consts, *primals)
 
     def transpose(self, cotangents: list[Any], args: list[Any]) -> list[Any]:
-        is_linear, is_seeded = [x is None for x in args], [y is not None for y in cotangents]
+        is_linear = [x is None for x in args]
+        is_seeded = [y is not None for y in cotangents]
         types = [with_axes(var.aval, frozenset()) for var in pick(is_linear, self.jaxpr.invars)]
 
         def transposed() -> list[Array]:

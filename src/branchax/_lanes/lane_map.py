@@ -1,4 +1,4 @@
-"""`lane_map`: the primitive that runs one lane's program on many lanes, and the door to a kernel.
+"""`lane_map`: the primitive that runs one lane's program on many lanes, perhaps as a kernel.
 
 A `vmap` over it is only recorded, and a derivative is taken by the program's own rule, in each lane
 apart. (`jax.custom_jvp` would nearly do that, but JAX 0.10's `scan` drops its rule at second
@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import PartitionSpec
@@ -40,13 +41,15 @@ def call_per_lane(
 ) -> list[Array]:
     """Applies a program to one lane, or to `lanes`: their number, in_axes and mesh axis."""
     # Marking shared values as varying here leaves JAX to sum their cotangents over shards, outside.
-    axes, levels = varying_axes(args), () if lanes is None else (Level(*lanes),)
+    axes = varying_axes(args)
+    levels = () if lanes is None else (Level(*lanes),)
     outputs = lane_map_p.bind(*(vary(x, axes) for x in args), batch=Batch(program, levels))
     show_results_to_checkify(outputs)
     return outputs
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, batch: Batch, platform: str) -> Any:
+    """Lowers to a kernel if one is requested and can be built, and otherwise to the plain path."""
     plain = batch
     if isinstance(batch.program, PlannedProgram):
         plain = replace(batch, program=batch.program.on(platform))
@@ -70,7 +73,7 @@ def _run_kernel(kernel: BuiltKernel | KernelInBlocks, batch: Batch, *args: Array
     return jax.lax.cond(gave_up.any(), lambda: batch(*args), lambda: results)
 
 
-def _abstract_eval(*avals: Any, batch: Batch) -> tuple[Any, Any]:
+def _abstract_eval(*avals: ShapedArray, batch: Batch) -> tuple[Any, Any]:
     return batch.out_avals(avals), frozenset().union(*(j.effects for j in batch.program.jaxprs))
 
 
@@ -82,7 +85,7 @@ def _inner_jaxprs(eqn: JaxprEqn) -> list[AnyJaxpr]:
 
 
 def _identity(eqn: JaxprEqn) -> Any:
-    """Tracing the program is slow, but only that shows the custom rules that it has applied."""
+    """Returns what settles the result: the batch, or its slower trace if it has custom rules."""
     batch = eqn.params["batch"]
     has_rules = any(find_eqn(jaxpr, CUSTOM_RULES) for jaxpr in batch.program.jaxprs)
     return (batch.request, _inner_jaxprs(eqn)) if has_rules else batch
@@ -94,8 +97,8 @@ def _lane_identity(eqn: JaxprEqn) -> Any:
     return one_lane, [level.in_axes for level in batch.levels]
 
 
-def _axis_rule(eqn: Any, operand: int, axis: int) -> int | None:
-    """An operand leads with the axes of the `vmap`s that map it, and an output with all."""
+def _axis_rule(eqn: JaxprEqn, operand: int, axis: int) -> int | None:
+    """The axis rule: an operand leads with the axes that map it, and an output with all."""
     levels = enumerate(reversed(eqn.params["batch"].levels))
     mapped = [out_axis for out_axis, level in levels if level.in_axes[operand] is not None]
     return mapped[axis] if axis < len(mapped) else None
@@ -106,29 +109,31 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, batch: Batch) -> 
     rule = batch.program.jvp
     for level in batch.levels:
         rule = jax.vmap(rule, (list(level.in_axes),) * 2, axis_size=level.size)
-    moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
+    tangents_in = [None if isinstance(t, ad.Zero) else t for t in tangents]
     # Mapping the program would lose what its plain path gains.
-    if batch.plain is not None or (batch.is_vmap and needs_all_lanes(batch, moving)):
+    if batch.plain is not None or (batch.is_vmap and needs_all_lanes(batch, tangents_in)):
         rule = functools.partial(sparse_jvp, batch)
-    args = jax.tree.map(_as_array, (list(primals), moving))
+    args = jax.tree.map(_as_array, (list(primals), tangents_in))
     if batch.is_split:
         args = jax.tree.map(_on_the_mesh, args)
-    outputs, moved = rule(*args)
+    outputs, tangents_out = rule(*args)
     zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
-    return outputs, [zero if t is None else t for t, zero in zip(moved, zeros)]
+    return outputs, [zero if t is None else t for t, zero in zip(tangents_out, zeros)]
 
 
 def _as_array(x: Any) -> Any:
-    """JAX hands a rule Python numbers as they are."""
+    """Converts the Python numbers that JAX hands to a rule."""
     return x if isinstance(x, Array) else jnp.asarray(x)
 
 
 def _on_the_mesh(x: Array) -> Array:
-    """JAX cannot join split lanes with a shared value that has no mesh, such as a constant."""
+    """Replicates a value that has no mesh, which JAX could not join with split lanes."""
     return jax.sharding.reshard(x, PartitionSpec()) if jax.typeof(x).sharding.mesh.empty else x
 
 
-def _batch(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], *, batch: Batch) -> Any:
+def _batch(
+    axis_data: Any, args: Sequence[Array], dims: Sequence[int | None], *, batch: Batch
+) -> Any:
     if all(dim is None for dim in dims):
         return lane_map_p.bind(*args, batch=batch), [None] * len(batch.program.out_avals)
     # As elsewhere in JAX, an output that no mapped argument reaches is not mapped.
@@ -148,14 +153,16 @@ def _batch(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], *, batch:
 
 
 def _can_be_split(batch: Batch) -> bool:
-    """A `vmap`'s own lanes are in all of its outputs, and an effect must happen only once."""
+    """Whether outputs may be computed apart: not an effect's, nor for a `vmap`'s own lanes."""
     if not isinstance(batch.program, KernelProgram) or batch.plain is not None:
         return False
     has_effects = any(jaxpr.effects for jaxpr in batch.program.jaxprs)
     return not has_effects and bool(batch.levels or not batch.is_vmap)
 
 
-def _add_level(axis_data: Any, args: Sequence[Array], dims: Sequence[Any], batch: Batch) -> Any:
+def _add_level(
+    axis_data: Any, args: Sequence[Array], dims: Sequence[int | None], batch: Batch
+) -> Any:
     in_axes = tuple(None if dim is None else 0 for dim in dims)
     level = Level(axis_data.size, in_axes, axis_data.explicit_mesh_axis)
     fronted = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
@@ -183,7 +190,7 @@ def _transpose_lanes(
 
 
 def _prune(used_outputs: list[bool], *liveness_and_eqn: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """XLA cannot see into a kernel, so what nobody reads must be dropped before it is built."""
+    """The rule for dead code. XLA cannot see into a kernel, so this drops unread outputs."""
     eqn = liveness_and_eqn[-1]
     batch = eqn.params["batch"]
     if not any(used_outputs) and not eqn.effects:

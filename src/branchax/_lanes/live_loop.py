@@ -12,14 +12,14 @@ from branchax._tracing.compat import AnyJaxpr
 S = TypeVar("S")
 
 
-def while_live(is_live: Callable[[S], Array], turn: Callable[[S], S], state: S) -> S:
-    """A `lax.while_loop` whose `turn` may be applied to a finished state, and must keep its result.
+def while_live(is_live: Callable[[S], Array], step: Callable[[S], S], state: S) -> S:
+    """A `lax.while_loop` whose `step` may be applied to a finished state, and must keep its result.
 
-    Under `jax.vmap` it turns until no lane is live. Under ours it sheds finished lanes too.
+    Under `jax.vmap` it iterates until no lane is live. Under ours it drops finished lanes too.
     """
 
     def body(carry: tuple[Array, S]) -> tuple[Array, S]:
-        state = turn(carry[1])
+        state = step(carry[1])
         return is_live(state), state
 
     start = is_live(state), state

@@ -11,10 +11,10 @@ from branchax._tracing.traits import Traits, declare
 
 
 def largest(counts: Array) -> Array:
-    """The maximum over all elements, and over the axes of every enclosing `vmap` too.
+    """Returns the maximum over all elements, and over the axes of every enclosing `vmap` too.
 
     A loop whose condition is not batched needs no select on its carry, which would copy it at
-    every turn. Its body must then do nothing to a lane that has finished.
+    every iteration. Its body must then do nothing to a lane that has finished.
     """
     return _largest_p.bind(counts)
 

@@ -19,7 +19,17 @@ explaining = jax.make_user_context(default_value=False)
 
 
 class Step(NamedTuple):
-    """What was done with one branch, loop or part of a search."""
+    """What was done with one branch, loop or part of a search. `explain` has an example.
+
+    Attributes:
+        kind: What it is, such as "vmap", "cond", "while" or "batched_switch".
+        lanes: The number of lanes that reach it.
+        compacted: Whether its lanes are gathered into smaller batches.
+        action: What was done, in words.
+        reason: Why, in words. Costs are rough estimates.
+        source: The file and line of the user's code, if known.
+        kernel: The C++ source if it is a lane kernel, and otherwise empty.
+    """
 
     kind: str
     lanes: int
@@ -27,7 +37,7 @@ class Step(NamedTuple):
     action: str
     reason: str
     source: str = ""
-    kernel: str = ""  # The C++ source, if it is a kernel.
+    kernel: str = ""
 
     def __str__(self) -> str:
         return report([self])
@@ -45,6 +55,7 @@ def report(steps: Iterable[Step]) -> str:
 
 
 def note(step: Step) -> None:
+    """Records a step in the jaxpr that is being traced, if that is for `explain`."""
     if explaining.value:
         note_p.bind(step=step)
 
@@ -56,6 +67,7 @@ note_p.def_abstract_eval(lambda *, step: [])
 
 
 def _keep(*liveness_and_eqn: Any) -> tuple[list[bool], Any]:
+    """The rule for dead code: a note has no outputs, and must stay all the same."""
     return [], liveness_and_eqn[-1]
 
 

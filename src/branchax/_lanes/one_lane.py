@@ -21,7 +21,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, mapped_aval
 from branchax._base.checks import is_concrete
 from branchax._kernels.program import Unsupported
 from branchax._lanes.axis_rules import AXIS_RULES
-from branchax._tracing.compat import AnyJaxpr, scan_counts
+from branchax._tracing.compat import AnyJaxpr, ArrayEqn, scan_counts
 from branchax._tracing.cost import estimate_kernel_cost, sum_over_eqns
 from branchax._tracing.invariants import split_invariants
 from branchax._tracing.jaxprs import CALLS, inner_jaxprs, source_line, without_dead_code
@@ -79,7 +79,7 @@ class LaneStep:
         return estimate_kernel_cost(self.jaxpr)
 
 
-def _draws(eqn: Any) -> int:
+def _draws(eqn: ArrayEqn) -> int:
     return eqn.outvars[0].aval.size if eqn.primitive.name in _GENERATORS else 0
 
 
@@ -110,6 +110,8 @@ class _Part(NamedTuple):
 
 
 class _Slicer:
+    """Evaluates a batch's jaxpr on one lane's slices."""
+
     def __init__(self, lane: Array, num_lanes: int) -> None:
         self._lane, self._num_lanes = lane, num_lanes
 
@@ -134,7 +136,7 @@ class _Slicer:
             known.update(zip(eqn.outvars, results))
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, eqn: Any, inputs: list[_Part], constants: "_Constants") -> list[_Part]:
+    def _equation(self, eqn: JaxprEqn, inputs: list[_Part], constants: "_Constants") -> list[_Part]:
         name = eqn.primitive.name
         if all(x.axis is None for x in inputs):
             return [_Part(y, None) for y in _bind(eqn, [x.value for x in inputs])]
@@ -152,7 +154,7 @@ class _Slicer:
             return [self._own_rows(eqn, inputs, constants)]
         return self._batched(eqn, inputs)
 
-    def _batched(self, eqn: Any, inputs: list[_Part]) -> list[_Part]:
+    def _batched(self, eqn: ArrayEqn, inputs: list[_Part]) -> list[_Part]:
         """Handles an operation that must treat the lane axis as a plain batch."""
         name = eqn.primitive.name
         if name not in AXIS_RULES:
@@ -181,8 +183,8 @@ class _Slicer:
             changes["slice_sizes"] = _with(sizes, axes[0], min(sizes[axes[0]], rows))
         return [_Part(y, target) for y in _bind(eqn, list(map(self.along, inputs, axes)), changes)]
 
-    def _reshape(self, eqn: Any, part: _Part) -> _Part:
-        """The lanes must stay the outermost part of one axis."""
+    def _reshape(self, eqn: ArrayEqn, part: _Part) -> _Part:
+        """Reshapes a slice. The lanes must stay the outermost part of one axis."""
         old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
         order = list(eqn.params["dimensions"] or range(len(old)))
         before = math.prod(old[axis] for axis in order[: order.index(part.axis)])
@@ -192,9 +194,10 @@ class _Slicer:
                 return _Part(part.value.transpose(order).reshape(shape), axis)
         raise _refusal(eqn, "mixes lanes")
 
-    def _own_rows(self, eqn: Any, inputs: list[_Part], constants: "_Constants") -> _Part:
+    def _own_rows(self, eqn: ArrayEqn, inputs: list[_Part], constants: "_Constants") -> _Part:
         """Handles a gather along the lanes, if it is `x[jnp.arange(len(x)), ...]`."""
-        (table, indices), numbers = inputs, eqn.params["dimension_numbers"]
+        table, indices = inputs
+        numbers = eqn.params["dimension_numbers"]
         component = numbers.start_index_map.index(table.axis)
         positions = constants.column(eqn.invars[1], component)
         if (
@@ -229,8 +232,8 @@ class _Slicer:
                 return axes
             axes = found
 
-    def _while(self, eqn: Any, inputs: list[_Part]) -> list[_Part]:
-        """`vmap` gives a loop a condition for each lane, and freezes the lanes that have ended."""
+    def _while(self, eqn: JaxprEqn, inputs: list[_Part]) -> list[_Part]:
+        """Runs one lane of a loop, to which `vmap` may have given a condition for each lane."""
         first = eqn.params["cond_nconsts"]
         second = first + eqn.params["body_nconsts"]
         if eqn.params["cond_jaxpr"].out_avals[0].shape not in ((), (self._num_lanes,)):
@@ -260,9 +263,10 @@ class _Slicer:
             map(_Part, lax.while_loop(goes_on, step, list(map(self.along, carry, axes))), axes)
         )
 
-    def _scan(self, eqn: Any, inputs: list[_Part]) -> list[_Part]:
+    def _scan(self, eqn: JaxprEqn, inputs: list[_Part]) -> list[_Part]:
         num_consts, num_carries = scan_counts(eqn)
-        consts, carry = inputs[:num_consts], inputs[num_consts : num_consts + num_carries]
+        consts = inputs[:num_consts]
+        carry = inputs[num_consts : num_consts + num_carries]
         stacks = inputs[num_consts + num_carries :]
         if any(x.axis == 0 for x in stacks):
             raise _refusal(eqn, "mixes lanes")
@@ -280,7 +284,8 @@ class _Slicer:
             out_axes[:] = [y.axis if y.axis is None else y.axis + 1 for y in results[num_carries:]]
             return list(map(self.along, results, axes)), [y.value for y in results[num_carries:]]
 
-        start, items = list(map(self.along, carry, axes)), [x.value for x in stacks]
+        start = list(map(self.along, carry, axes))
+        items = [x.value for x in stacks]
         final, ys = lax.scan(step, start, items, eqn.params["length"], eqn.params["reverse"])
         return list(map(_Part, [*final, *ys], [*axes, *out_axes]))
 

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
 from branchax._tracing.cost import Cost, duration, estimate_cost
@@ -16,29 +16,31 @@ from branchax._tracing.jaxprs import (
 )
 from branchax._tracing.traits import traits_of
 
-STRATEGIES = ("auto", "compact", "select")
+Strategy = Literal["auto", "compact", "select"]
+STRATEGIES = get_args(Strategy)
 
-_MOST_TURNS = 32
-_RUNGS = 8  # Two branches then run 1 / _RUNGS more rows than there are lanes, in more code.
+_MAX_CHUNKS = 32
+# How many sizes each of two branches has. Padding then adds one part in so many to the batch.
+_NUM_SIZES = 8
 _TOP_UPS = 3  # How many sizes a branch's second chunk can have. Each is a copy of its code.
 _OPERATION = 40  # What an operation costs however few its lanes.
 _SHRINK = 4
-_MOST_STAGES = 5
+_MAX_STAGES = 5
 _WORTH_MORE_CODE = 1e6
 
 
 class Machine(NamedTuple):
     """What compaction costs on a platform, in the units of `estimate_cost`."""
 
-    turn: float  # One turn of a loop, with its gather and scatter kernels.
+    iteration: float  # One iteration of a loop, with its gather and scatter kernels.
     byte: float  # Moving one byte into or out of a chunk.
-    waits_for_host: bool  # Whether it does so at each conditional, and each turn of a loop.
+    waits_for_host: bool  # Whether it does so at each conditional, and each iteration of a loop.
 
 
-CPU = Machine(turn=4e3, byte=0.12, waits_for_host=False)
+CPU = Machine(iteration=4e3, byte=0.12, waits_for_host=False)
 # Not measured. A trip to the host is put at 20 microseconds, in which an accelerator is taken to
 # do 100 times a CPU core's work.
-ACCELERATOR = Machine(turn=2e6, byte=0.12, waits_for_host=True)
+ACCELERATOR = Machine(iteration=2e6, byte=0.12, waits_for_host=True)
 
 
 def machine_for(platform: str) -> Machine:
@@ -55,25 +57,29 @@ class Chunking(enum.Enum):
 
 
 class Plan(NamedTuple):
+    """How one branch runs, and why."""
+
     sizes: tuple[int, ...]  # Of a branch's chunks, largest first. With none, it runs on all lanes.
     reason: str
     chunking: Chunking = Chunking.LOOPS
 
 
 class Stage(NamedTuple):
+    """One batch size of a shrinking loop."""
+
     size: int
-    stride: int  # Turns between two counts of the lanes that are left.
+    stride: int  # Iterations between two counts of the lanes that are left.
 
 
 def plan_loop(num_lanes: int, cost: float, strategy: str, machine: Machine) -> list[Stage]:
-    """Returns the stages that a loop shrinks through, if a turn of all its lanes takes `cost`."""
+    """Returns the stages that a loop shrinks through, if an iteration on all lanes takes `cost`."""
     stages = [Stage(num_lanes, 1)]
-    while stages[-1].size >= _SHRINK and len(stages) < _MOST_STAGES:
-        if strategy == "auto" and cost < machine.turn / 2:
+    while stages[-1].size >= _SHRINK and len(stages) < _MAX_STAGES:
+        if strategy == "auto" and cost < machine.iteration / 2:
             break
         cost /= _SHRINK
-        # Lanes that outlast the first stage tend to run long, so a few idle turns are no loss.
-        stages.append(Stage(stages[-1].size // _SHRINK, 8 if cost < 2 * machine.turn else 1))
+        # Lanes that outlast the first stage tend to run long, so idle iterations cost little.
+        stages.append(Stage(stages[-1].size // _SHRINK, 8 if cost < 2 * machine.iteration else 1))
     return stages
 
 
@@ -97,17 +103,18 @@ def plan_branch(
         return Plan((), "strategy='select', or the batch is sharded")
     cost = estimate_cost(without_dead_code(jaxpr)[0])
     used = used_inputs(jaxpr) + [True] * len(jaxpr.outvars)
-    moving = machine.byte * sum(size for size, needed in zip(lane_bytes, used) if needed)
+    transfer = machine.byte * sum(size for size, needed in zip(lane_bytes, used) if needed)
     # Nothing is known about the index when compiling, so assume that it is uniform.
-    overhead = machine.turn + _overhead_of_a_turn(jaxpr, machine)  # Grouping, and a spare turn.
-    compacted = (1.15 * cost.total + moving) / num_branches + overhead
+    grouping = machine.iteration
+    overhead = grouping + _iteration_overhead(jaxpr, machine)  # With one chunk to spare.
+    compacted = (1.15 * cost.total + transfer) / num_branches + overhead
     estimate = f"it costs about {duration(cost.total)}, or {duration(compacted)} compacted"
     if cost.total == 0 or (strategy == "auto" and cost.total <= compacted):
         return Plan((), estimate)
     if machine.waits_for_host:
-        sizes, chunking = _for_one_trip(jaxpr, num_lanes, num_branches, beside_nested)
+        sizes, chunking = _sizes_for_accelerator(jaxpr, num_lanes, num_branches, beside_nested)
     else:
-        sizes, chunking = _for_a_cpu(jaxpr, cost, num_lanes, num_branches, machine)
+        sizes, chunking = _sizes_for_cpu(jaxpr, cost, num_lanes, num_branches, machine)
     return Plan(sizes, estimate if strategy == "auto" else "strategy='compact'", chunking)
 
 
@@ -121,45 +128,46 @@ def needs_own_lanes(jaxpr: AnyJaxpr) -> bool:
     return bool(jaxpr.effects or find_eqn(in_plain_primitives(jaxpr), FOREIGN_CALLS | OPEN_ENDED))
 
 
-def _for_one_trip(
+def _sizes_for_accelerator(
     jaxpr: AnyJaxpr, num_lanes: int, num_branches: int, beside_nested: bool
 ) -> tuple[tuple[int, ...], Chunking]:
     """Returns sizes among which one conditional can choose for all branches."""
     few_sizes = beside_nested or is_nested(jaxpr)
     if num_branches == 2 and not few_sizes:
-        return _ladder(num_lanes), Chunking.ONE_CHUNK
+        return _evenly_spaced_sizes(num_lanes), Chunking.ONE_CHUNK
     # Any branch that overflows its first chunk may cost all of them a second.
     first = _fair_share(num_lanes, num_branches, deviations=3)
     if needs_own_lanes(jaxpr):  # A first chunk would run even if the branch had no lane.
         return (first,), Chunking.LOOPS
     count = 1 if few_sizes else _TOP_UPS
-    between = (_aligned(first * (num_lanes / first) ** (i / count)) for i in range(1, count))
+    between = (_round_up(first * (num_lanes / first) ** (i / count)) for i in range(1, count))
     sizes = {first, *(min(size, num_lanes) for size in between), num_lanes}
     return tuple(sorted(sizes, reverse=True)), Chunking.TOPPED_UP
 
 
-def _for_a_cpu(
+def _sizes_for_cpu(
     jaxpr: AnyJaxpr, cost: Cost, num_lanes: int, num_branches: int, machine: Machine
 ) -> tuple[tuple[int, ...], Chunking]:
+    """Returns chunk sizes that balance padding against the overhead of each chunk."""
     large = _fair_share(num_lanes, num_branches, deviations=2)
     if cost.matmul <= cost.total / 2 or is_nested(jaxpr):
-        worth_a_turn = 4 * _overhead_of_a_turn(jaxpr, machine) * num_lanes / max(cost.total, 1)
-        return (min(large, _aligned(max(num_lanes / _MOST_TURNS, worth_a_turn))),), Chunking.LOOPS
+        worthwhile = 4 * _iteration_overhead(jaxpr, machine) * num_lanes / max(cost.total, 1)
+        return (min(large, _round_up(max(num_lanes / _MAX_CHUNKS, worthwhile))),), Chunking.LOOPS
     # Matrix products are efficient only on many rows, so they get as few calls as can be.
     if num_branches == 2 and 32 <= num_lanes <= 256 and cost.total > _WORTH_MORE_CODE:
         # On so few rows, a second call would mostly be a second reading of the weights.
-        return _ladder(num_lanes), Chunking.ONE_CHUNK
-    small = _aligned(large / 8)
+        return _evenly_spaced_sizes(num_lanes), Chunking.ONE_CHUNK
+    small = _round_up(large / 8)
     return (large, small) if 2 * small <= large else (large,), Chunking.LOOPS
 
 
-def _overhead_of_a_turn(jaxpr: AnyJaxpr, machine: Machine) -> float:
-    return machine.turn + _OPERATION * sum(1 for _ in all_eqns(jaxpr))
+def _iteration_overhead(jaxpr: AnyJaxpr, machine: Machine) -> float:
+    return machine.iteration + _OPERATION * sum(1 for _ in all_eqns(jaxpr))
 
 
-def _ladder(num_lanes: int) -> tuple[int, ...]:
+def _evenly_spaced_sizes(num_lanes: int) -> tuple[int, ...]:
     """Returns evenly spaced sizes up to the whole batch. Two branches then need one chunk each."""
-    step = _aligned(num_lanes / _RUNGS)
+    step = _round_up(num_lanes / _NUM_SIZES)
     return (num_lanes, *reversed(range(step, num_lanes, step)))
 
 
@@ -167,10 +175,10 @@ def _fair_share(num_lanes: int, num_branches: int, deviations: int) -> int:
     """Returns a branch's mean number of lanes under a uniform index, plus standard deviations."""
     mean = num_lanes / num_branches
     deviation = math.sqrt(mean * (1 - 1 / num_branches))
-    return min(num_lanes, _aligned(mean + deviations * deviation))
+    return min(num_lanes, _round_up(mean + deviations * deviation))
 
 
-def _aligned(size: float) -> int:
+def _round_up(size: float) -> int:
     """Rounds up to whole SIMD vectors. Never 1: JAX traces an axis of one differently."""
     step = 8 if size > 4 else 2
     return step * math.ceil(size / step)

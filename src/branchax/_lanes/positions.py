@@ -13,12 +13,13 @@ import numpy as np
 from jax.extend.core import Literal
 
 from branchax._lanes.axis_rules import AXIS_RULES
+from branchax._tracing.compat import ArrayEqn
 
 
 class Fact(enum.Enum):
     POSITION = "each element is the position of its lane"
     FALSE = "each element is False"
-    TAINTED = "it depends on the position in some other way"
+    OTHER_DEPENDENCE = "it depends on the position in some other way"
 
 
 class Indices(NamedTuple):
@@ -28,7 +29,7 @@ class Indices(NamedTuple):
 
 
 def depends_on_position(fact: Any) -> bool:
-    return isinstance(fact, Indices) or fact in (Fact.POSITION, Fact.TAINTED)
+    return isinstance(fact, Indices) or fact in (Fact.POSITION, Fact.OTHER_DEPENDENCE)
 
 
 def of_constants(value: Any, other: Any, sizes: tuple[int, int]) -> Fact | None:
@@ -45,13 +46,14 @@ def of_constants(value: Any, other: Any, sizes: tuple[int, int]) -> Fact | None:
 
 
 def derive(
-    eqn: Any, facts: Sequence[Any], out_axis: int | None, size: int
+    eqn: ArrayEqn, facts: Sequence[Any], out_axis: int | None, size: int
 ) -> Fact | Indices | None:
     """Returns what is known of the output of a step in building such an index, or else None.
 
     `facts` has a fact or a stride for each operand. `size` is the number of lanes.
     """
-    name, output = eqn.primitive.name, eqn.outvars[0].aval
+    name = eqn.primitive.name
+    output = eqn.outvars[0].aval
     if out_axis is None or output.shape[out_axis] != size or not _is_index(output.dtype):
         return None
     if name == "iota":
@@ -67,18 +69,21 @@ def derive(
         keeps_order = name != "reshape" or output.size == size
         return Fact.POSITION if keeps_order and output.dtype != bool else None
     if name in ("lt", "add") and isinstance(eqn.invars[1], Literal):
-        return Fact.FALSE if name == "lt" and not np.any(eqn.invars[1].val) else Fact.TAINTED
+        return (
+            Fact.FALSE if name == "lt" and not np.any(eqn.invars[1].val) else Fact.OTHER_DEPENDENCE
+        )
     return None
 
 
 def picks_own_rows(
-    eqn: Any, facts: Sequence[Any], axes: Sequence[int | None], out_axis: int | None, size: int
+    eqn: ArrayEqn, facts: Sequence[Any], axes: Sequence[int | None], out_axis: int | None, size: int
 ) -> bool:
     """Whether this is a gather or a scatter whose indices keep each lane to its own row."""
     name = eqn.primitive.name
     if not name.startswith(("gather", "scatter")) or None in axes:
         return False
-    (table, indices, *updates), numbers = facts, eqn.params["dimension_numbers"]
+    table, indices, *updates = facts
+    numbers = eqn.params["dimension_numbers"]
     if indices is Fact.POSITION and eqn.invars[1].aval.shape[-1] == 1:
         indices = Indices(0)
     is_plain = all(stride in (1, None) for stride in (table, *updates))
@@ -97,7 +102,7 @@ def picks_own_rows(
     return indexed[indices.component] == axes[0] and axes[0] in dropped and lands_in_place
 
 
-def _joined(eqn: Any, facts: Sequence[Any]) -> Indices | None:
+def _joined(eqn: ArrayEqn, facts: Sequence[Any]) -> Indices | None:
     special = [i for i, fact in enumerate(facts) if fact not in (1, None)]
     if len(special) != 1 or facts[special[0]] is not Fact.POSITION:
         return None

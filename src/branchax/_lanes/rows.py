@@ -72,17 +72,17 @@ def in_chunks(
     size: int,
     leave: int = 0,
 ) -> tuple[Array, S]:
-    """Applies `visit(state, lanes, real)` to `order[span[0] : span[1]]`, `size` lanes a turn.
+    """Applies `visit(state, lanes, real)` to `order[span[0] : span[1]]`, `size` lanes at a time.
 
     Padding repeats the last lane, and is not `real`. Returns where it stopped, which is as soon as
     at most `leave` lanes are left, and the state.
     """
     start, stop = span
 
-    def turn(carry: tuple[Array, S]) -> tuple[Array, S]:
+    def visit_next(carry: tuple[Array, S]) -> tuple[Array, S]:
         done, state = carry
         return done + size, visit(state, *chunk_of(order, start + done, stop, size))
 
     most = largest(stop - start - leave)
-    done, state = lax.while_loop(lambda carry: carry[0] < most, turn, (jnp.int32(0), state))
+    done, state = lax.while_loop(lambda carry: carry[0] < most, visit_next, (jnp.int32(0), state))
     return start + done, state

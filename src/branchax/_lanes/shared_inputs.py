@@ -24,7 +24,8 @@ _FEW_SHARED_TANGENTS = 64
 
 def needs_all_lanes(batch: Batch, tangents: Sequence[Any]) -> bool:
     """Whether a `vmap`'s derivative must take the plain path. A zero tangent is None."""
-    (jaxpr,), request = batch.program.jaxprs, batch.request
+    (jaxpr,) = batch.program.jaxprs
+    request = batch.request
     assert request is not None
     sizes = [0 if t is None else var.aval.size for var, t in zip(jaxpr.invars, tangents)]
     for level in batch.levels:
@@ -55,5 +56,5 @@ def _rule_on_shared_value(program: Program, level: Level) -> JaxprEqn | None:
 
 
 def _may_be_nonlinear(eqn: JaxprEqn) -> bool:
-    """The rule of Equinox's loop is linear if those in its body are, which are judged apart."""
+    """Whether this is a `custom_vjp` other than Equinox's loop, whose body is judged apart."""
     return eqn.primitive.name == "custom_vjp_call" and not is_checkpointed_loop(eqn)

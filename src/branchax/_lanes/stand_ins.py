@@ -32,6 +32,7 @@ def any_lane(own: Array) -> Array:
 
 
 def _first_own(own: Array, x: Array) -> Array:
+    """Returns the value of the first lane that is `own`."""
     while own.ndim:
         first = jnp.argmax(own.any(range(1, own.ndim)))
         own, x = take_row(own, first), take_row(x, first)

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
@@ -75,7 +76,7 @@ def show_our_code_to_checkify(jaxpr: AnyJaxpr, *args: Any) -> None:
 
 
 def show_results_to_checkify(results: Sequence[Array]) -> None:
-    """For a primitive of plain arithmetic, in which all that can go wrong shows as NaN."""
+    """Stages a dead operation on each float result, in which `checkify` can find a NaN."""
     if is_staging():
         for y in results:
             if jnp.issubdtype(y.dtype, jnp.inexact):
@@ -130,7 +131,7 @@ def _file_of(eqn: JaxprEqn) -> str:
 
 
 def _is_check(eqn: JaxprEqn) -> bool:
-    """That includes a call that shows checks, which is all that gives such a call effects."""
+    """Whether this is a `checkify.check`, or a call that is staged to show one."""
     return eqn.primitive.name == "check" or (is_for_checkify(eqn.params) and bool(eqn.effects))
 
 
@@ -165,7 +166,7 @@ def _index(*args: Array, of: Primitive, **params: Any) -> Array:
     return of.bind(*args, **params)
 
 
-def _abstract_eval(*avals: Any, of: Primitive, **params: Any) -> Any:
+def _abstract_eval(*avals: ShapedArray, of: Primitive, **params: Any) -> Any:
     return of.abstract_eval(*avals, **params)
 
 

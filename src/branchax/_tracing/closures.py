@@ -37,7 +37,8 @@ class Hoister:
         self._places: dict[int, int] = {}
         self._whole: dict[int, tuple[Any, Array]] = {}  # Holds each original, to reserve its id.
 
-    def trace(self, name: str, fun: Callable[..., list[Array]], *avals: Any) -> Closure:
+    def trace(self, name: str, fun: Callable[..., list[Array]], *avals: ShapedArray) -> Closure:
+        """Traces `fun`, and adds what it closes over to `inputs`. Raises on a collective."""
         jaxpr, consts = split_consts(jax.make_jaxpr(fun)(*avals))
         if any(map(_is_split, consts)):
             jaxpr, consts = self._on_whole_values(jaxpr, consts, avals)
@@ -53,9 +54,9 @@ class Hoister:
         return Closure(jaxpr, tuple(self._places[id(value)] for value in consts))
 
     def _on_whole_values(
-        self, jaxpr: AnyJaxpr, consts: list[Any], avals: Sequence[Any]
+        self, jaxpr: AnyJaxpr, consts: list[Any], avals: Sequence[ShapedArray]
     ) -> tuple[AnyJaxpr, list[Any]]:
-        """Splits them again inside, where the function's own types call for it."""
+        """Traces again on replicated constants, which the new jaxpr shards as they were."""
         wholes = [self._whole.setdefault(id(x), (x, replicated(x)))[1] for x in consts]
 
         def fun(*args: Array) -> list[Array]:
@@ -85,7 +86,7 @@ def _sharding(x: Any) -> NamedSharding:
 
 
 def _find_collective(jaxpr: AnyJaxpr) -> JaxprEqn | None:
-    """Passes over those whose axis is bound inside the function."""
+    """Returns the first collective whose axis is bound outside the jaxpr, or None."""
     for eqn in jaxpr.eqns:
         if eqn.primitive.name in COLLECTIVES:
             axes = jax.tree.leaves(eqn.params.get("axes", eqn.params.get("axis_name")))

@@ -10,7 +10,8 @@ from jax.interpreters import ad, partial_eval
 # JAX 0.10 wraps a Jaxpr and its constants in a ClosedJaxpr; in 0.12 the two are one class.
 _ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr
 
-AnyJaxpr = Any
+AnyJaxpr = Any  # A `Jaxpr` or a `ClosedJaxpr`.
+ArrayEqn = Any  # A `JaxprEqn` whose variables have shapes, which JAX's annotations do not promise.
 
 
 def is_jaxpr(value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.compat import AnyJaxpr, ArrayEqn
 from branchax._tracing.jaxprs import FOREIGN_CALLS, inner_jaxprs, is_callback, without_dead_code
 
 _MULTIPLY_ADD = 0.025
@@ -49,6 +49,7 @@ class Cost(NamedTuple):
 
 
 def estimate_cost(jaxpr: AnyJaxpr) -> Cost:
+    """Returns the time that a jaxpr takes in XLA."""
     return _sum(list(map(eqn_cost, jaxpr.eqns)))
 
 
@@ -69,7 +70,7 @@ def sum_over_eqns(measure: Callable[[Any], float], jaxpr: AnyJaxpr) -> float:
     return total(without_dead_code(jaxpr)[0])
 
 
-def kernel_surcharge(eqn: Any) -> float:
+def kernel_surcharge(eqn: ArrayEqn) -> float:
     """Returns the time that a kernel spends on an equation beyond the estimate for XLA.
 
     XLA fuses a cast and edits a table in place, where a kernel may copy the whole array.
@@ -86,7 +87,7 @@ def kernel_surcharge(eqn: Any) -> float:
     return _LIBRARY_CALL * eqn.outvars[0].aval.size if calls_the_c_library(eqn) else 0
 
 
-def calls_the_c_library(eqn: Any) -> bool:
+def calls_the_c_library(eqn: ArrayEqn) -> bool:
     """Whether a CPU's kernel computes this with a call for each element, and not in vectors."""
     if eqn.primitive.name in _IN_THE_C_LIBRARY_FOR_DOUBLES:
         return eqn.outvars[0].aval.dtype == "float64"
@@ -94,7 +95,7 @@ def calls_the_c_library(eqn: Any) -> bool:
 
 
 def duration(nanoseconds: float) -> str:
-    """Prints an estimate with the two digits that it deserves."""
+    """Formats an estimate in microseconds, to two significant digits."""
     return f"{float(f'{nanoseconds / 1e3:.2g}'):,.12g} us"
 
 
@@ -103,6 +104,7 @@ def _sum(costs: list[Cost]) -> Cost:
 
 
 def eqn_cost(eqn: JaxprEqn) -> Cost:
+    """Returns the time that an equation takes in XLA. A `cond` takes that of its slowest branch."""
     name = eqn.primitive.name
     if name in ("dot_general", "conv_general_dilated"):
         time = _MULTIPLY_ADD * _multiply_adds(eqn) + MATRIX_READ * sum(_sizes(eqn.invars))
@@ -112,8 +114,8 @@ def eqn_cost(eqn: JaxprEqn) -> Cost:
     if name not in _PER_ELEMENT and (inner := list(map(estimate_cost, inner_jaxprs(eqn)))):
         if name == "cond":
             return max(inner)
-        turns = ASSUMED_ITERATIONS if name == "while" else eqn.params.get("length", 1)
-        return _sum(inner).times(turns)
+        iterations = ASSUMED_ITERATIONS if name == "while" else eqn.params.get("length", 1)
+        return _sum(inner).times(iterations)
     return Cost(_PER_ELEMENT.get(name, _PLAIN_ELEMENT) * elements_touched(eqn), 0)
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import AbstractValue
 from jax.extend.core import DebugInfo, JaxprEqn
 
-from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
+from branchax._tracing.compat import AnyJaxpr, ArrayEqn, in_plain_primitives
 from branchax._tracing.equinox import hides_a_program
 from branchax._tracing.jaxprs import (
     CUSTOM_RULES,
@@ -89,7 +90,8 @@ def is_jaxs_own_rule(rule: DebugInfo, function: DebugInfo) -> bool:
     return _is_jaxs_own(rule.func_filename) or (is_in_jax and _is_relu(function))
 
 
-def differentiable_operands(eqn: Any) -> list[bool]:
+def differentiable_operands(eqn: ArrayEqn) -> list[bool]:
+    """Returns which operands of a custom call can have a derivative."""
     num_consts = eqn.params["num_consts"]
     return [i >= num_consts and _is_inexact(x.aval) for i, x in enumerate(eqn.invars)]
 
@@ -108,10 +110,11 @@ def rules_on_shared_values(jaxpr: AnyJaxpr, resized: AnyJaxpr) -> Iterator[Jaxpr
             yield eqn
 
 
-def _trace(eqn: Any) -> AnyJaxpr:
+def _trace(eqn: ArrayEqn) -> AnyJaxpr:
     perturbed = differentiable_operands(eqn)
     has_derivative = [_is_inexact(y.aval) for y in eqn.outvars]
-    operands, is_backward = [x.aval for x in eqn.invars], "bwd" in eqn.params
+    operands = [x.aval for x in eqn.invars]
+    is_backward = "bwd" in eqn.params
     seeded = pick(has_derivative, eqn.outvars) if is_backward else pick(perturbed, eqn.invars)
 
     def derivative(args: list[Array], seeds: list[Array]) -> Any:
@@ -137,5 +140,5 @@ def _is_relu(function: DebugInfo) -> bool:
     return function.func_name == "relu" and _is_jaxs_own(function.func_filename)
 
 
-def _is_inexact(aval: Any) -> bool:
+def _is_inexact(aval: AbstractValue) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)

@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -23,7 +24,7 @@ from branchax._tracing.fingerprint import Fingerprinter
 from branchax._tracing.jaxprs import is_staging
 from branchax._tracing.traits import traits_of
 
-_MOST_PROGRAMS = 512
+_MAX_PROGRAMS = 512
 
 _compiled: dict[Hashable, Callable[..., list[Array]]] = {}  # The latest used comes last.
 _running: contextvars.ContextVar[AnyJaxpr] = contextvars.ContextVar("running")
@@ -58,6 +59,7 @@ def _is_debugging() -> bool:
 
 
 def _executable(jaxpr: AnyJaxpr) -> Callable[..., list[Array]]:
+    """Returns the cached function that runs this program, and makes one if there is none."""
     fingerprinter = Fingerprinter()
     key = fingerprinter.value(jaxpr)
     if (executable := _compiled.pop(key, None)) is None:
@@ -65,7 +67,7 @@ def _executable(jaxpr: AnyJaxpr) -> Callable[..., list[Array]]:
         for array in fingerprinter.arrays:
             weakref.finalize(array, _forget, weakref.ref(executable))
     _compiled[key] = executable
-    if len(_compiled) > _MOST_PROGRAMS:
+    if len(_compiled) > _MAX_PROGRAMS:
         _compiled.pop(next(iter(_compiled.copy())), None)
     return executable
 
@@ -80,7 +82,7 @@ def _evaluate(*args: Array, handle: object) -> list[Array]:
     return jax.core.eval_jaxpr(_running.get(), [], *args)
 
 
-def _abstract_eval(*avals: Any, handle: object) -> tuple[list[Any], Any]:
+def _abstract_eval(*avals: ShapedArray, handle: object) -> tuple[list[Any], Any]:
     jaxpr = _running.get()
     return [var.aval for var in jaxpr.outvars], jaxpr.effects
 

@@ -45,5 +45,6 @@ def _name(eqn: JaxprEqn) -> str:
     """Looks through the primitive that Equinox wraps round another at each `vmap`."""
     primitive, params = eqn.primitive, eqn.params
     while primitive.name == "vprim":
-        primitive, params = params["prim"], dict(params["params"])
+        primitive = params["prim"]
+        params = dict(params["params"])
     return primitive.name

@@ -15,7 +15,7 @@ from branchax._tracing.traits import traits_of
 
 
 def fingerprint(value: Any) -> Hashable:
-    """Valid for as long as the arrays in `value` live."""
+    """Returns a key that is equal only for equal programs, while the arrays in `value` live."""
     return Fingerprinter().value(value)
 
 

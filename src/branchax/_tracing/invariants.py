@@ -24,17 +24,17 @@ def split_invariants(
     fun: Callable[..., T], fixed: Sequence[Any], *args: Any
 ) -> tuple[Callable[..., list[Array]], Callable[..., T]]:
     """Returns `before` and `rest`, where `rest(before(*fixed), *args) == fun(fixed, *args)`."""
-    # Much of `jax.numpy` mixes fixed and moving work inside one `jit`.
+    # Much of `jax.numpy` mixes fixed and varying work inside one `jit`.
     traced, shapes = jax.make_jaxpr(fun, return_shape=True)(fixed, *args)
     jaxpr, consts = without_dead_code(inline_jits(traced))
     num_fixed = len(consts) + len(fixed)
-    moving = jaxpr.invars[num_fixed:]
-    early, late = _split(jaxpr.eqns, moving)
+    varying = jaxpr.invars[num_fixed:]
+    early, late = _split(jaxpr.eqns, varying)
     read = _variables([*(atom for eqn in late for atom in eqn.invars), *jaxpr.outvars])
-    made_late = {*moving, *(var for eqn in late for var in eqn.outvars)}
+    made_late = {*varying, *(var for eqn in late for var in eqn.outvars)}
     handed = [var for var in dict.fromkeys(read) if var not in made_late]
     before = _part(jaxpr, jaxpr.invars[:num_fixed], early, handed)
-    rest = _part(jaxpr, [*handed, *moving], late, jaxpr.outvars)
+    rest = _part(jaxpr, [*handed, *varying], late, jaxpr.outvars)
 
     def finish(values: Sequence[Array], *args: Any) -> T:
         results = jax.core.eval_jaxpr(rest, [], *values, *jax.tree.leaves(args))
@@ -43,15 +43,17 @@ def split_invariants(
     return lambda *fixed: jax.core.eval_jaxpr(before, [], *consts, *fixed), finish
 
 
-def _split(eqns: list[JaxprEqn], moving: Sequence[Any]) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
-    reached, early, late = set(moving), [], []
+def _split(eqns: list[JaxprEqn], varying: Sequence[Any]) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
+    reached = set(varying)
+    early = []
+    late = []
     for eqn in eqns:
-        is_moving = bool(eqn.effects) or not reached.isdisjoint(_variables(eqn.invars))
-        if is_moving:
+        is_varying = bool(eqn.effects) or not reached.isdisjoint(_variables(eqn.invars))
+        if is_varying:
             reached.update(eqn.outvars)
         else:
             early.append(eqn)
-        if is_moving or eqn.primitive.name in _FREE:
+        if is_varying or eqn.primitive.name in _FREE:
             late.append(eqn)
     return early, late
 

@@ -34,12 +34,15 @@ def from_coordinates(vector: Array, like: Sequence[Any]) -> list[Array]:
 
 
 def count_columns(values: Sequence[Any]) -> int:
+    """Returns how many real numbers the values hold."""
     return sum(x.size * (1 + _is_complex(x)) for x in values)
 
 
 def identity(values: Sequence[Array], perturbed: Sequence[bool]) -> Columns:
     """Returns the Jacobian of each value in those that are `perturbed`."""
-    total, offset, columns = count_columns(pick(perturbed, values)), 0, []
+    total = count_columns(pick(perturbed, values))
+    offset = 0
+    columns = []
     for x in pick(perturbed, values):
         ones = jnp.eye(x.size, total, offset, x.dtype)
         if _is_complex(x):
@@ -65,11 +68,11 @@ def sparse_jvp(
 
     def split_outputs(*values: Array) -> tuple[list[Any], list[Array]]:
         outputs = fun(*fill(perturbed, values, primals))
-        return [y if _is_moving(y) else None for y in outputs], outputs
+        return [y if _has_tangent(y) else None for y in outputs], outputs
 
-    moving = pick(perturbed, primals), pick(perturbed, tangents)
-    _, moved, outputs = jax.jvp(split_outputs, *moving, has_aux=True)
-    return outputs, moved
+    inputs = pick(perturbed, primals), pick(perturbed, tangents)
+    _, tangents_out, outputs = jax.jvp(split_outputs, *inputs, has_aux=True)
+    return outputs, tangents_out
 
 
 def moving_outputs(fun: Callable[..., list[Array]], primals: Sequence[Array]) -> list[bool]:
@@ -84,15 +87,16 @@ def contract(jacobian: Array, direction: Array) -> Array:
 
 
 def along_last(vector: Array, like: Array) -> Array:
-    """Readies a number for each column to meet a Jacobian, even under strict promotion."""
+    """Casts and reshapes a number for each column, to broadcast against the Jacobian `like`."""
     return lax.broadcast_to_rank(vector.astype(like.dtype), like.ndim)
 
 
 def check_size(
-    name: str, moving: Sequence[Any], outputs: Sequence[Any], limit: int, or_else: str
+    name: str, inputs: Sequence[Any], outputs: Sequence[Any], limit: int, or_else: str
 ) -> None:
-    """Counts the identity that starts the pass too, which dominates if outputs are few."""
-    columns, rows = count_columns(moving), sum(math.prod(y.shape) for y in outputs)
+    """Raises `ValueError` if a Jacobian, with the identity that starts it, exceeds `limit`."""
+    columns = count_columns(inputs)
+    rows = sum(math.prod(y.shape) for y in outputs)
     if (size := columns * (columns + rows)) > limit:
         raise ValueError(
             f"{name} would need the Jacobian of {rows:,} numbers in {columns:,}, which takes "
@@ -118,6 +122,6 @@ def _is_complex(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.complexfloating)
 
 
-def _is_moving(y: Any) -> bool:
+def _has_tangent(y: Any) -> bool:
     has_tangent = isinstance(y, ad.JVPTracer) and not isinstance(y.tangent, ad.Zero)
     return has_tangent and jnp.issubdtype(y.dtype, jnp.inexact)

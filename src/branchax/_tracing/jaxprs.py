@@ -26,7 +26,7 @@ COLLECTIVES = frozenset(
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLS = CUSTOM_RULES | {"closed_call", "eval_jaxpr", "jit", "remat2"}
 FOREIGN_CALLS = frozenset({"ffi_call", "pallas_call", "pure_callback"})
-# These turn until their input satisfies them, so they may never end on input not meant for them.
+# These iterate until a condition holds, so they may never end on input not meant for them.
 OPEN_ENDED = frozenset(
     {"while", "random_gamma", "igamma", "igammac", "eig", "eigh", "schur", "svd"}
 )
@@ -88,7 +88,7 @@ def has_symbolic_shape(avals: Iterable[Any]) -> bool:
 
 
 def holds_tracers(jaxpr: AnyJaxpr) -> bool:
-    """A custom derivative rule can close over a traced value, which its jaxpr then holds."""
+    """Whether a constant is a tracer, as when a custom derivative rule closes over one."""
     return any(isinstance(const, jax.core.Tracer) for const in getattr(jaxpr, "consts", ()))
 
 
@@ -120,9 +120,8 @@ def without_dead_code(
     bare, consts = split_consts(jaxpr)
     bare, more_consts = split_consts(in_plain_primitives(bare))
     consts = more_consts + consts
-    return partial_eval.dce_jaxpr(bare, wanted or [True] * len(bare.outvars), instantiate=True)[
-        0
-    ], consts
+    live, _ = partial_eval.dce_jaxpr(bare, wanted or [True] * len(bare.outvars), instantiate=True)
+    return live, consts
 
 
 def trace_and_rewrite(
@@ -140,6 +139,7 @@ def trace_and_rewrite(
 
 
 def used_inputs(jaxpr: AnyJaxpr) -> list[bool]:
+    """Returns which inputs any output needs."""
     bare, consts = split_consts(jaxpr)
     return partial_eval.dce_jaxpr(bare, [True] * len(bare.outvars))[1][len(consts) :]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def pick(mask: Sequence[bool], items: Sequence[Any]) -> list[Any]:
+    """Returns the items where `mask` is true."""
     return [item for item, chosen in zip(items, mask) if chosen]
 
 

@@ -4,7 +4,7 @@ import jax
 
 
 def expected_platform() -> str:
-    """That of `jax.default_device`, which is part of the key of JAX's caches, or else JAX's own.
+    """Returns the platform of `jax.default_device`, or else JAX's default.
 
     Tracing does not show on which device the arguments are. A wrong guess costs only speed.
     """
@@ -13,5 +13,5 @@ def expected_platform() -> str:
 
 
 def lowering_platform() -> str:
-    """The same, by the name that lowering rules know it by."""
+    """Returns `expected_platform`, by the name that lowering rules know it by."""
     return "cuda" if (platform := expected_platform()) == "gpu" else platform

@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.compat import AnyJaxpr, ArrayEqn, split_consts
 from branchax._tracing.jaxprs import map_eqns, map_jaxprs
 from branchax._tracing.traits import Traits, declare, elementwise
 
@@ -23,6 +23,7 @@ Axes = frozenset[Any]
 
 
 def axes_of(aval: Any) -> Axes:
+    """Returns the mesh axes along which a type differs between shards."""
     return aval.manual_axis_type.varying
 
 
@@ -63,6 +64,7 @@ def vary(value: Array, axes: Axes) -> Array:
 
 
 def with_axes(aval: Any, axes: Axes) -> ShapedArray:
+    """Returns the type, varying along exactly `axes`."""
     if axes == axes_of(aval):
         return aval
     sharding = aval.sharding.update(mesh=jax.sharding.get_abstract_mesh())
@@ -91,7 +93,7 @@ def keep_casts_local(jaxpr: AnyJaxpr) -> AnyJaxpr:
 
 
 def _with_relabelings(name: str, jaxpr: AnyJaxpr) -> AnyJaxpr:
-    def change(eqn: JaxprEqn) -> JaxprEqn:
+    def change(eqn: ArrayEqn) -> JaxprEqn:
         if eqn.primitive.name == name:
             return eqn.replace(primitive=_relabel_p, params={"axes": axes_of(eqn.outvars[0].aval)})
         params = map_jaxprs(lambda inner: _with_relabelings(name, inner), eqn.params)
@@ -112,13 +114,13 @@ def call_in_shard(jaxpr: AnyJaxpr, inputs: Sequence[Any], axes: Axes) -> list[Ar
     An input that it does not read may be None.
     """
     jaxpr, consts = split_consts(jaxpr)
-    ports = zip(inputs, jaxpr.invars[len(consts) :])
-    typed = [x if x is None else relabel(x, axes_of(var.aval)) for x, var in ports]
+    pairs = zip(inputs, jaxpr.invars[len(consts) :])
+    typed = [x if x is None else relabel(x, axes_of(var.aval)) for x, var in pairs]
     return [relabel(out, axes) for out in jax.core.eval_jaxpr(jaxpr, [], *consts, *typed)]
 
 
 def batch_elementwise(
-    primitive: Primitive, axis_data: Any, args: Any, dims: Any, **params: Any
+    primitive: Primitive, axis_data: Any, args: Any, dims: Sequence[int | None], **params: Any
 ) -> tuple[Array, int | None]:
     """The batching rule for operands of one shape. It widens a shared one to all the lanes."""
     if all(dim is None for dim in dims):

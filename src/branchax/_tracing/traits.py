@@ -53,6 +53,6 @@ def traits_of(primitive: Primitive) -> Traits:
     return _declared.get(primitive, _NO_TRAITS)
 
 
-def elementwise(eqn: Any, operand: int, axis: int) -> int:
+def elementwise(eqn: JaxprEqn, operand: int, axis: int) -> int:
     """The axis rule of an operation on each element apart."""
     return axis

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from branchax._base import checks
 from branchax._lanes.batch_function import BatchFunction
 from branchax._lanes.independence import under_proof
-from branchax._lanes.plan import STRATEGIES
+from branchax._lanes.plan import STRATEGIES, Strategy
 from branchax._lanes.rows import where_rows
 from branchax._lanes.switch.branch import Absent, Branch, Role, Trace, Traced
 from branchax._lanes.switch.execute import Switch
@@ -35,9 +36,9 @@ from branchax._tracing.sharding import (
 def batched_switch(
     index: ArrayLike,
     branches: Sequence[Callable[..., Any]],
-    *operands: Any,
-    strategy: str = "auto",
-) -> Any:
+    *operands: PyTree,
+    strategy: Strategy = "auto",
+) -> PyTree:
     """Applies `branches[index[i]]` to lane `i` of the operands.
 
     This is `jax.vmap(lax.switch)` without its waste: lanes are grouped by branch, and what a
@@ -59,6 +60,12 @@ def batched_switch(
 
     Returns:
         The branches' common pytree, with leaves of `[B, ...]`.
+
+    Raises:
+        TypeError: If `index` does not hold integers, a shape is symbolic, the branches'
+            results differ in type, or a branch is not a function or closes over a `jax.Ref`.
+        ValueError: If there is no branch or no operand, a leading axis is not `B`, a branch calls
+            a collective, or `strategy` is unknown.
     """
     index = _lane_array("index", index)
     if not jnp.issubdtype(index.dtype, jnp.integer):
@@ -75,17 +82,31 @@ def batched_cond(
     pred: ArrayLike,
     true_fun: Callable[..., Any],
     false_fun: Callable[..., Any],
-    *operands: Any,
-    strategy: str = "auto",
-) -> Any:
+    *operands: PyTree,
+    strategy: Strategy = "auto",
+) -> PyTree:
     """Applies `true_fun` to the lanes where `pred` is nonzero and `false_fun` to the others.
-
-    `pred` has shape `[B]`; the rest is as in `batched_switch`.
 
     >>> import jax.numpy as jnp
     >>> x = jnp.array([4.0, -3.0])
     >>> batched_cond(x > 0, jnp.sqrt, jnp.square, x)
     Array([2., 9.], dtype=float32)
+
+    Args:
+        pred: `[B]` booleans or numbers.
+        true_fun: A function from operands of `[n, ...]` to outputs of `[n, ...]`.
+        false_fun: Another, whose outputs have the same structure, shapes and dtypes.
+        *operands: Pytrees of arrays of `[B, ...]`.
+        strategy: "auto", "compact" or "select", as in `batched_switch`.
+
+    Returns:
+        The two functions' common pytree, with leaves of `[B, ...]`.
+
+    Raises:
+        TypeError: If a shape is symbolic, the branches' results differ in type, or a branch is not
+            a function or closes over a `jax.Ref`.
+        ValueError: If there is no operand, a leading axis is not `B`, a branch calls a collective,
+            or `strategy` is unknown.
     """
     index = (_lane_array("pred", pred) != 0).astype(jnp.int32)
     return _switch(index, {"false_fun": false_fun, "true_fun": true_fun}, operands, strategy)
@@ -98,8 +119,9 @@ def _lane_array(name: str, value: ArrayLike) -> Array:
 
 
 def _switch(
-    index: Array, branches: dict[str, Callable[..., Any]], operands: Any, strategy: str
-) -> Any:
+    index: Array, branches: dict[str, Callable[..., Any]], operands: PyTree, strategy: str
+) -> PyTree:
+    """Checks, traces and places the branches, and applies them. `index` is in range."""
     checks.check_choice("strategy", strategy, STRATEGIES)
     if not jax.tree.leaves(operands):
         raise ValueError("Pass at least one operand: its rows tell a branch how many lanes it has.")
@@ -119,7 +141,8 @@ def _switch(
         if not len(index):
             shapes = functions[0].outputs
             return jax.tree.map(lambda y: jnp.zeros((0, *y.shape[1:]), y.dtype), shapes)
-        as_given, functions = functions, [with_checks_taken_out(f, operands) for f in functions]
+        as_given = functions
+        functions = [with_checks_taken_out(f, operands) for f in functions]
         placements = [
             place(f, f.chunk_sizes(len(functions), strategy), strategy, can_move) for f in functions
         ]
@@ -127,7 +150,7 @@ def _switch(
         if function is not as_given[k]:
             run_checks(as_given[k], index == k, operands, placement)
         if placement.hides_rows_from_rules:
-            jaxpr = with_rules_on_own_rows(function.jaxpr, placement.twin, index == k)
+            jaxpr = with_rules_on_own_rows(function.jaxpr, placement.resized, index == k)
             function.traces[function.num_lanes] = jaxpr
     outputs = bind_switch("batched_switch", index, functions, operands, strategy, placements)
     for k, (function, placement) in enumerate(zip(functions, placements)):
@@ -138,6 +161,7 @@ def _switch(
 
 
 def _check_branch(function: BatchFunction, first: BatchFunction) -> None:
+    """Raises if a branch's results differ in type from the first's, or it cannot be a branch."""
     name = f"{function.name}(...)"
     checks.check_lanes(name, function.outputs, function.num_lanes)
     checks.check_alike(name, function.outputs, f"{first.name}(...)", first.outputs)
@@ -154,10 +178,10 @@ def bind_switch(
     name: str,
     index: Array,
     functions: Sequence[BatchFunction],
-    operands: Any,
+    operands: PyTree,
     strategy: str,
     placements: Sequence[Placement] = (),
-) -> Any:
+) -> PyTree:
     """Applies the primitive to traced functions, with all that they close over as arguments."""
     lanes = jax.tree.leaves(operands)
     placed = list(zip(functions, placements or [Placement()] * len(functions)))

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import jax
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import unmapped_aval
 
 from branchax._lanes.plan import Plan
@@ -35,7 +36,7 @@ class Branch(Protocol):
     def __hash__(self) -> int: ...
 
     @property
-    def granules(self) -> tuple[int, ...]:
+    def base_sizes(self) -> tuple[int, ...]:
         """The branch can run on any multiple of one of these numbers of lanes."""
 
     @property
@@ -95,13 +96,13 @@ class Trace:
 
 @dataclass(frozen=True)
 class Traced(Origin):
-    """A user's function. A size at which it was not traced runs as several granules."""
+    """A user's function. A size at which it was not traced runs as a `vmap` of a smaller trace."""
 
     traces: tuple[Trace, ...]
     roles: tuple[Role, ...]
 
     @property
-    def granules(self) -> tuple[int, ...]:
+    def base_sizes(self) -> tuple[int, ...]:
         return tuple(trace.size for trace in self.traces)
 
     @functools.cached_property
@@ -127,7 +128,7 @@ class Absent(Origin):
 
     reads: tuple[bool, ...]
     num_outputs: int
-    granules = (1,)
+    base_sizes = (1,)
 
     def __call__(self, size: int, *args: Array) -> list[Any]:
         return [None] * self.num_outputs
@@ -141,7 +142,7 @@ class Mapped(Origin):
     roles: tuple[Role, ...]
     shard_axes: Axes
     copies_shared: bool = False  # Gives each lane its own copy of them, as `jax.vmap` does.
-    granules = (1,)
+    base_sizes = (1,)
 
     @functools.cached_property
     def reads(self) -> tuple[bool, ...]:
@@ -155,9 +156,9 @@ class Mapped(Origin):
             return call_in_shard(self.jaxpr, inputs, self.shard_axes)
 
         if self.copies_shared:
-            ports = zip(args, self.roles)
+            pairs = zip(args, self.roles)
             copies = [
-                x if x is None or r is Role.LANE else lax.broadcast(x, [size]) for x, r in ports
+                x if x is None or r is Role.LANE else lax.broadcast(x, [size]) for x, r in pairs
             ]
             return jax.vmap(one_lane, axis_size=size)(*copies)
         return jax.vmap(one_lane, _lane_axes(self.roles), axis_size=size)(*args)
@@ -172,8 +173,8 @@ class Mapped(Origin):
             return None
 
         def trace(size: int) -> AnyJaxpr:
-            ports = zip(self.jaxpr.in_avals, self.roles)
-            avals = (x if r is Role.SHARED else unmapped_aval(size, 0, x) for x, r in ports)
+            pairs = zip(self.jaxpr.in_avals, self.roles)
+            avals = (x if r is Role.SHARED else unmapped_aval(size, 0, x) for x, r in pairs)
             return jax.make_jaxpr(functools.partial(self, size))(*avals)
 
         has_such_a_rule = any(rules_on_shared_values(trace(2), trace(3)))
@@ -187,8 +188,8 @@ class Derived:
     inner: Branch
 
     @property
-    def granules(self) -> tuple[int, ...]:
-        return self.inner.granules
+    def base_sizes(self) -> tuple[int, ...]:
+        return self.inner.base_sizes
 
     @property
     def reads(self) -> tuple[bool, ...]:
@@ -239,7 +240,8 @@ class Transposed(Derived):
         return (*pick(fixed, self.inner.reads), *[True] * sum(self.seeded))
 
     def __call__(self, size: int, *args: Array) -> list[Any]:
-        num_fixed, own = self.linear.count(False), pick(self.linear, self.inner.reads)
+        num_fixed = self.linear.count(False)
+        own = pick(self.linear, self.inner.reads)
         fixed = fill([not linear for linear in self.linear], args[:num_fixed])
 
         def outputs(*values: Array) -> list[Any]:
@@ -268,10 +270,10 @@ class Stacked(Derived):
 
 def runnable_size(branch: Branch, num_lanes: int) -> int:
     """Returns the smallest chunk that holds so many lanes, and that the branch can run on."""
-    return min(granule * -(-num_lanes // granule) for granule in branch.granules)
+    return min(base * -(-num_lanes // base) for base in branch.base_sizes)
 
 
-def resized(aval: Any, role: Role, size: int) -> Any:
+def resized(aval: ShapedArray, role: Role, size: int) -> Any:
     """Returns the type of an argument or output at another number of lanes."""
     return aval if role is Role.SHARED else aval.update(shape=(size, *aval.shape[1:]))
 

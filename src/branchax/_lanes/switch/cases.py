@@ -20,19 +20,19 @@ class Cases(NamedTuple):
         return lax.switch(self.chosen, [functools.partial(run, sizes) for sizes in self.sizes])
 
 
-def for_two_branches(ladders: Sequence[Sizes], num_lanes: int, count: Int[Array, ""]) -> Cases:
-    """The first branch has `count` lanes, and the second the others. One with none does not run.
+def for_two_branches(choices: Sequence[Sizes], num_lanes: int, count: Int[Array, ""]) -> Cases:
+    """Returns the cases for a first branch of `count` lanes, and a second of all the others.
 
     Args:
-        ladders: The sizes of the first branch, and those of the second if it runs in chunks.
+        choices: The sizes of the first branch, and those of the second if it runs in chunks.
     """
 
     def case(*most_lanes: int) -> Sizes:
-        pairs = zip(ladders, most_lanes)
-        return tuple(min(size for size in (0, *ladder) if size >= most) for ladder, most in pairs)
+        pairs = zip(choices, most_lanes)
+        return tuple(min(size for size in (0, *choice) if size >= most) for choice, most in pairs)
 
     # In case `k`, the first branch has more lanes than `limits[k - 1]`, and up to `limits[k]`.
-    limits = sorted({0, *(min(size, num_lanes - 1) for size in ladders[0]), num_lanes})
+    limits = sorted({0, *(min(size, num_lanes - 1) for size in choices[0]), num_lanes})
     sizes = [case(most, num_lanes - (below + 1)) for below, most in zip([-1, *limits], limits)]
     return Cases(sizes, jnp.sum(count > jnp.array(limits, jnp.int32), dtype=jnp.int32))
 

@@ -75,7 +75,7 @@ class PaddingGuarded(Derived):
         summed = [r is Role.SHARED and y is not None for r, y in zip(self.out_roles, outputs)]
         if not any(summed):
             return outputs
-        copies = min(self.granules)
+        copies = min(self.base_sizes)
 
         def share_of(lane: Array) -> list[Array]:
             rows = [
@@ -89,9 +89,9 @@ class PaddingGuarded(Derived):
             return [jnp.where(is_real, a + b, a) for a, b in zip(totals, share_of(lane))]
 
         sums = pick(summed, outputs)
-        is_spoilt = jnp.stack([share.any() for share in share_of(jnp.argmin(real))]).any()
+        padding_contributes = jnp.stack([share.any() for share in share_of(jnp.argmin(real))]).any()
         sums = lax.cond(
-            is_spoilt & ~real.all(),
+            padding_contributes & ~real.all(),
             lambda: lax.fori_loop(0, size, add_lane, [jnp.zeros_like(total) for total in sums]),
             lambda: sums,
         )
@@ -105,7 +105,8 @@ def with_closures_passed(
 
     The branches are traced now, and so can run only on all lanes, or as a fixed plan has them.
     """
-    avals, axes = [jax.typeof(x) for x in args], varying_axes([index])
+    avals = [jax.typeof(x) for x in args]
+    axes = varying_axes([index])
     passed = list(args)
 
     def trace(branch: Branch, size: int) -> Trace:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from branchax._base.checks import is_concrete
 from branchax._lanes.plan import Chunking, Machine, Plan, is_nested, needs_own_lanes, plan_branch
@@ -22,7 +23,8 @@ from branchax._tracing.sharding import axes_of, keep_sums_local, vary
 
 # The outputs so far. None stands for zeros that no branch has touched.
 Outputs = list[Any]
-Mute = Callable[[Array], Array]  # Makes the cotangents of padding from those of real lanes.
+# Makes the cotangents of padding from those of real lanes.
+PadCotangent = Callable[[Array], Array]
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +35,7 @@ class Switch:
     branches: tuple[Branch, ...]
     in_roles: tuple[Role, ...]
     out_roles: tuple[Role, ...]
-    out_avals: tuple[Any, ...]
+    out_avals: tuple[ShapedArray, ...]
     effects: frozenset[Any]
     strategy: str
 
@@ -47,6 +49,7 @@ class Switch:
         return run.with_zeros(run.on_all_lanes(index, range(len(self.branches))))
 
     def read_by(self, branch: Branch, args: Sequence[Any]) -> list[tuple[Any, Role]]:
+        """Returns the arguments that a branch reads, with their roles."""
         return pick(branch.reads, list(zip(args, self.in_roles)))
 
     def trace(self, branch: Branch, size: int, avals: Sequence[Any]) -> tuple[AnyJaxpr, Any]:
@@ -54,31 +57,41 @@ class Switch:
         sized = (resized(aval, role, size) for aval, role in self.read_by(branch, avals))
         return jax.make_jaxpr(_at_size(branch, size), return_shape=True)(*sized)
 
-    def plans(self, num_lanes: int, avals: Sequence[Any], machine: Machine) -> list[Plan]:
-        nests = any(is_nested(self.trace(branch, num_lanes, avals)[0]) for branch in self.branches)
+    def plans(self, num_lanes: int, avals: Sequence[ShapedArray], machine: Machine) -> list[Plan]:
+        """Returns how each branch is to run."""
+        has_nested = any(
+            is_nested(self.trace(branch, num_lanes, avals)[0]) for branch in self.branches
+        )
         return [
-            branch.origin.plan or self._plan(branch, num_lanes, avals, machine, nests)
+            branch.origin.plan or self._plan(branch, num_lanes, avals, machine, has_nested)
             for branch in self.branches
         ]
 
     def _plan(
-        self, branch: Branch, num_lanes: int, avals: Sequence[Any], machine: Machine, nests: bool
+        self,
+        branch: Branch,
+        num_lanes: int,
+        avals: Sequence[ShapedArray],
+        machine: Machine,
+        has_nested: bool,
     ) -> Plan:
         jaxpr, shapes = self.trace(branch, num_lanes, avals)
-        ports = [*self.read_by(branch, avals), *zip(shapes, self.out_roles)]
+        pairs = [*self.read_by(branch, avals), *zip(shapes, self.out_roles)]
         lane_bytes = [
             0 if role is Role.SHARED else x.size * x.dtype.itemsize
-            for x, role in ports
+            for x, role in pairs
             if x is not None
         ]
         wished = plan_branch(
-            jaxpr, lane_bytes, num_lanes, len(self.branches), self.strategy, machine, nests
+            jaxpr, lane_bytes, num_lanes, len(self.branches), self.strategy, machine, has_nested
         )
         possible = {runnable_size(branch, size) for size in wished.sizes}
         return wished._replace(sizes=tuple(sorted(possible, reverse=True)))
 
 
 def _at_size(branch: Branch, size: int) -> Callable[..., Outputs]:
+    """Returns a branch as a function of the arguments it reads: the same object at each call."""
+
     def function(*args: Array) -> Outputs:
         return branch(size, *fill(branch.reads, args))
 
@@ -86,6 +99,7 @@ def _at_size(branch: Branch, size: int) -> Callable[..., Outputs]:
 
 
 def execute(index: Array, *args: Array, switch: Switch, machine: Machine) -> list[Array]:
+    """Returns a switch's outputs, with each branch run as it is planned for `machine`."""
     run = _Run(switch, args)
     plans = switch.plans(len(index), run.avals, machine)
     # Branches on all lanes go first: their results are the buffers that chunks are written into.
@@ -129,26 +143,26 @@ class _Run:
         """Runs the branches with these numbers on the full batch, and keeps each one's lanes."""
         fixed = [k for k in numbers if self.switch.branches[k].origin.plan is not None]
 
-        def run_fixed(mute: Mute) -> Outputs:
+        def run_fixed(pad: PadCotangent) -> Outputs:
             outputs: Outputs = [None] * len(self.switch.out_avals)
             for k in fixed:
-                outputs = self._add_branch(outputs, k, index == k, mute, k == fixed[0])
+                outputs = self._add_branch(outputs, k, index == k, pad, k == fixed[0])
             return outputs
 
         # In these, a stand-in's slope may depend on its position, and dwarf those of real lanes.
-        outputs = self._keeping_infinities(run_fixed)
+        outputs = self._run_keeping_infinities(run_fixed)
         others = [k for k in numbers if k not in fixed]
         for k in others:
             outputs = self._add_branch(
-                outputs, k, index == k, _negligible, k == (fixed or others)[0]
+                outputs, k, index == k, _make_negligible, k == (fixed or others)[0]
             )
         return outputs
 
-    def _keeping_infinities(self, run: Callable[[Mute], Outputs]) -> Outputs:
+    def _run_keeping_infinities(self, run: Callable[[PadCotangent], Outputs]) -> Outputs:
         """Runs with zero cotangents on the padding, and again if that makes a sum NaN."""
         outputs = run(jnp.zeros_like)
-        ports = zip(outputs, self.switch.out_roles)
-        sums = [y for y, role in ports if role is Role.SHARED and y is not None]
+        pairs = zip(outputs, self.switch.out_roles)
+        sums = [y for y, role in pairs if role is Role.SHARED and y is not None]
         if not sums or Role.COTANGENT not in self.switch.in_roles:
             return outputs
 
@@ -157,13 +171,15 @@ class _Run:
 
         has_nan = any_lane(jnp.stack([jnp.isnan(total).any() for total in sums]).any())
         return lax.cond(
-            has_nan, lambda: jax.tree.map(restore, outputs, run(_negligible)), lambda: outputs
+            has_nan, lambda: jax.tree.map(restore, outputs, run(_make_negligible)), lambda: outputs
         )
 
-    def _add_branch(self, outputs: Outputs, k: int, own: Array, mute: Mute, first: bool) -> Outputs:
-        results = self._dense_results(self.switch.branches[k], own, mute)
+    def _add_branch(
+        self, outputs: Outputs, k: int, own: Array, pad: PadCotangent, first: bool
+    ) -> Outputs:
+        results = self._dense_results(self.switch.branches[k], own, pad)
 
-        def merge(old: Any, new: Any, role: Role, aval: Any) -> Any:
+        def merge(old: Any, new: Any, role: Role, aval: ShapedArray) -> Any:
             if role is Role.SHARED:
                 return old if new is None else _add(old, jnp.where(own.any(), new, 0))
             if first or (old is None and new is None):
@@ -172,10 +188,11 @@ class _Run:
 
         return list(map(merge, outputs, results, self.switch.out_roles, self.switch.out_avals))
 
-    def _dense_results(self, branch: Branch, own: Array, mute: Mute) -> Outputs:
+    def _dense_results(self, branch: Branch, own: Array, pad: PadCotangent) -> Outputs:
+        """Returns a branch's results on the full batch, of which only the `own` rows count."""
         jaxpr, shapes = self.switch.trace(branch, len(own), self.avals)
         hide = functools.partial(with_stand_ins, own)
-        run = functools.partial(self._call, branch, own, hide, mute)
+        run = functools.partial(self._call, branch, own, hide, pad)
         if self.is_guarded or needs_own_lanes(jaxpr):
             # With no lane of its own to copy, the branch must not run at all.
             nothing = self._buffers([None] * len(shapes), shapes)
@@ -185,7 +202,7 @@ class _Run:
         # Other lanes' results are discarded, so only a sum over lanes could show them.
         if Role.SHARED in self.switch.out_roles:
             return run()
-        return self._call(branch, own, lambda x: x, mute)
+        return self._call(branch, own, lambda x: x, pad)
 
     def _on_chunk(
         self,
@@ -195,7 +212,8 @@ class _Run:
         real: Array,
         may_be_empty: bool = False,
     ) -> Outputs:
-        results = self._call(branch, real, lambda x: take_rows(x, lanes), _negligible)
+        """Runs a branch on `lanes`, and writes the results of the `real` ones into `outputs`."""
+        results = self._call(branch, real, lambda x: take_rows(x, lanes), _make_negligible)
 
         def merge(old: Any, new: Any, role: Role) -> Any:
             if role is Role.SHARED or old is None:
@@ -215,8 +233,8 @@ class _Run:
         for size, smaller in zip(plan.sizes, [*plan.sizes[1:], 0]):
             shapes = self.switch.trace(branch, size, self.avals)[1]
             # Carrying the other branches' sums too would make the code grow as their square.
-            ports = zip(shapes, self.switch.out_roles)
-            own = [shape is not None or role is not Role.SHARED for shape, role in ports]
+            pairs = zip(shapes, self.switch.out_roles)
+            own = [shape is not None or role is not Role.SHARED for shape, role in pairs]
             carry = fill(own, pick(own, self._buffers(outputs, shapes)))
             # The next size takes a remainder that fits it, or is under half of this one.
             leave = max(smaller, size // 2) if smaller else 0
@@ -264,7 +282,7 @@ class _Run:
         return outputs
 
     def _call(
-        self, branch: Branch, real: Array, gather: Callable[[Array], Array], mute: Mute
+        self, branch: Branch, real: Array, gather: Callable[[Array], Array], pad: PadCotangent
     ) -> Outputs:
         """Calls a branch on gathered lanes, of which those not `real` are padding."""
 
@@ -272,10 +290,10 @@ class _Run:
             rows = x if role is Role.SHARED else gather(x)
             if role is not Role.COTANGENT:
                 return rows
-            return where_rows(real, rows, mute(rows))
+            return where_rows(real, rows, pad(rows))
 
         jaxpr, shapes = self.switch.trace(branch, len(real), self.avals)
-        inputs = (prepare(*port) for port in self.switch.read_by(branch, self.args))
+        inputs = (prepare(*pair) for pair in self.switch.read_by(branch, self.args))
         # JAX drops no dead code when lowering, and what is shown to `checkify` would multiply.
         bare, consts = split_consts(jaxpr) if self.is_guarded else without_dead_code(jaxpr)
         results = jax.core.eval_jaxpr(keep_sums_local(bare), [], *consts, *inputs)
@@ -289,7 +307,7 @@ class _Run:
         ]
 
 
-def _negligible(cotangent: Array) -> Array:
+def _make_negligible(cotangent: Array) -> Array:
     """Scales a cotangent to far below its rounding. Zero would turn an infinite slope into NaN."""
     if not jnp.issubdtype(cotangent.dtype, jnp.inexact):
         return jnp.zeros_like(cotangent)
@@ -297,7 +315,7 @@ def _negligible(cotangent: Array) -> Array:
     return cotangent * eps**2
 
 
-def _or_zeros(value: Any, aval: Any) -> Array:
+def _or_zeros(value: Any, aval: ShapedArray) -> Array:
     if value is not None:
         return value
     sharding = aval.sharding if any(aval.sharding.spec) else None

@@ -17,29 +17,31 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
 from branchax._lanes.stand_ins import any_lane
-from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.compat import AnyJaxpr, ArrayEqn, split_consts
 from branchax._tracing.jaxprs import apply_eqn, inner_jaxprs
 from branchax._tracing.masks import fill, pick
 
 
-def with_rules_on_own_rows(jaxpr: AnyJaxpr, twin: AnyJaxpr | None, own: Array) -> AnyJaxpr:
+def with_rules_on_own_rows(jaxpr: AnyJaxpr, resized: AnyJaxpr | None, own: Array) -> AnyJaxpr:
     """Returns a branch's jaxpr, in whose derivative only the `own` rows count.
 
     Args:
-        twin: Its trace at another number of lanes, if it is proved to work row by row. That shows
-            each array's lane axis. Without it no row can be dropped, only noticed.
+        resized: Its trace at another number of lanes, if it is proved to work row by row. That
+            shows each array's lane axis. Without it no row can be dropped, only noticed.
     """
-    run = functools.partial(_evaluate, jaxpr, twin, own, [True] * len(jaxpr.in_avals))
+    run = functools.partial(_evaluate, jaxpr, resized, own, [True] * len(jaxpr.in_avals))
     return jax.make_jaxpr(run)(*jaxpr.in_avals)
 
 
 def _evaluate(
-    jaxpr: AnyJaxpr, twin: AnyJaxpr | None, own: Array, are_lanes: list[bool], *args: Array
+    jaxpr: AnyJaxpr, resized: AnyJaxpr | None, own: Array, are_lanes: list[bool], *args: Array
 ) -> list[Array]:
     jaxpr, consts = split_consts(jaxpr)
     values = dict(zip(jaxpr.invars, [*consts, *args]))
     from_lanes = set(pick(are_lanes, jaxpr.invars[len(consts) :]))
-    twins: Iterator[JaxprEqn] = filter(_has_backward_rule, () if twin is None else twin.eqns)
+    all_resized: Iterator[JaxprEqn] = filter(
+        _has_backward_rule, () if resized is None else resized.eqns
+    )
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
@@ -48,7 +50,7 @@ def _evaluate(
         operands = list(map(read, eqn.invars))
         has_lanes = [not isinstance(x, Literal) and x in from_lanes for x in eqn.invars]
         if _has_backward_rule(eqn):
-            outputs = _apply_to_own_rows(eqn, next(twins, None), own, has_lanes, operands)
+            outputs = _apply_to_own_rows(eqn, next(all_resized, None), own, has_lanes, operands)
         else:
             outputs = apply_eqn(eqn, operands)
         values.update(zip(eqn.outvars, outputs))
@@ -64,15 +66,19 @@ def _has_backward_rule(eqn: JaxprEqn) -> bool:
 
 
 def _apply_to_own_rows(
-    eqn: JaxprEqn, twin: JaxprEqn | None, own: Array, has_lanes: list[bool], operands: list[Array]
+    eqn: ArrayEqn,
+    resized: JaxprEqn | None,
+    own: Array,
+    has_lanes: list[bool],
+    operands: list[Array],
 ) -> list[Array]:
     if eqn.primitive.name in ("jit", "remat2"):
-        twin_body = None if twin is None else twin.params["jaxpr"]
-        run = functools.partial(_evaluate, eqn.params["jaxpr"], twin_body, own, has_lanes)
+        resized_body = None if resized is None else resized.params["jaxpr"]
+        run = functools.partial(_evaluate, eqn.params["jaxpr"], resized_body, own, has_lanes)
         if eqn.primitive.name == "remat2":
             return jax.checkpoint(run, policy=eqn.params["policy"])(*operands)
         return run(*operands)
-    pairs = list(zip(eqn.invars, (twin or eqn).invars))
+    pairs = list(zip(eqn.invars, (resized or eqn).invars))
     axes = [_lane_axis(x.aval, other.aval, len(own)) for x, other in pairs]
     operands = [x if a is None else _constant_elsewhere(own, x, a) for x, a in zip(operands, axes)]
     is_mixed = [a is None and _is_variable(x) for x, a in zip(eqn.invars, axes)]
@@ -82,9 +88,9 @@ def _apply_to_own_rows(
     return apply_eqn(eqn, operands)
 
 
-def _lane_axis(aval: Any, twin: Any, num_lanes: int) -> int | None:
+def _lane_axis(aval: Any, resized: Any, num_lanes: int) -> int | None:
     """Returns the axis that has one row for each lane, if there is one."""
-    sizes = enumerate(zip(aval.shape, twin.shape))
+    sizes = enumerate(zip(aval.shape, resized.shape))
     return next((axis for axis, (size, other) in sizes if other != size == num_lanes), None)
 
 
@@ -93,6 +99,7 @@ def _is_variable(atom: Any) -> bool:
 
 
 def _constant_elsewhere(own: Array, x: Array, axis: int) -> Array:
+    """Stops the gradient in the rows along `axis` that are not `own`."""
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
     rows = jnp.expand_dims(own, [i for i in range(x.ndim) if i != axis])
@@ -109,10 +116,10 @@ def _noticing_other_rows(
         return apply_eqn(eqn, operands)
 
     def forward(has_others: Any, *operands: Any) -> tuple[list[Array], Any]:
-        values, moved = [x.value for x in operands], [x.perturbed for x in operands]
+        values, perturbed = [x.value for x in operands], [x.perturbed for x in operands]
         outputs, pull_back = jax.vjp(
             lambda xs: apply_eqn(eqn, [v if x is None else x for x, v in zip(xs, values)]),
-            fill(moved, pick(moved, values)),
+            fill(perturbed, pick(perturbed, values)),
         )
         return outputs, (has_others.value, pull_back)
 

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, mapped_aval
 from jax.interpreters import ad, batching, mlir
 
@@ -26,7 +27,7 @@ from branchax._lanes.switch.custom_rules import (
 )
 from branchax._lanes.switch.execute import Switch, execute
 from branchax._tracing.checking import show_to_checkify
-from branchax._tracing.compat import AnyJaxpr
+from branchax._tracing.compat import AnyJaxpr, ArrayEqn
 from branchax._tracing.eager import run_eagerly
 from branchax._tracing.jaxprs import (
     CUSTOM_RULES,
@@ -44,7 +45,7 @@ switch_p.multiple_results = True
 
 
 @switch_p.def_effectful_abstract_eval
-def _abstract_eval(*avals: Any, switch: Switch) -> tuple[Any, Any]:
+def _abstract_eval(*avals: ShapedArray, switch: Switch) -> tuple[Any, Any]:
     return list(switch.out_avals), switch.effects
 
 
@@ -55,8 +56,9 @@ def apply_switch(switch: Switch, index: Array, *args: Array) -> list[Array]:
     return switch_p.bind(index, *args, switch=switch)
 
 
-def _inner_jaxprs(eqn: Any) -> list[AnyJaxpr]:
-    switch, (index, *avals) = eqn.params["switch"], (atom.aval for atom in eqn.invars)
+def _inner_jaxprs(eqn: ArrayEqn) -> list[AnyJaxpr]:
+    switch = eqn.params["switch"]
+    index, *avals = (atom.aval for atom in eqn.invars)
     return [switch.trace(branch, index.size, avals)[0] for branch in switch.branches]
 
 
@@ -83,14 +85,19 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, switch: Switch) -> 
         )
 
     # An output that no branch perturbs keeps a symbolic zero, as it would under `lax.switch`.
-    moved = _nonzero_outputs(differentiated((True,) * len(outputs)), index, operands)
-    moving = _bind_derivative(differentiated(moved), index, *operands) if any(moved) else []
-    return outputs, fill(moved, moving, [ad.Zero(a.to_tangent_aval()) for a in switch.out_avals])
+    nonzero = _nonzero_outputs(differentiated((True,) * len(outputs)), index, operands)
+    tangents_out = (
+        _bind_derivative(differentiated(nonzero), index, *operands) if any(nonzero) else []
+    )
+    return outputs, fill(
+        nonzero, tangents_out, [ad.Zero(a.to_tangent_aval()) for a in switch.out_avals]
+    )
 
 
 def _primal_outputs(
     switch: Switch, perturbed: tuple[bool, ...], index: Array, *args: Array
 ) -> list[Array]:
+    """Returns the outputs under differentiation, which custom rules may compute their own way."""
     branches = tuple(
         Primal(branch, perturbed, bool(find_eqn(jaxpr, {"custom_vjp_call"})))
         if find_eqn(jaxpr, CUSTOM_RULES)
@@ -100,7 +107,7 @@ def _primal_outputs(
     return _bind_derivative(replace(switch, branches=branches), index, *args)
 
 
-def _with_rules_seen(switch: Switch, index: Array, *args: Array) -> tuple[Any, ...]:
+def _with_rule_closures_and_effects(switch: Switch, index: Array, *args: Array) -> tuple[Any, ...]:
     """Returns the switch and its operands, now that its branches may hold custom rules' code."""
     jaxprs = _jaxprs(switch, index, args)
     if any(map(holds_tracers, jaxprs)):
@@ -110,7 +117,7 @@ def _with_rules_seen(switch: Switch, index: Array, *args: Array) -> tuple[Any, .
 
 
 def _bind_derivative(switch: Switch, index: Array, *args: Array) -> list[Array]:
-    switch, *operands = _with_rules_seen(switch, index, *args)
+    switch, *operands = _with_rule_closures_and_effects(switch, index, *args)
     return switch_p.bind(*operands, switch=switch)
 
 
@@ -120,6 +127,7 @@ def _jaxprs(switch: Switch, index: Array, args: Sequence[Any]) -> list[AnyJaxpr]
 
 
 def _nonzero_outputs(switch: Switch, index: Array, args: Sequence[Any]) -> tuple[bool, ...]:
+    """Returns which outputs are not symbolic zeros, in any branch."""
     avals = [jax.typeof(x) for x in args]
     shapes = [switch.trace(branch, len(index), avals)[1] for branch in switch.branches]
     return tuple(any(shape is not None for shape in column) for column in zip(*shapes))
@@ -153,7 +161,10 @@ def _transpose(cotangents: Sequence[Any], index: Array, *args: Any, switch: Swit
     if any(custom) and Role.SHARED in roles:
         transposed = _with_padding_guarded(transposed, custom)
         operands.append(jnp.ones_like(index, bool))  # Padding turns it to False.
-    return [None, *fill(linear, apply_switch(*_with_rules_seen(transposed, index, *operands)))]
+    return [
+        None,
+        *fill(linear, apply_switch(*_with_rule_closures_and_effects(transposed, index, *operands))),
+    ]
 
 
 def _with_padding_guarded(switch: Switch, custom: Sequence[bool]) -> Switch:
@@ -178,7 +189,7 @@ def _batch(
     if size == 0:
         outputs = [jnp.zeros((0, *aval.shape), aval.dtype) for aval in switch.out_avals]
     elif has_own_weights or Role.SHARED in switch.out_roles:
-        outputs = _batch_in_turn(args, dims, switch)
+        outputs = _batch_sequentially(args, dims, switch)
     else:
         outputs = _batch_as_more_lanes(args, dims, size, switch)
     return outputs, [0] * len(outputs)
@@ -187,7 +198,7 @@ def _batch(
 def _batch_within_lanes(
     args: Sequence[Array], dims: Sequence[Any], size: int, switch: Switch
 ) -> tuple[Any, Any]:
-    """All members share one index, so the new axis goes inside each lane."""
+    """Batches a switch whose index is not mapped, by putting the new axis inside each lane."""
 
     def axis_for(role: Role) -> int:
         return 0 if role is Role.SHARED else 1
@@ -215,7 +226,7 @@ def _batch_within_lanes(
 
 
 def _outputs_reached(
-    switch: Switch, args: Sequence[Array], dims: Sequence[Any], size: int
+    switch: Switch, args: Sequence[Array], dims: Sequence[int | None], size: int
 ) -> list[bool]:
     """Returns which outputs depend on a mapped operand, in any branch."""
     avals = [mapped_aval(size, dim, jax.typeof(x)) for x, dim in zip(args[1:], dims[1:])]
@@ -229,14 +240,14 @@ def _outputs_reached(
     return list(map(any, zip(*map(in_branch, switch.branches))))
 
 
-def _with_axis(size: int, aval: Any, axis: int) -> Any:
+def _with_axis(size: int, aval: ShapedArray, axis: int) -> Any:
     return jax.extend.core.unmapped_aval(size, axis, aval)
 
 
 def _batch_as_more_lanes(
-    args: Sequence[Array], dims: Sequence[Any], size: int, switch: Switch
+    args: Sequence[Array], dims: Sequence[int | None], size: int, switch: Switch
 ) -> list[Array]:
-    """Members share their weights, so their lanes merge into one batch."""
+    """Batches a switch whose weights are not mapped, by merging the new axis into the lanes."""
 
     def merged(x: Array, dim: int | None, role: Role) -> Array:
         return (
@@ -249,8 +260,10 @@ def _batch_as_more_lanes(
     return [out.reshape(size, *aval.shape) for out, aval in zip(outputs, switch.out_avals)]
 
 
-def _batch_in_turn(args: Sequence[Array], dims: Sequence[Any], switch: Switch) -> list[Array]:
-    """Members have weights or sums of their own, which merging would copy for every lane."""
+def _batch_sequentially(
+    args: Sequence[Array], dims: Sequence[int | None], switch: Switch
+) -> list[Array]:
+    """Batches by a loop, since merging would copy mapped weights or sums for every lane."""
     mapped = [dim is not None for dim in dims]
     stacks = [jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims) if dim is not None]
     return lax.map(lambda xs: switch_p.bind(*fill(mapped, xs, args), switch=switch), stacks)

@@ -1,10 +1,9 @@
 """`checkify.check` in a branch, which runs beside the switch and not in it."""
 
-from typing import Any
-
 import jax
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
+from jaxtyping import PyTree
 
 from branchax._base import checks
 from branchax._lanes.batch_function import BatchFunction
@@ -13,12 +12,12 @@ from branchax._lanes.switch.vetting import Placement
 from branchax._tracing.checking import can_be_shown, has_checks, show_to_checkify, without_checks
 
 
-def with_checks_taken_out(function: BatchFunction, operands: Any) -> BatchFunction:
-    """`checkify` would not find a check inside the primitive, so `run_checks` runs those."""
+def with_checks_taken_out(function: BatchFunction, operands: PyTree) -> BatchFunction:
+    """Returns the function without its checks, which `checkify` would miss in the primitive."""
     if not (has_checks(function.jaxpr) and can_be_shown(function.jaxpr)):
         return function
 
-    def unchecked(*operands: Any) -> Any:
+    def unchecked(*operands: PyTree) -> PyTree:
         jaxpr, shapes = jax.make_jaxpr(function.fun, return_shape=True)(*operands)
         outputs = jaxpr_as_fun(without_checks(jaxpr))(*jax.tree.leaves(operands))
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
@@ -26,7 +25,7 @@ def with_checks_taken_out(function: BatchFunction, operands: Any) -> BatchFuncti
     return BatchFunction(function.name, unchecked, operands, function.num_lanes)
 
 
-def run_checks(function: BatchFunction, own: Array, operands: Any, placement: Placement) -> None:
+def run_checks(function: BatchFunction, own: Array, operands: PyTree, placement: Placement) -> None:
     """Runs a branch for its checks, on the lanes that it is given for its results."""
 
     def checks_only(*lanes: Array) -> None:

@@ -27,10 +27,12 @@ _EXACT_CHUNKS = 4  # The ratio between the sizes of chunks that have no padding.
 
 
 class Placement(NamedTuple):
+    """Where and how one branch runs."""
+
     plan: Plan | None = None  # If set, it overrides the strategy.
     is_outside: bool = False  # The branch runs as plain JAX, on the operands as they are.
     hides_rows_from_rules: bool = False  # It has a `custom_vjp`, and runs on the full batch.
-    twin: AnyJaxpr | None = None  # Then its trace at another size, if it works row by row.
+    resized: AnyJaxpr | None = None  # Then its trace at another size, if it works row by row.
 
 
 def place(
@@ -43,7 +45,8 @@ def place(
         can_move: Whether lanes can be gathered at all.
     """
     eqns = list(eqns_with_rules(function.jaxpr))
-    names, is_promised = {eqn.primitive.name for eqn in eqns}, strategy == "compact"
+    names = {eqn.primitive.name for eqn in eqns}
+    is_promised = strategy == "compact"
     has_loop = bool(names & OPEN_ENDED)
     if collective := next((eqn for eqn in eqns if eqn.primitive.name in COLLECTIVES), None):
         return _outside(function, f"a derivative rule calls {_cite(collective)}")
@@ -71,21 +74,22 @@ def place(
 
 
 def _on_all_lanes(function: BatchFunction, reason: str, has_loop: bool) -> Placement:
-    """Other branches' lanes are hidden from it, unless that could change its results."""
+    """Places a branch on the full batch, with other lanes hidden unless that changes results."""
     failure = try_to_prove(function, (), Claim.ROW_BY_ROW)
     if failure and failure.mixes_lanes:
         return _outside(function, reason)
-    twin = None if failure else function.traces.get(2 * function.num_lanes)
+    resized = None if failure else function.traces.get(2 * function.num_lanes)
     function.keep_full_trace_only()
     # Where the proof can tell nothing, the larger risk for a loop is that it never ends.
     is_outside = bool(failure) and not has_loop
     # A switch sums a replicated weight's gradient over shards last, which a rule would notice.
     has_rule = any(eqn.primitive.name == "custom_vjp_call" for eqn in all_eqns(function.jaxpr))
     is_outside |= has_rule and bool(varying_axes(function.jaxpr.in_avals))
-    return Placement(Plan((), reason), is_outside, has_rule, twin)
+    return Placement(Plan((), reason), is_outside, has_rule, resized)
 
 
 def _outside(function: BatchFunction, reason: str) -> Placement:
+    """Places a branch outside the switch, as plain JAX."""
     function.keep_full_trace_only()
     return Placement(Plan((), reason), is_outside=True)
 
@@ -93,6 +97,7 @@ def _outside(function: BatchFunction, reason: str) -> Placement:
 def _without_padding(
     function: BatchFunction, callbacks: list[JaxprEqn], sizes: tuple[int, ...], is_promised: bool
 ) -> Placement:
+    """Places a branch with callbacks in chunks that hold exactly its own lanes."""
     # JAX traces an axis of one differently, so the proof cannot cover that size.
     try:
         function.trace_at(1)
@@ -104,7 +109,8 @@ def _without_padding(
         return _on_all_lanes(function, "it closes over other values on one lane", has_loop=False)
     reason = f"{_cite(callbacks[0])} must see no other rows"
     if not is_promised and any(eqn.outvars for eqn in callbacks):
-        sizes, reason = (1,), f"{reason}, and may mix those that it sees"
+        sizes = (1,)
+        reason = f"{reason}, and may mix those that it sees"
     return Placement(Plan(sizes, reason, Chunking.EXACT))
 
 

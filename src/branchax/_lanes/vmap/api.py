@@ -9,7 +9,7 @@ import jax
 from branchax._base import checks
 from branchax._lanes.kernel_choice import KernelRequest, current_mode
 from branchax._lanes.lane_function import call_as_one_lane, call_keeping_axes
-from branchax._lanes.plan import STRATEGIES
+from branchax._lanes.plan import STRATEGIES, Strategy
 from branchax._lanes.vmap.compacting import compacting_vmap
 from branchax._lanes.vmap.intercept import Options
 from branchax._lanes.vmap.kernel_rules import loop_or_branch, whole_function
@@ -26,9 +26,12 @@ def vmap(
     spmd_axis_name: Hashable | tuple[Hashable, ...] | None = None,
     sum_match: bool = False,
     *,
-    strategy: str = "auto",
+    strategy: Strategy = "auto",
 ) -> F:
     """`jax.vmap`, in which each lane pays only for its own branches and iterations.
+
+    `explain` tells what was chosen, and why. Under `kernels("always")` the whole function is one
+    kernel, and under `kernels("never")` none is used.
 
     >>> import jax.numpy as jnp
     >>> def halvings(x):
@@ -37,12 +40,24 @@ def vmap(
     [0, 3, 10]
 
     Args:
+        fun: A function of one lane.
+        in_axes: The axis to map of each positional argument, or None for one that lanes share. It
+            may be a prefix of the arguments' pytree. Keyword arguments are mapped over axis 0.
+        out_axes: Likewise, where the lane axis goes in each result.
+        axis_name: A name by which collectives in `fun` can refer to the lanes.
+        axis_size: The number of lanes `B`, which is needed only if no argument is mapped.
+        spmd_axis_name: Mesh axes over which the lanes are sharded, as in `jax.vmap`.
+        sum_match: Passed on to `jax.vmap`.
         strategy: "auto" chooses by estimated cost between a lane kernel for the whole function,
             kernels for its loops and branches, and compaction. "compact" compacts all that can be,
             and "select" nothing. What could not be kept equal always takes JAX's own rule.
 
-    The other arguments are `jax.vmap`'s. `explain` tells what was chosen, and why. Under
-    `kernels("always")` the whole function is one kernel, and under `kernels("never")` none is used.
+    Returns:
+        A function like `fun`, whose mapped arguments and results have an extra axis of size `B`.
+
+    Raises:
+        TypeError: If `fun` is not a function.
+        ValueError: If `strategy` is unknown. Bad axes raise what they do in `jax.vmap`.
     """
     checks.check_choice("strategy", strategy, STRATEGIES)
     checks.check_function("fun", fun)

@@ -1,12 +1,12 @@
 """JAX's `vmap`, with other batching rules for `cond` and `while`.
 
-A thin trace sits on top of JAX's batching trace, and swaps those two for their twins as they pass.
-Nothing is staged that `jax.vmap` would not stage, so concrete values stay concrete, and custom
-derivative rules keep their closures.
+A thin trace sits on top of JAX's batching trace, and swaps those two for replacement primitives as
+they pass. Nothing is staged that `jax.vmap` would not stage, so concrete values stay concrete, and
+custom derivative rules keep their closures.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax.extend import core, linear_util
 from jax.interpreters import batching
 
 from branchax._lanes.vmap.cond_rule import batch_cond
-from branchax._lanes.vmap.intercept import Options, Site, swap_in_twins, twin_p
+from branchax._lanes.vmap.intercept import Options, Site, replace_primitive, replacement_p
 from branchax._lanes.vmap.tape import evaluated
 from branchax._lanes.vmap.while_rule import batch_while
 
@@ -25,13 +25,14 @@ def compacting_vmap(
     """Returns `jax.vmap(fun, *axes, **named_axes)`, whose branches and loops are compacted."""
 
     @functools.wraps(fun, updated=())
-    def with_twins(*args: Any, **kwargs: Any) -> Any:
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
         return _intercepted(fun, options, *args, **kwargs)
 
-    return jax.vmap(with_twins, *axes, **named_axes)
+    return jax.vmap(intercepted, *axes, **named_axes)
 
 
 def _intercepted(fun: Callable[..., Any], options: Options, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `fun` with a `_SwappingTrace` on top of the current batching trace."""
     with core.take_current_trace() as batch_trace:
         trace = _SwappingTrace(batch_trace, options)
     with core.set_current_trace(trace):
@@ -54,19 +55,19 @@ class _SwappingTrace(jax.core.Trace):
         self.parent_trace, self._options = parent_trace, options
         self.requires_low = parent_trace.requires_low
 
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
-        primitive, params = swap_in_twins(primitive, params, self._options)
+    def process_primitive(self, primitive: core.Primitive, args: Any, params: Any, /) -> Any:
+        primitive, params = replace_primitive(primitive, params, self._options)
         return self.parent_trace.process_primitive(primitive, list(map(evaluated, args)), params)
 
     def process_custom_jvp_call(
-        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
+        self, primitive: core.Primitive, fun: Any, jvp: Any, args: Any, /, **params: Any
     ) -> Any:
         fun, jvp = (_intercepted_subfun(each, self._options) for each in (fun, jvp))
         args = list(map(evaluated, args))
         return self.parent_trace.process_custom_jvp_call(primitive, fun, jvp, args, **params)
 
     def process_custom_vjp_call(
-        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
+        self, primitive: core.Primitive, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
     ) -> Any:
         fun, fwd, bwd = (_intercepted_subfun(each, self._options) for each in (fun, fwd, bwd))
         args = list(map(evaluated, args))
@@ -82,11 +83,17 @@ class _SwappingTrace(jax.core.Trace):
         return getattr(self.parent_trace, name)
 
 
-def _batch_twin(
-    axis_data: Any, args: Any, dims: Any, *, stock: core.Primitive, options: Options, **params: Any
+def _batch_replacement(
+    axis_data: Any,
+    args: Any,
+    dims: Sequence[int | None],
+    *,
+    original: core.Primitive,
+    options: Options,
+    **params: Any,
 ) -> Any:
-    rule = batch_cond if stock is jax.lax.cond_p else batch_while
-    return rule(Site(stock, axis_data, list(args), list(dims), params, options))
+    rule = batch_cond if original is jax.lax.cond_p else batch_while
+    return rule(Site(original, axis_data, list(args), list(dims), params, options))
 
 
-batching.fancy_primitive_batchers[twin_p] = _batch_twin
+batching.fancy_primitive_batchers[replacement_p] = _batch_replacement

@@ -10,7 +10,7 @@ from branchax._lanes.switch.branch import Mapped, Role
 from branchax._lanes.switch.execute import Switch
 from branchax._lanes.switch.primitive import apply_switch
 from branchax._lanes.vmap.guard import holds_loop, with_loops_guarded
-from branchax._lanes.vmap.intercept import Site, with_twins
+from branchax._lanes.vmap.intercept import Site, with_replacements
 from branchax._lanes.vmap.obstacles import find_obstacle
 from branchax._tracing.cost import estimate_cost
 from branchax._tracing.sharding import axes_of, vary, varying_axes, with_axes
@@ -20,11 +20,13 @@ _LANES_FOR_INNER_LOOPS = 128
 
 
 def batch_cond(site: Site) -> Any:
+    """Returns a branch's batched results and their lane axes, from a kernel, a switch or JAX."""
     if site.dims[0] is not None and (results := site.as_kernel()):
         return results
     if reason := _reason_to_leave(site):
         return with_loops_guarded(site).leave_to_jax(reason)
-    branches, axes = site.params["branches"], varying_axes(site.args)
+    branches = site.params["branches"]
+    axes = varying_axes(site.args)
     mapped = [dim is not None for dim in site.dims]
     roles = tuple(Role.LANE if is_mapped else Role.SHARED for is_mapped in mapped[1:])
     out_avals = tuple(
@@ -38,7 +40,9 @@ def batch_cond(site: Site) -> Any:
         options = options._replace(fewest_lanes=max(options.fewest_lanes, _LANES_FOR_INNER_LOOPS))
     switch = Switch(
         name="cond",
-        branches=tuple(Mapped(with_twins(branch, options), roles, axes) for branch in branches),
+        branches=tuple(
+            Mapped(with_replacements(branch, options), roles, axes) for branch in branches
+        ),
         in_roles=roles,
         out_roles=(Role.LANE,) * len(out_avals),
         out_avals=out_avals,
@@ -50,6 +54,7 @@ def batch_cond(site: Site) -> Any:
 
 
 def _reason_to_leave(site: Site) -> str | None:
+    """Returns why a `cond` should take JAX's own rule, or None."""
     branches = site.params["branches"]
     if site.dims[0] is None:
         return "all lanes take the same branch"
@@ -64,11 +69,11 @@ def _reason_to_leave(site: Site) -> str | None:
 
 
 def _is_trivial(site: Site) -> bool:
-    """JAX's rule is quickest to trace, and as fast with no array to copy or loop to guard."""
+    """Whether a `cond` is so cheap that JAX's rule, the quickest to trace, is as fast."""
     if any(map(holds_loop, site.params["branches"])):
         return False
     shared = [x for x, dim in zip(site.args, site.dims) if dim is None]
     cost = max(estimate_cost(branch).total for branch in site.params["branches"])
-    return site.num_lanes * cost < 4 * CPU.turn and all(
+    return site.num_lanes * cost < 4 * CPU.iteration and all(
         jax.typeof(x).size <= _FEW_ELEMENTS for x in shared
     )

@@ -17,13 +17,14 @@ from jax.extend.core import JaxprEqn, Literal
 
 from branchax._lanes.stand_ins import any_lane, with_stand_ins
 from branchax._lanes.vmap.intercept import Site
-from branchax._tracing.compat import AnyJaxpr, split_consts
+from branchax._tracing.compat import AnyJaxpr, ArrayEqn, split_consts
 from branchax._tracing.derivative_rules import eqns_with_rules
 from branchax._tracing.jaxprs import COLLECTIVES, OPEN_ENDED, apply_eqn
 from branchax._tracing.sharding import axes_of, vary
 
 
 def holds_loop(jaxpr: AnyJaxpr) -> bool:
+    """Whether a jaxpr, or a custom rule in it, has an operation that might never end."""
     return any(eqn.primitive.name in OPEN_ENDED for eqn in eqns_with_rules(jaxpr))
 
 
@@ -80,11 +81,17 @@ def _primitives_in(eqn: JaxprEqn) -> set[str]:
 
 
 def _needs_every_lane(eqn: JaxprEqn, names: set[str]) -> bool:
-    """A cast to varying has a collective as its transpose, but a `while` has no transpose."""
+    """Whether an equation or its transpose has a collective.
+
+    A cast to varying has one as its transpose, but a `while` has no transpose.
+    """
     return bool(names & COLLECTIVES) or ("pvary" in names and eqn.primitive is not lax.while_p)
 
 
-def _apply_guarded(eqn: Any, own: Array, operands: list[Any], differ: list[bool]) -> list[Array]:
+def _apply_guarded(
+    eqn: ArrayEqn, own: Array, operands: list[Any], differ: list[bool]
+) -> list[Array]:
+    """Applies an equation with copies of an `own` lane in the others, or skips it if none is."""
     # Constants stay as they are: Equinox's loops insist on a counter that is not batched.
     safe = [with_stand_ins(own, jnp.asarray(x)) if d else x for x, d in zip(operands, differ)]
 

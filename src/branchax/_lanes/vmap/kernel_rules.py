@@ -65,10 +65,11 @@ def loop_or_branch(site: Site) -> list[Array] | None:
         jax.typeof(x) if dim is None else mapped_aval(site.num_lanes, dim, jax.typeof(x))
         for x, dim in zip(site.args, site.dims)
     ]
-    one_lane = jax.make_jaxpr(functools.partial(site.stock.bind, **site.params))(*avals)
+    one_lane = jax.make_jaxpr(functools.partial(site.original.bind, **site.params))(*avals)
     jaxpr, consts = split_consts(one_lane)
-    inputs, flags = [*consts, *site.args], [False] * len(consts) + mapped
-    program = _program_if_faster(site.stock.name, jaxpr, inputs, flags, site.axis_data)
+    inputs = [*consts, *site.args]
+    flags = [False] * len(consts) + mapped
+    program = _program_if_faster(site.original.name, jaxpr, inputs, flags, site.axis_data)
     if program is None:
         return None
     call = jax.vmap(functools.partial(_call, program, *consts), tuple(site.dims))
@@ -78,7 +79,10 @@ def loop_or_branch(site: Site) -> list[Array] | None:
 def _program_if_faster(
     name: str, jaxpr: AnyJaxpr, inputs: Sequence[Array], mapped: Sequence[bool], axis_data: Any
 ) -> LaneFunction | None:
-    is_whole, num_lanes, platform = name == "vmap", axis_data.size, lowering_platform()
+    """Returns one lane's program if a kernel is possible and faster. Otherwise notes why not."""
+    is_whole = name == "vmap"
+    num_lanes = axis_data.size
+    platform = lowering_platform()
     avals = [var.aval for eqn in all_eqns(jaxpr) for var in eqn.outvars]
     if has_symbolic_shape([jax.ShapeDtypeStruct((num_lanes,), bool), *avals]) or not num_lanes:
         return None
@@ -107,6 +111,7 @@ def _program_if_faster(
 
 
 def _call(program: LaneFunction, *inputs: Array) -> list[Array]:
+    """Calls a program, and shows it to `checkify`."""
     _show_p.bind(*inputs, jaxpr=program.jaxpr)
     return call_keeping_axes(program, *inputs)
 

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from branchax._base.checks import is_key
 from branchax._lanes.axis_rules import AXIS_RULES
 from branchax._lanes.vmap.intercept import Site
-from branchax._tracing.compat import AnyJaxpr, in_plain_primitives
+from branchax._tracing.compat import AnyJaxpr, ArrayEqn, in_plain_primitives
 from branchax._tracing.derivative_rules import Enclosing, rule_of
 from branchax._tracing.equinox import is_lockstep_operation, raises_an_error
 from branchax._tracing.jaxprs import (
@@ -47,7 +47,7 @@ def find_obstacle(site: Site, jaxprs: Iterable[AnyJaxpr]) -> str | None:
         return "the batch is empty, or a shape is symbolic"
     if site.axis_data.spmd_name or spans_devices(site.args):
         return "the batch may be sharded; under shard_map, each shard would compact its own lanes"
-    has_backward_pass = site.stock is lax.cond_p
+    has_backward_pass = site.original is lax.cond_p
     for jaxpr in jaxprs:
         if found := _first_problem(jaxpr, lambda eqn: _problem(eqn, has_backward_pass)):
             return found
@@ -61,7 +61,7 @@ def find_kernel_obstacle(jaxpr: AnyJaxpr, *, is_whole: bool = True) -> str | Non
     the kernel `is_whole`, and none of the function runs in lockstep beside it.
     """
 
-    def problem(eqn: Any) -> str | None:
+    def problem(eqn: ArrayEqn) -> str | None:
         if is_whole and (is_lockstep_operation(eqn) or raises_an_error(eqn)):
             return None
         if found := _problem(eqn, has_backward_pass=True):
@@ -78,6 +78,7 @@ def find_kernel_obstacle(jaxpr: AnyJaxpr, *, is_whole: bool = True) -> str | Non
 
 
 def _first_problem(jaxpr: AnyJaxpr, problem: Callable[[JaxprEqn], str | None]) -> str | None:
+    """Describes the first equation in which `problem` finds one, or returns None."""
     if holds_tracers(jaxpr):
         return "a custom derivative rule closes over a traced value"
     for eqn in _eqns_to_check(jaxpr, frozenset()):
@@ -101,7 +102,8 @@ def _is_known(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _KNOWN or is_declared(eqn.primitive)
 
 
-def _problem(eqn: Any, has_backward_pass: bool) -> str | None:
+def _problem(eqn: JaxprEqn, has_backward_pass: bool) -> str | None:
+    """Returns why an equation cannot run on a subset of its lanes, or None."""
     name = eqn.primitive.name
     if name in COLLECTIVES:
         return "is a collective"
@@ -127,5 +129,5 @@ def _is_in_shard() -> bool:
 
 
 def _has_own_stream(atom: Any) -> bool:
-    """The "rbg" generators draw for a whole batch from its first key."""
+    """Whether a value is no key, or one whose numbers depend on it alone, unlike an "rbg" key."""
     return not is_key(atom.aval) or atom.aval.dtype == jax.random.key_dtype("threefry2x32")

@@ -2,6 +2,9 @@
 
 So a value that is the same in all lanes stays concrete outside `jit`, may be kept by the function,
 as a cache or a stateful library does, and is computed once and not in each lane of a kernel.
+
+Known gap: a shared result of an operation on lanes, such as a `pmean`, is on the tape too. The
+function can use it, but may get JAX's error for a leaked tracer if it keeps it for after the call.
 """
 
 import contextlib
@@ -13,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 from branchax._lanes.vmap.tape import Deferred, Operation, Tape, evaluated
@@ -45,7 +49,9 @@ class _RecordingTrace(jax.core.Trace):
 
     def __init__(self, outer: Any, lanes: Any) -> None:
         super().__init__()
-        self._outer, self._lanes, self._is_eager = outer, lanes, not is_staging()
+        self._outer = outer
+        self._lanes = lanes
+        self._is_eager = not is_staging()
         self.requires_low = outer.requires_low
         self.tape = Tape(outer, lanes, self._is_eager)
         with jax.core.eval_context():
@@ -58,13 +64,13 @@ class _RecordingTrace(jax.core.Trace):
         return self._snapshot(x) if self._is_eager and isinstance(x, np.ndarray) else evaluated(x)
 
     def _snapshot(self, x: np.ndarray) -> np.ndarray:
-        """Outside `jit`, `jax.vmap` reads an array at once, so the function may then change it."""
+        """Returns a copy of a NumPy array, which the function may change before the tape runs."""
         known = self._snapshots.get(id(x))
         if known is None or jax.typeof(known) != jax.typeof(x) or known.tobytes() != x.tobytes():
             known = self._snapshots[id(x)] = copy.deepcopy(x)
         return known
 
-    def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
+    def process_primitive(self, primitive: core.Primitive, args: Any, params: Any, /) -> Any:
         args = list(map(evaluated, args))
         try:
             avals, effects = primitive.abstract_eval(*map(jax.typeof, args), **params)
@@ -94,16 +100,18 @@ class _RecordingTrace(jax.core.Trace):
         self._note_if_constant(lambda args: [_current_trace().stage_value(*args)], [value], result)
         return result
 
-    def process_custom_jvp_call(self, primitive: Any, *rest: Any, **params: Any) -> Any:
+    def process_custom_jvp_call(self, primitive: core.Primitive, *rest: Any, **params: Any) -> Any:
         return self._custom_call("process_custom_jvp_call", primitive, *rest, **params)
 
-    def process_custom_vjp_call(self, primitive: Any, *rest: Any, **params: Any) -> Any:
+    def process_custom_vjp_call(self, primitive: core.Primitive, *rest: Any, **params: Any) -> Any:
         return self._custom_call("process_custom_vjp_call", primitive, *rest, **params)
 
-    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
+    def process_call(self, primitive: core.Primitive, fun: Any, args: Any, params: Any, /) -> Any:
         return self._call(lambda trace, xs: trace.process_call(primitive, fun, xs, params), args)
 
-    def process_shard_map(self, primitive: Any, fun: Any, args: Any, **params: Any) -> Any:
+    def process_shard_map(
+        self, primitive: core.Primitive, fun: Any, args: Any, **params: Any
+    ) -> Any:
         trees = []
 
         def process(trace: Any, args: list[Any]) -> list[Any]:
@@ -116,7 +124,10 @@ class _RecordingTrace(jax.core.Trace):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._outer, name)
 
-    def _custom_call(self, method: str, primitive: Any, fun: Any, *rest: Any, **params: Any) -> Any:
+    def _custom_call(
+        self, method: str, primitive: core.Primitive, fun: Any, *rest: Any, **params: Any
+    ) -> Any:
+        """Handles a call of a `custom_jvp` or `custom_vjp` function by the trace's `method`."""
         *rules, args = rest
         if not self._may_be_differentiated:
             with core.set_current_trace(self):
@@ -143,12 +154,15 @@ class _RecordingTrace(jax.core.Trace):
             )
         return process(self._outer, self._values(args))
 
-    def _defer(self, operation: Operation, args: Sequence[Any], avals: Any) -> list[Deferred]:
+    def _defer(
+        self, operation: Operation, args: Sequence[Any], avals: Sequence[ShapedArray]
+    ) -> list[Deferred]:
         results = [Deferred(self, aval, self.tape) for aval in avals]
         self.tape.add(operation, list(map(self.read, args)), results)
         return list(results)
 
     def _values(self, args: Sequence[Any]) -> list[Any]:
+        """Evaluates the tape, and returns the values of `args`."""
         self.tape.evaluate()
         return list(map(evaluated, args))
 

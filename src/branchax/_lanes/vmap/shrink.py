@@ -14,12 +14,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import Literal, jaxpr_as_fun
 
 from branchax._lanes.loops import largest
 from branchax._lanes.plan import Stage
 from branchax._lanes.rows import group_lanes, in_chunks, put_rows, take_rows, where_rows
-from branchax._lanes.vmap.intercept import Options, with_twins
+from branchax._lanes.vmap.intercept import Options, with_replacements
 from branchax._tracing.compat import AnyJaxpr, split_consts
 from branchax._tracing.jaxprs import OPEN_ENDED, find_eqn, inner_jaxprs
 from branchax._tracing.masks import fill, pick
@@ -45,13 +46,14 @@ class Loop:
         return len(self.mapped) - len(self.body.out_avals)
 
     @property
-    def spares_copies(self) -> bool:
+    def avoids_copies(self) -> bool:
+        """Whether it beats JAX's rule even if it never shrinks, by not masking a large carry."""
         return False
 
     def run(
         self, consts: Arrays, carry: Arrays, floor: int, stride: int, options: Options
     ) -> State:
-        """Turns until at most `floor` lanes are left."""
+        """Iterates until at most `floor` lanes are left."""
         raise NotImplementedError
 
     def _functions(
@@ -62,7 +64,7 @@ class Loop:
         carry_axes = axes[self.num_consts :]
 
         def batched(jaxpr: AnyJaxpr, own: slice, out_axes: Any) -> Callable[[Arrays], Arrays]:
-            fun = jaxpr_as_fun(with_twins(jaxpr, options))
+            fun = jaxpr_as_fun(with_replacements(jaxpr, options))
             return lambda carry: jax.vmap(fun, axes[own] + carry_axes, out_axes)(
                 *consts[own], *carry
             )
@@ -87,8 +89,8 @@ class LockstepLoop(Loop):
 class MaskedLoop(Loop):
     """A loop whose condition differs by lane.
 
-    Masking a large carry would copy it at every turn. Instead it runs on unmasked, and a lane's
-    row is set aside when the lane finishes.
+    Masking a large carry would copy it at every iteration. Instead it runs on unmasked, and a
+    lane's row is set aside when the lane finishes.
     """
 
     @functools.cached_property
@@ -96,7 +98,7 @@ class MaskedLoop(Loop):
         return _safe_to_leave_unmasked(self.cond, self.body)
 
     @property
-    def spares_copies(self) -> bool:
+    def avoids_copies(self) -> bool:
         return any(self._unmasked)
 
     def run(
@@ -107,32 +109,36 @@ class MaskedLoop(Loop):
         def is_live(carry: Arrays) -> Array:
             return _as_mask(cond(carry)[0])
 
-        def turn(state: State) -> State:
+        def iterate(state: State) -> State:
             old, live = state
             new = [
                 value if unmasked else _where_live(live, value, before)
                 for value, before, unmasked in zip(body(old), old, self._unmasked)
             ]
-            return new, (live & is_live(new) if self.spares_copies else is_live(new))
+            return new, (live & is_live(new) if self.avoids_copies else is_live(new))
 
         state = carry, is_live(carry)
-        if self.spares_copies:
-            return self._setting_rows_aside(turn, state, floor)
+        if self.avoids_copies:
+            return self._run_setting_rows_aside(iterate, state, floor)
 
-        def turns(state: State) -> State:
-            # An idle turn is harmless, unless it holds a loop that could meet a final state.
+        def iterate_stride(state: State) -> State:
+            # An idle iteration is harmless, unless an inner loop could meet a final state.
             if stride == 1 or any(find_eqn(j, OPEN_ENDED) for j in (self.cond, self.body)):
-                return turn(state)
-            return lax.fori_loop(0, stride, lambda _, state: turn(state), state)
+                return iterate(state)
+            return lax.fori_loop(0, stride, lambda _, state: iterate(state), state)
 
-        carry, live = lax.while_loop(lambda state: _exceeds(state[1], floor), turns, state)
+        carry, live = lax.while_loop(lambda state: _exceeds(state[1], floor), iterate_stride, state)
         return carry, _any_in_lane(live)
 
-    def _setting_rows_aside(self, turn: Any, state: Any, floor: int) -> State:
-        def until_a_lane_finishes(outer: tuple[Any, Arrays]) -> tuple[Any, Arrays]:
+    def _run_setting_rows_aside(
+        self, iterate: Callable[[State], State], state: State, floor: int
+    ) -> State:
+        """Iterates without masking large carries, and saves each lane's rows as it finishes."""
+
+        def until_a_lane_finishes(outer: tuple[State, Arrays]) -> tuple[State, Arrays]:
             (_, before), saved = outer
             carry, live = lax.while_loop(
-                lambda state: ~_exceeds(state[1] != before, 0), turn, outer[0]
+                lambda state: ~_exceeds(state[1] != before, 0), iterate, outer[0]
             )
             return (carry, live), _copy_rows(before & ~live, pick(self._unmasked, carry), saved)
 
@@ -150,7 +156,9 @@ class MaskedLoop(Loop):
 _functions: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def shrinking(loop: Loop, stages: tuple[Stage, ...], options: Options) -> Callable[..., Arrays]:
+def make_shrinking_loop(
+    loop: Loop, stages: tuple[Stage, ...], options: Options
+) -> Callable[..., Arrays]:
     """Returns a function from a loop's arguments to its final carry."""
     cond, body = weakref.ref(loop.cond), weakref.ref(loop.body)
     shell = replace(loop, cond=None, body=None)
@@ -190,11 +198,12 @@ def _as_mask(live: Array) -> Array:
 
 
 def _any_in_lane(live: Array) -> Array:
-    """An inner vmap gives each lane several conditions."""
+    """Returns a flag for each lane. An inner `vmap` gives a lane several conditions."""
     return live.reshape(len(live), -1).any(axis=1) if live.ndim > 1 else live
 
 
 def _exceeds(live: Array, floor: int) -> Array:
+    """Whether more than `floor` lanes are live, in any member of an enclosing `vmap`."""
     return largest(_any_in_lane(live).sum(dtype=jnp.int32)) > floor
 
 
@@ -203,6 +212,8 @@ def _where_live(live: Array, new: Array, old: Array) -> Array:
 
 
 def _copy_rows(chosen: Array, sources: Arrays, targets: Arrays) -> Arrays:
+    """Returns `targets` with the `chosen` rows of `sources`, and touches no other row."""
+
     def copy(targets: Arrays, rows: Array, real: Array) -> Arrays:
         places = jnp.where(real, rows, len(chosen))
         return [put_rows(t, places, take_rows(s, rows)) for s, t in zip(sources, targets)]
@@ -213,9 +224,10 @@ def _copy_rows(chosen: Array, sources: Arrays, targets: Arrays) -> Arrays:
 
 def _safe_to_leave_unmasked(cond: AnyJaxpr, body: AnyJaxpr) -> list[bool]:
     """Finds the large carries that reach no inner loop, which might never end on stray values."""
-    num_carries, has_one_condition = len(body.out_avals), cond.out_avals[0].shape == ()
+    num_carries = len(body.out_avals)
+    has_one_condition = cond.out_avals[0].shape == ()
 
-    def is_safe(position: int, aval: Any) -> bool:
+    def is_safe(position: int, aval: ShapedArray) -> bool:
         is_large = aval.size * aval.dtype.itemsize >= _LARGE_CARRY_BYTES
         return is_large and not any(_feeds_a_loop(j, position - num_carries) for j in (cond, body))
 
@@ -227,7 +239,8 @@ def _feeds_a_loop(jaxpr: AnyJaxpr, position: int) -> bool:
     reached = {jaxpr.invars[position]}
     for eqn in jaxpr.eqns:
         if any(not isinstance(atom, Literal) and atom in reached for atom in eqn.invars):
-            name, inner = eqn.primitive.name, inner_jaxprs(eqn)
+            name = eqn.primitive.name
+            inner = inner_jaxprs(eqn)
             if name in OPEN_ENDED or any(find_eqn(each, OPEN_ENDED) for each in inner):
                 return True
             reached.update(eqn.outvars)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 from branchax._tracing.compat import AnyJaxpr, belongs_to, split_consts
@@ -33,7 +34,7 @@ class Deferred(jax.core.Tracer):
 
     __slots__ = ("is_mapped", "tape", "value")
 
-    def __init__(self, trace: Any, aval: Any, tape: "Tape") -> None:
+    def __init__(self, trace: Any, aval: ShapedArray, tape: "Tape") -> None:
         super().__init__(trace, aval)
         self.tape = tape
         self.value: Any = None
@@ -76,7 +77,10 @@ class _Entry(NamedTuple):
 
 
 class Tape:
-    """`outer` is the trace that evaluates it, and `lanes` the batching trace under that."""
+    """The operations that have been put off, in order.
+
+    `outer` is the trace that evaluates them, and `lanes` the batching trace under that.
+    """
 
     def __init__(self, outer: Any, lanes: Any, is_eager: bool) -> None:
         self._outer, self._lanes, self._is_eager = outer, lanes, is_eager
@@ -84,6 +88,7 @@ class Tape:
         self._pending: collections.deque[_Entry] = collections.deque()
 
     def add(self, operation: Operation, args: Sequence[Any], results: Sequence[Deferred]) -> None:
+        """Puts off an operation, which is to give `results` their values."""
         self._pending.append(
             _Entry(operation, args, results, source_info_util.current_name_stack())
         )

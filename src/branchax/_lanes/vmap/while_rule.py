@@ -1,4 +1,4 @@
-"""The batching rule that lets `while` shed its finished lanes."""
+"""The batching rule that lets `while` drop its finished lanes."""
 
 from typing import Any
 
@@ -11,20 +11,21 @@ from branchax._lanes.notes import Step, note
 from branchax._lanes.plan import machine_for, plan_loop
 from branchax._lanes.vmap.intercept import Site
 from branchax._lanes.vmap.obstacles import find_obstacle
-from branchax._lanes.vmap.shrink import LockstepLoop, MaskedLoop, shrinking
+from branchax._lanes.vmap.shrink import LockstepLoop, MaskedLoop, make_shrinking_loop
 from branchax._tracing.cost import duration, estimate_cost
 from branchax._tracing.eager import call_compiled
 from branchax._tracing.platform import expected_platform
 
 
 def batch_while(site: Site) -> Any:
+    """Returns a loop's batched results and their lane axes, from a kernel, compaction or JAX."""
     cond, body = site.params["cond_jaxpr"], site.params["body_jaxpr"]
     if not body.out_avals:
         return site.leave_to_jax("it carries nothing")
     batched, carry_dims = _as_jax_batches_it(site)
     in_lockstep = batched.params["cond_jaxpr"].out_avals[0].shape == cond.out_avals[0].shape
     if in_lockstep and (not is_live_loop(cond) or carry_dims[0] is None):
-        return site.leave_to_jax("all lanes take the same number of turns")
+        return site.leave_to_jax("all lanes take the same number of iterations")
     if site.options.strategy == "select":
         return site.leave_to_jax("strategy='select'")
     if not in_lockstep and (results := site.as_kernel()):
@@ -42,12 +43,12 @@ def batch_while(site: Site) -> Any:
     mapped = [dim is not None for dim in (*site.dims[: -len(carry_dims)], *carry_dims)]
     parts = cond, body, site.params["cond_nconsts"], tuple(mapped)
     loop = LockstepLoop(*parts) if in_lockstep else MaskedLoop(*parts)
-    if len(stages) == 1 and not loop.spares_copies:
-        return site.leave_to_jax("a turn costs too little to gain from fewer lanes")
+    if len(stages) == 1 and not loop.avoids_copies:
+        return site.leave_to_jax("an iteration costs too little to gain from fewer lanes")
 
-    action = f"sheds finished lanes, in batches of {', '.join(str(stage.size) for stage in stages)}"
-    note(Step("while", site.num_lanes, True, action, f"a turn costs about {duration(cost)}"))
-    run = shrinking(loop, tuple(stages), site.options)
+    action = f"drops finished lanes, in batches of {', '.join(str(stage.size) for stage in stages)}"
+    note(Step("while", site.num_lanes, True, action, f"an iteration costs about {duration(cost)}"))
+    run = make_shrinking_loop(loop, tuple(stages), site.options)
     outputs = call_compiled(run, *site.lanes_first(mapped))
     return outputs, [None if dim is None else 0 for dim in carry_dims]
 
@@ -62,4 +63,4 @@ def _as_jax_batches_it(site: Site) -> tuple[JaxprEqn, list[int | None]]:
         return outputs
 
     eqns = jax.make_jaxpr(apply_rule)().eqns
-    return next(eqn for eqn in eqns if eqn.primitive is site.stock), carry_dims
+    return next(eqn for eqn in eqns if eqn.primitive is site.original), carry_dims
