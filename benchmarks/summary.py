@@ -164,13 +164,13 @@ def quality(cell):
             "`alphazero`",
         ),
         (
-            "MuZero's score in 2048 after 30 minutes, with search",
-            cell("2048", "MuZero, 16 simulations", "mean score"),
+            "MuZero's score in 2048 after 30 minutes, with 50 simulations",
+            cell("2048", "MuZero, 50 simulations", "mean score"),
             f"{cell('2048', 'MuZero, 0 simulations', 'mean score')} without",
             "`agents`",
         ),
         (
-            "The n-tuple agent's after 2 minutes, with search",
+            "The n-tuple agent's after 2 minutes, with 50 simulations",
             cell(tuples, "n-tuple, 50 simulations", "mean score"),
             f"{cell(tuples, 'n-tuple, no search', 'mean score')} without",
             "`agents`",
