@@ -66,6 +66,34 @@ def muzero_on_cartpole():
         table.row(seed, *(f"{mean:.0f}" for mean in means))
 
 
+def search_during_training():
+    """Compares each checkpoint's search with its own policy, on the same 64 episodes."""
+    columns = "game", "round", "no search", "16 simulations", "gain", "lowest gain"
+    table = Table("MuZero's search against its policy, during training", *columns)
+    rounds, seeds = (5, 10, 20, 30, 40, 60), range(10, 15)
+    for game in "CartPole-v1", "Acrobot-v1":
+        agent = agents.MuZero(agents.environment(f"gymnax/{game}"))
+        means = np.array([scores_during_training(agent, rounds, seed) for seed in seeds])
+        for number, (policy, search) in zip(rounds, means.transpose(1, 2, 0)):
+            gains = search - policy
+            gain = f"{gains.mean():+.0f} ± {gains.std(ddof=1) / len(seeds) ** 0.5:.0f}"
+            cells = f"{policy.mean():.0f}", f"{search.mean():.0f}", gain, f"{gains.min():+.0f}"
+            table.row(game, number, *cells)
+
+
+def scores_during_training(agent, rounds, seed):
+    """Returns the mean scores without and with search, after each of these numbers of rounds."""
+    means = []
+
+    def evaluate(run):
+        if run.num_rounds in rounds:
+            players = (agent.player(run.state, n) for n in (0, 16))
+            means.append([agents.scores(agent.env, player, 64).mean() for player in players])
+
+    trained(agent, None, seed, rounds=max(rounds), on_round=evaluate)
+    return means
+
+
 class WithMctx(agents.MuZero):
     """mctx has no masks below the root, and pays rewards only after chance has moved."""
 
@@ -108,5 +136,5 @@ def self_play():
 
 if __name__ == "__main__":
     use_every_core()
-    sections = [n_tuple, muzero_on_cartpole, muzero_on_2048, self_play]
+    sections = [n_tuple, muzero_on_cartpole, search_during_training, muzero_on_2048, self_play]
     main(__doc__, sections, checkpoint="a run of `branchax train 2048 --agent muzero`")

@@ -104,16 +104,19 @@ def test_a_wide_search_reaches_next_states_and_noise_does_not_overrule_the_prior
         fields = dict.fromkeys(("value", "reward", "discount"), zeros)
         return mcts.ChanceRecurrentFnOutput(action_logits=logits, **fields), state
 
-    @jax.jit
-    def search(value_error):
+    @jax.jit(static_argnames="explores")
+    def search(value_error, explores=False):
         budget = agents.MuZeroSettings().simulations
-        policy, options = policy_for("gumbel", budget, value_error, explores=False)
+        policy, options = policy_for("gumbel", budget, value_error, explores)
+        options["gumbel_scale"] = 0.0
         root = mcts.RootFnOutput(prior_logits=logits, value=zeros, embedding=())
         output = policy(None, KEY, root, act, resolve, budget, strategy="select", **options)
         return output.action[0], output.search_tree.embeddings.is_decision_node[0, 1:].sum()
 
     (unsure, next_states), (sure, _) = search(1.0), search(1e-4)
     assert (unsure, sure) == (0, 1) and next_states >= 2
+    # A tenth of the error is enough to learn from, but not to overrule the policy in a game.
+    assert (search(1e-2)[0], search(1e-2, explores=True)[0]) == (0, 1)
 
 
 def test_a_time_limit_is_valued_and_an_end_is_not():
@@ -305,7 +308,7 @@ def test_returns_follow_the_definition():
     [
         ({}, {"lanes": 0}, "lanes must be at least 1"),
         ({}, {"lane": 1}, "no setting lane; it has lanes"),
-        ({}, {"unroll": 32}, "unroll must be below moves"),
+        ({}, {"moves": 8, "unroll": 8}, "unroll must be below moves"),
         ({"settings": {"MuZero": {}}}, {}, "spell 'MuZero' as 'muzero'"),
         ({}, {"min_value": 1}, "have 0 from one to the other"),
         ({"num_actions": 2}, {}, r"legal_actions must give bool\[3, 2\]; got bool\[3, 3\]"),

@@ -111,7 +111,15 @@ class Game2048(Game):
             "decay_steps": 10**8,
             "trace": 0.7,
         },
-        "muzero": {"exploration": 0, "trace": 0.8},
+        "muzero": {
+            "lanes": 512,
+            "moves": 16,
+            "exploration": 0,
+            "trace": 0.8,
+            "batch": 1024,
+            "steps": 8,
+            "learning_rate": 5e-3,
+        },
     }
 
     def reset(self, key: Array, count: int) -> Boards:

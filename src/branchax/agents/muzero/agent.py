@@ -62,7 +62,7 @@ class MuZero(Agent):
     Example:
         >>> from branchax import agents
         >>> agents.MuZero(agents.PIG, lanes=64).moves_per_round
-        1024
+        4096
     """
 
     name = "muzero"
@@ -114,7 +114,8 @@ class MuZero(Agent):
             key: One PRNG key for all lanes.
             states: The game's, a pytree of `[B, ...]` arrays.
             budget: The number of simulations for each lane.
-            explores: Whether to add noise, as self-play does.
+            explores: Whether to search as self-play does: with noise, and heeding smaller
+                differences between Q-values.
 
         Returns:
             A `PolicyOutput`, with an `action` of `[B]` and `action_weights` of `[B, A]`.

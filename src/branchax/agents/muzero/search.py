@@ -13,7 +13,10 @@ from branchax.agents.muzero.bins import Bins
 
 _CERTAIN = 0.99  # An end that is less likely only scales down the value of what follows it.
 _MOST_CONSIDERED = 16
-_SMALLEST_RANGE = 0.25  # Of a node's Q-values, as a share of the value error.
+# The smallest range of a node's Q-values, as a share of the value error. Learning averages the
+# errors of many searches, so self-play can heed smaller differences than a single move should.
+_RANGE_IN_SELF_PLAY = 0.25
+_RANGE_IN_PLAY = 1.0
 
 
 class Latent(NamedTuple):
@@ -75,11 +78,11 @@ def policy_for(
     Args:
         rule: "gumbel" or "puct".
         budget: The number of simulations.
-        value_error: How far returns lie from the values, on average. Q-values that differ by far
-            less are not stretched to the full range, so that noise cannot overrule the prior.
-        explores: Whether to add noise at the root.
+        value_error: How far returns lie from the values, on average. Q-values that differ by
+            less are not stretched to the full range, so that noise seldom overrules the prior.
+        explores: Whether this is self-play, which adds noise at the root.
     """
-    epsilon = _SMALLEST_RANGE * value_error + 1e-30
+    epsilon = (_RANGE_IN_SELF_PLAY if explores else _RANGE_IN_PLAY) * value_error + 1e-30
     if rule == "gumbel" or not budget:  # Without simulations, PUCT ignores the prior.
         return mcts.stochastic_gumbel_muzero_policy, {
             "qtransform": functools.partial(

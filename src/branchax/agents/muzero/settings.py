@@ -31,8 +31,8 @@ class MuZeroSettings(Settings):
         ValueError: unroll must be below moves, 4; got 5.
     """
 
-    lanes: int = setting(512, LANES, "games played side by side")
-    moves: int = setting(16, COUNT, "moves of each lane in a round")
+    lanes: int = setting(128, LANES, "games played side by side")
+    moves: int = setting(64, COUNT, "moves of each lane in a round")
     search: str = setting("gumbel", Choice(("gumbel", "puct")), "the search's rule")
     simulations: int = setting(8, Range(int, 1, MAX_SIMULATIONS), "simulations for each move")
     outcomes: str = setting("learned", Choice(("learned", "true")), "where chance codes come from")
@@ -42,14 +42,14 @@ class MuZeroSettings(Settings):
     min_value: float = setting(0.0, _ANY, "where the first bins start; they widen as needed")
     max_value: float = setting(0.0, _ANY, "where the first bins end; they widen as needed")
     discount: float = setting(0.99, SHARE, "the discount of each move")
-    trace: float = setting(0.9, SHARE, "lambda, of the lambda-returns")
+    trace: float = setting(0.97, SHARE, "lambda, of the lambda-returns")
     exploration: float = setting(0.1, SHARE, "the share of random moves")
     unroll: int = setting(
         2, Range(int, 1, 1000), "moves that the model is unrolled for in learning"
     )
-    batch: int = setting(1024, LANES, "trajectories in a step")
-    steps: int = setting(8, Range(int, 1, 10**6), "steps in a round")
-    learning_rate: float = setting(5e-3, SHARE, "the step size")
+    batch: int = setting(512, LANES, "trajectories in a step")
+    steps: int = setting(16, Range(int, 1, 10**6), "steps in a round")
+    learning_rate: float = setting(2e-3, SHARE, "the step size")
     decay_steps: int = setting(1000, COUNT, "the step size is halved after 3 times this many")
     replay: int = setting(4, COUNT, "rounds that the replay holds")
     priority: float = setting(0.5, SHARE, "the exponent of the replay's priorities")
