@@ -67,8 +67,11 @@ def muzero_on_cartpole():
 
 
 def search_during_training():
-    """Compares each checkpoint's search with its own policy, on the same 64 episodes."""
-    columns = "game", "round", "no search", "16 simulations", "gain", "lowest gain"
+    """Compares each checkpoint's search with its own policy, on the same 64 episodes.
+
+    The defaults were chosen on other seeds. A gain's standard error is over the seeds.
+    """
+    columns = "game", "round", "no search", "16 simulations", "gain", "each seed's gain"
     table = Table("MuZero's search against its policy, during training", *columns)
     rounds, seeds = (5, 10, 20, 30, 40, 60), range(10, 15)
     for game in "CartPole-v1", "Acrobot-v1":
@@ -77,8 +80,8 @@ def search_during_training():
         for number, (policy, search) in zip(rounds, means.transpose(1, 2, 0)):
             gains = search - policy
             gain = f"{gains.mean():+.0f} ± {gains.std(ddof=1) / len(seeds) ** 0.5:.0f}"
-            cells = f"{policy.mean():.0f}", f"{search.mean():.0f}", gain, f"{gains.min():+.0f}"
-            table.row(game, number, *cells)
+            each = ", ".join(f"{round(x):+}" for x in gains)
+            table.row(game, number, f"{policy.mean():.0f}", f"{search.mean():.0f}", gain, each)
 
 
 def scores_during_training(agent, rounds, seed):

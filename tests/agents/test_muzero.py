@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from branchax import agents, mcts
 from branchax.agents import networks
 from branchax.agents.muzero import bins, network, replay
+from branchax.agents.muzero.agent import Params
 from branchax.agents.muzero.network import Trajectory
 from branchax.agents.muzero.search import policy_for
 from tests.agents.worlds import SMALL_MUZERO, Doors
@@ -104,19 +105,43 @@ def test_a_wide_search_reaches_next_states_and_noise_does_not_overrule_the_prior
         fields = dict.fromkeys(("value", "reward", "discount"), zeros)
         return mcts.ChanceRecurrentFnOutput(action_logits=logits, **fields), state
 
-    @jax.jit(static_argnames="explores")
-    def search(value_error, explores=False):
+    @jax.jit
+    def search(value_error):
         budget = agents.MuZeroSettings().simulations
-        policy, options = policy_for("gumbel", budget, value_error, explores)
-        options["gumbel_scale"] = 0.0
+        policy, options = policy_for("gumbel", budget, value_error, explores=False)
         root = mcts.RootFnOutput(prior_logits=logits, value=zeros, embedding=())
         output = policy(None, KEY, root, act, resolve, budget, strategy="select", **options)
         return output.action[0], output.search_tree.embeddings.is_decision_node[0, 1:].sum()
 
     (unsure, next_states), (sure, _) = search(1.0), search(1e-4)
     assert (unsure, sure) == (0, 1) and next_states >= 2
-    # A tenth of the error is enough to learn from, but not to overrule the policy in a game.
-    assert (search(1e-2)[0], search(1e-2, explores=True)[0]) == (0, 1)
+
+
+@pytest.mark.parametrize("rule", ["gumbel", "puct"])
+def test_a_player_leaves_its_policy_only_for_a_clear_gain(rule):
+    """The prior likes an illegal door best, then barely prefers door 0. Door 1 pays a bit more."""
+    gains, zeros = jnp.array([-0.2, 0.05, 0.2]), jnp.zeros(3)
+    logits = jnp.tile(jnp.array([0.01, 0, 1]), (3, 1))
+
+    def act(params, key, action, gain):
+        fields = {"chance_logits": 0 * gain[:, None], "afterstate_value": 0 * gain}
+        return mcts.DecisionRecurrentFnOutput(reward=gain * (action == 1) - 5, **fields), gain
+
+    def resolve(params, key, outcome, gain):
+        fields = dict.fromkeys(("value", "reward", "discount"), 0 * gain)
+        return mcts.ChanceRecurrentFnOutput(action_logits=jnp.zeros((len(gain), 3)), **fields), gain
+
+    class Stub(agents.MuZero):
+        def model(self, params):
+            root = mcts.RootFnOutput(prior_logits=logits, value=zeros - 5, embedding=gains)
+            return SimpleNamespace(root=lambda seen: root, act=act, resolve=resolve)
+
+    agent = Stub(Doors(), **SMALL_MUZERO, search=rule)
+    params = Params(None, None, value_error=1.0)
+    state, states = SimpleNamespace(params=params, average=None), agent.env.reset(KEY, 3)
+    assert agent.search(params, KEY, states, 16, explores=False).action.tolist() == [0, 1, 1]
+    assert agent.player(state, 16)(KEY, states, None)[0].tolist() == [0, 0, 1]
+    assert agent.player(state, 0)(KEY, states, None)[0].tolist() == [0, 0, 0]
 
 
 def test_a_time_limit_is_valued_and_an_end_is_not():

@@ -21,7 +21,7 @@ from branchax.agents.games.true_model import searched_value
 from branchax.agents.muzero import network, replay
 from branchax.agents.muzero.bins import Bins
 from branchax.agents.muzero.replay import Moves
-from branchax.agents.muzero.search import Latent, policy_for
+from branchax.agents.muzero.search import Latent, cautious_action, policy_for
 from branchax.agents.muzero.settings import MuZeroSettings
 from branchax.agents.networks import observation_shape, suitable_torso
 
@@ -100,7 +100,8 @@ class MuZero(Agent):
 
     def player(self, state: State, num_simulations: int) -> Player:
         def choose(params: Params, key: Array, states: States, subtree: None) -> tuple[Array, None]:
-            return self.search(params, key, states, num_simulations, explores=False).action, None
+            output = self.search(params, key, states, num_simulations, explores=False)
+            return cautious_action(output, params.value_error), None
 
         return Partial(choose, state.params._replace(weights=state.average))
 
@@ -114,8 +115,7 @@ class MuZero(Agent):
             key: One PRNG key for all lanes.
             states: The game's, a pytree of `[B, ...]` arrays.
             budget: The number of simulations for each lane.
-            explores: Whether to search as self-play does: with noise, and heeding smaller
-                differences between Q-values.
+            explores: Whether to add noise, as self-play does.
 
         Returns:
             A `PolicyOutput`, with an `action` of `[B]` and `action_weights` of `[B, A]`.

@@ -13,10 +13,8 @@ from branchax.agents.muzero.bins import Bins
 
 _CERTAIN = 0.99  # An end that is less likely only scales down the value of what follows it.
 _MOST_CONSIDERED = 16
-# The smallest range of a node's Q-values, as a share of the value error. Learning averages the
-# errors of many searches, so self-play can heed smaller differences than a single move should.
-_RANGE_IN_SELF_PLAY = 0.25
-_RANGE_IN_PLAY = 1.0
+_SMALLEST_RANGE = 0.25  # Of a node's Q-values, as a share of the value error.
+_MARGIN = 0.1  # By which a move's Q-value must beat that of the policy's move, as such a share.
 
 
 class Latent(NamedTuple):
@@ -78,11 +76,11 @@ def policy_for(
     Args:
         rule: "gumbel" or "puct".
         budget: The number of simulations.
-        value_error: How far returns lie from the values, on average. Q-values that differ by
-            less are not stretched to the full range, so that noise seldom overrules the prior.
-        explores: Whether this is self-play, which adds noise at the root.
+        value_error: How far returns lie from the values, on average. Q-values that differ by far
+            less are not stretched to the full range, so that noise cannot overrule the prior.
+        explores: Whether to add noise at the root.
     """
-    epsilon = (_RANGE_IN_SELF_PLAY if explores else _RANGE_IN_PLAY) * value_error + 1e-30
+    epsilon = _SMALLEST_RANGE * value_error + 1e-30
     if rule == "gumbel" or not budget:  # Without simulations, PUCT ignores the prior.
         return mcts.stochastic_gumbel_muzero_policy, {
             "qtransform": functools.partial(
@@ -98,3 +96,17 @@ def policy_for(
         "dirichlet_fraction": 0.1 * explores,
         "dirichlet_alpha": 0.25,
     }
+
+
+def cautious_action(output: mcts.PolicyOutput, value_error: Array) -> Array:
+    """Returns the search's action where it is clearly better than the prior's, or else that.
+
+    A nearly flat prior is overruled by the slightest error in Q. Learning averages such errors
+    over many searches, but in a game each one is a move.
+    """
+    summary = output.search_tree.summary()
+    lanes = jnp.arange(len(output.action))
+    favourite = output.search_tree.children_prior_logits[:, 0].argmax(axis=1)
+    gain = summary.qvalues[lanes, output.action] - summary.qvalues[lanes, favourite]
+    is_visited = summary.visit_counts[lanes, favourite] > 0  # If not, it has no Q-value.
+    return jnp.where(is_visited & (gain <= _MARGIN * value_error), favourite, output.action)
