@@ -79,7 +79,7 @@ def search_during_training():
         means = np.array([scores_during_training(agent, rounds, seed) for seed in seeds])
         for number, (policy, search) in zip(rounds, means.transpose(1, 2, 0)):
             gains = search - policy
-            gain = f"{gains.mean():+.0f} ± {gains.std(ddof=1) / len(seeds) ** 0.5:.0f}"
+            gain = f"{round(gains.mean()):+} ± {gains.std(ddof=1) / len(seeds) ** 0.5:.0f}"
             each = ", ".join(f"{round(x):+}" for x in gains)
             table.row(game, number, f"{policy.mean():.0f}", f"{search.mean():.0f}", gain, each)
 
