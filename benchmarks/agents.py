@@ -56,13 +56,17 @@ def muzero_on_2048(checkpoint):
         table.row(name, games, mean_score(player, games))
 
 
+def policy_and_search_scores(agent, state, games):
+    """Returns the mean scores with no search and with 16 simulations, on the same games."""
+    return [agents.scores(agent.env, agent.player(state, n), games).mean() for n in (0, 16)]
+
+
 def muzero_on_cartpole():
     env = agents.environment("gymnax/CartPole-v1")
     table = Table("CartPole after three minutes", "seed", "no search", "16 simulations")
     agent = agents.MuZero(env)
     for seed in range(3):
-        state = trained(agent, 3, seed)
-        means = (agents.scores(env, agent.player(state, n), 128).mean() for n in (0, 16))
+        means = policy_and_search_scores(agent, trained(agent, 3, seed), 128)
         table.row(seed, *(f"{mean:.0f}" for mean in means))
 
 
@@ -90,8 +94,7 @@ def scores_during_training(agent, rounds, seed):
 
     def evaluate(run):
         if run.num_rounds in rounds:
-            players = (agent.player(run.state, n) for n in (0, 16))
-            means.append([agents.scores(agent.env, player, 64).mean() for player in players])
+            means.append(policy_and_search_scores(agent, run.state, 64))
 
     trained(agent, None, seed, rounds=max(rounds), on_round=evaluate)
     return means

@@ -14,7 +14,7 @@ from branchax.agents.muzero.bins import Bins
 _CERTAIN = 0.99  # An end that is less likely only scales down the value of what follows it.
 _MOST_CONSIDERED = 16
 _SMALLEST_RANGE = 0.25  # Of a node's Q-values, as a share of the value error.
-_MARGIN = 0.1  # By which a move's Q-value must beat that of the policy's move, as such a share.
+_MARGIN = 0.1  # The gain in Q that overrules the prior in play, as a share of the value error.
 
 
 class Latent(NamedTuple):
@@ -99,7 +99,7 @@ def policy_for(
 
 
 def cautious_action(output: mcts.PolicyOutput, value_error: Array) -> Array:
-    """Returns the search's action where it is clearly better than the prior's, or else that.
+    """Returns the prior's best action, unless the search's has a clearly higher Q-value.
 
     A nearly flat prior is overruled by the slightest error in Q. Learning averages such errors
     over many searches, but in a game each one is a move.

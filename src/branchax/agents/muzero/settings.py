@@ -31,6 +31,8 @@ class MuZeroSettings(Settings):
         ValueError: unroll must be below moves, 4; got 5.
     """
 
+    # Long rounds and traces let the values look far ahead early, and small steps keep noise out of
+    # Q. Without both, the search more often does worse than its policy.
     lanes: int = setting(128, LANES, "games played side by side")
     moves: int = setting(64, COUNT, "moves of each lane in a round")
     search: str = setting("gumbel", Choice(("gumbel", "puct")), "the search's rule")
